@@ -1,0 +1,129 @@
+"""call."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from typing import Any
+
+import click
+import msgspec
+
+from .._client.blocking import Call, Client
+from ..protocol import errors, text, values
+from . import output
+from .options import with_client
+
+
+@click.command()
+@click.argument("tool")
+@click.argument("arguments", nargs=-1)
+@click.option("--generation", "pinned", metavar="ID", help="Refuse unless this generation is live.")
+@click.option(
+    "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="End the call by then."
+)
+@click.option("--durable", is_flag=True, help="Start a job, and print its ID.")
+@click.option("--job-key", metavar="KEY", help="With --durable: the same key gives the same job.")
+@with_client
+def call(
+    client: Client,
+    tool: str,
+    arguments: tuple[str, ...],
+    timeout: float | None,
+    durable: bool,
+    job_key: str | None,
+    as_json: bool,
+) -> None:
+    """Call TOOL and print its result.
+
+    ARGUMENTS are NAME=VALUE pairs, or one JSON object, or @FILE or - to read that object from a
+    file or from stdin. Progress goes to stderr, asks are put to the terminal, and Ctrl-C cancels.
+    """
+    args = _parse(client, tool, arguments)
+    started = client.start(tool, args, timeout=timeout, durable=durable, key=job_key)
+    if durable:
+        output.json({"id": started.id}) if as_json else output.say(started.id)
+        return
+    try:
+        _attend(started)
+    except (KeyboardInterrupt, click.Abort):
+        started.cancel()
+    result = started.result()
+    output.json(result) if as_json else output.say(readable(result))
+
+
+def readable(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.format(values.for_json(value)).decode()
+
+
+def _attend(started: Call) -> None:
+    for event in started.events():
+        if event.kind == "progress":
+            output.say(f"progress: {_line(event.value)}", err=True)
+        elif event.kind == "retry":
+            when = f"attempt {event.attempt} in {event.delay:.1f} s"
+            output.say(f"retry: {when} ({event.reason}): {event.message}", err=True)
+        elif event.kind == "ask":
+            allow = _ask(_line(event.question))
+            with contextlib.suppress(errors.BadRequestError):  # It ended while the user thought.
+                started.answer(allow, event.ask_id)
+
+
+def _line(value: object) -> str:
+    return value if isinstance(value, str) else values.for_json(value).decode()
+
+
+def _ask(question: str) -> bool:
+    if sys.stdin.isatty():
+        return click.confirm(text.printable(question), err=True)
+    output.say(f"ask: {question} Declined, since there is no terminal to ask.", err=True)
+    return False
+
+
+def _parse(client: Client, tool: str, words: tuple[str, ...]) -> dict[str, Any]:
+    if len(words) == 1 and (words[0].lstrip("\ufeff \t\r\n")[:1] in "{[@" or words[0] == "-"):
+        return _parse_object(words[0])
+    pairs = [word.partition("=") for word in words]
+    for name, sign, _ in pairs:
+        if not (name and sign):
+            raise click.UsageError(f"{name!r} is neither NAME=VALUE nor a JSON object.")
+    if not pairs:
+        return {}
+    schema = next((each.input_schema for each in client.tools() if each.name == tool), {})
+    types = schema.get("properties", {})
+    return {name: _parse_value(value, types.get(name)) for name, _, value in pairs}
+
+
+def _parse_value(word: str, schema: Any) -> object:
+    """`zip=01234` is a string if the tool takes one, and JSON if it can be."""
+    options = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
+    if any(each.get("type") == "string" for each in options):
+        return word
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError):
+        return word
+
+
+def _parse_object(word: str) -> dict[str, Any]:
+    try:
+        if word == "-":
+            word = text.decode(sys.stdin.buffer.read())
+        elif word.startswith("@"):
+            with open(word[1:], "rb") as file:
+                word = text.decode(file.read())
+        value = json.loads(word.lstrip("\ufeff"))
+    except OSError as error:
+        raise click.UsageError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise click.UsageError(
+            "The arguments are not UTF-8 or UTF-16. Save them as UTF-8."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(
+            f'The arguments are not JSON: {error}. Write \'{{"name": "Ada"}}\' or name=Ada.'
+        ) from None
+    if not isinstance(value, dict):
+        raise click.UsageError('The arguments must be a JSON object, such as {"name": "Ada"}.')
+    return value

@@ -1,0 +1,115 @@
+"""status, history and tools."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+import click
+
+from .._client.blocking import Client
+from ..protocol.results import Status, Tool
+from . import output
+from .options import with_client
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+@with_client
+def status(client: Client, watch: bool, as_json: bool) -> None:
+    """Show the live generation and each plugin's worker."""
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            now = client.status()
+            if watch and not as_json:
+                click.clear()
+            output.json(now) if as_json else _show(now)
+            if not watch:
+                return
+            time.sleep(1)
+
+
+@click.command()
+@with_client
+def history(client: Client, as_json: bool) -> None:
+    """List the generations that went live, newest first."""
+    entries = client.history()
+    if as_json:
+        output.json(entries)
+        return
+    rows = [
+        (
+            each.generation,
+            output.moment(each.at),
+            each.kind,
+            "live" if each.live else "kept" if each.available else "pruned",
+            each.source,
+        )
+        for each in entries
+    ]
+    output.table(("GENERATION", "WHEN", "HOW", "NOW", "FROM"), rows)
+
+
+@click.command()
+@with_client
+def tools(client: Client, as_json: bool) -> None:
+    """List the live tools and their parameters."""
+    found = client.tools()
+    if as_json:
+        output.json(found)
+        return
+    rows = [(each.name, _parameters(each), each.description.partition("\n")[0]) for each in found]
+    output.table(("TOOL", "PARAMETERS", "DESCRIPTION"), rows)
+
+
+def _show(status: Status) -> None:
+    source = f" from {status.source}" if status.source else ""
+    serving = f"Generation {status.generation}{source}" if status.generation else "Nothing"
+    output.say(f"{serving} is live. The supervisor has pid {status.pid}.")
+    rows = [
+        (
+            name + (" (built-in)" if each.builtin else ""),
+            each.state,
+            each.pid,
+            each.revision,
+            each.restarts,
+            each.in_flight,
+            each.queued,
+            None if each.memory is None else f"{each.memory / 2**20:.0f} MiB",
+            None if each.cpu_percent is None else f"{each.cpu_percent:.0f}%",
+        )
+        for name, each in status.plugins.items()
+    ]
+    if rows:
+        headings = "PLUGIN STATE PID REVISION RESTARTS RUNNING QUEUED MEMORY CPU"
+        output.table(headings.split(), rows)
+    if status.jobs or status.sessions:
+        output.say(f"Unfinished jobs: {status.jobs}. Open sessions: {status.sessions}.")
+    for old in status.draining:
+        output.say(f"Generation {old.generation} is draining; calls left: {old.in_flight}.")
+    for call in status.retrying:
+        when = f"attempt {call.attempt} after {call.delay:.1f} s"
+        output.say(f"{call.name} ({call.id}) is retrying: {when}, because of {call.reason}.")
+    if (last := status.last_deploy) and last.error:
+        failed = f"The last deploy failed at {output.moment(last.at)}: {last.error['message']}"
+        output.say(failed, color="red")
+    if status.undeployed:
+        waiting = f"Generation {status.undeployed} is built but undeployed. Run `genswap deploy`."
+        output.say(waiting, color="yellow")
+
+
+def _parameters(tool: Tool) -> str:
+    required = tool.input_schema.get("required", ())
+    return ", ".join(
+        f"{name}{'' if name in required else '?'}: {_type(schema)}"
+        for name, schema in tool.input_schema.get("properties", {}).items()
+    )
+
+
+def _type(schema: Any) -> str:
+    if not isinstance(schema, dict):
+        return "any"
+    if "anyOf" in schema:
+        return "|".join(map(_type, schema["anyOf"]))
+    return str(schema.get("type") or schema.get("$ref", "any").rpartition("/")[2])

@@ -1,0 +1,55 @@
+"""run."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from ..protocol import places
+
+
+class TakesCommand(click.Command):
+    """Hands what follows `--` to the parameter `command`, so BUNDLE can be optional."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        if args[split:] == ["--"]:
+            ctx.fail("A command must follow `--`.")
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["command"] = args[split + 1 :]
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+@click.command(cls=TakesCommand)
+@click.argument("bundle", required=False)
+@click.option(
+    "--state",
+    metavar="DIR",
+    envvar="GENSWAP_STATE",
+    default=places.DEFAULT_STATE,
+    show_default=True,
+    help="Where generations, jobs and logs are kept.",
+)
+@click.option(
+    "--builtins", metavar="DIR", help="The host's own plugins, which no deploy can touch."
+)
+def run(bundle: str | None, state: str, builtins: str | None, command: list[str]) -> int:
+    """Serve the plugins in the folder BUNDLE, until stopped.
+
+    Without BUNDLE it serves what was live last, or waits for a deploy. COMMAND is the host: it is
+    started once the plugins serve, and its exit stops the supervisor. SIGHUP deploys BUNDLE again.
+    """
+    from ..supervisor.options import Options
+    from ..supervisor.server import serve
+
+    options = Options(
+        state=state,
+        bundle=bundle and os.path.abspath(bundle),
+        builtins=builtins and os.path.abspath(builtins),
+        host=command,
+    )
+    return serve(options)

@@ -1,0 +1,71 @@
+"""Finds the supervisor that a client is meant for."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..protocol import places
+from ..protocol.errors import SupervisorUnavailableError, UnauthorizedError
+
+StrPath = str | os.PathLike[str]
+
+
+class Address:
+    def __init__(
+        self, given: StrPath | None, key: StrPath | None, server_key: StrPath | None
+    ) -> None:
+        environ = os.environ
+        target = os.fspath(
+            given
+            or environ.get("GENSWAP_ENDPOINT")
+            or environ.get("GENSWAP_STATE")
+            or places.DEFAULT_STATE
+        )
+        self.state = None if "://" in target else os.path.abspath(target)
+        self.name = self.state or target
+        self.is_remote = target.startswith("tcp://")
+        self._key = key or environ.get("GENSWAP_KEY")
+        self._server_key = server_key or environ.get("GENSWAP_SERVER_KEY")
+
+    def endpoint(self) -> str:
+        if self.state is None:
+            return self.name
+        try:
+            with open(os.path.join(self.state, places.ENDPOINT)) as file:
+                return file.read().strip()
+        except OSError as error:
+            absent = isinstance(error, FileNotFoundError)
+            cause = "" if absent else f" ({error.strerror})"
+            raise self.unavailable(f"No supervisor is running at {self.name}{cause}.") from None
+
+    def unavailable(self, message: str, sent: bool = False) -> SupervisorUnavailableError:
+        remedy = "Start it again, and check whether the request had its effect." if sent else None
+        return SupervisorUnavailableError(message, remedy, {"sent": sent})
+
+    def keys(self) -> tuple[bytes, bytes, bytes]:
+        """Our public and secret key, and the server's public one."""
+        from zmq.auth.certs import load_certificate
+
+        remedy = "Give the file that `genswap keygen --client` made, as --key or $GENSWAP_KEY."
+        if not self._key:
+            raise UnauthorizedError(f"{self.name} needs a client key.", remedy)
+        try:
+            public, secret = load_certificate(self._key)
+            server = os.fspath(self._server_key or "")
+            if os.path.isfile(server):
+                server = load_certificate(server)[0].decode()
+            elif not server:
+                with open(self._key) as file:
+                    noted = re.search(r"(?m)^\s*server = (\S{40})\s*$", file.read())
+                server = noted[1] if noted else ""
+        except (OSError, ValueError) as error:
+            raise UnauthorizedError(f"A key cannot be read: {error}.", remedy) from None
+        if secret is None:
+            raise UnauthorizedError(f"{os.fspath(self._key)} holds no secret key.", remedy)
+        if len(server) != 40:
+            raise UnauthorizedError(
+                "The supervisor's public key is missing or malformed.",
+                "Give its server.key file as --server-key or $GENSWAP_SERVER_KEY.",
+            )
+        return public, secret, server.encode()

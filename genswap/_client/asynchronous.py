@@ -1,0 +1,154 @@
+"""`AsyncClient`: the socket is read by the event loop that uses it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+from ..protocol import wire
+from ..protocol.results import CallEvent
+from .address import Address
+from .connection import Connection, Exchange
+from .handles import BaseCall, Subscription
+from .methods import BaseClient, BaseSession
+from .replies import LogEvent
+from .steps import Awaited, Offload, Steps, Wait
+
+
+class _Driver:
+    def __init__(self, address: Address) -> None:
+        self._connection = Connection(address)
+        self._connection.on_fds = self._watch
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._will_pump = False
+
+    def submit(self, request: wire.Request, payload: bytes) -> Exchange:
+        loop, connection = asyncio.get_running_loop(), self._connection
+        if loop is not self._loop:
+            self.close()  # As when `asyncio.run` is called a second time.
+            self._loop, self._will_pump = loop, False
+        if not connection.open:
+            connection.check_link()  # The loop may have been blocked while the supervisor changed.
+        exchange = connection.submit(request, payload)
+        if not self._will_pump:
+            self._will_pump = True  # The send may have swallowed an edge of the descriptor.
+            loop.call_soon(self._pump)
+        return exchange
+
+    def forget(self, exchange: Exchange) -> None:
+        self._connection.forget(exchange)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    async def run(self, steps: Steps[Any]) -> Any:
+        try:
+            step = next(steps)
+            while True:
+                try:
+                    if isinstance(step, Wait):
+                        value = None
+                        while not step.is_met() and await self._woken(step):
+                            pass
+                    elif isinstance(step, Offload):
+                        value = await asyncio.to_thread(step.work)
+                    else:
+                        value = await step
+                except BaseException as error:
+                    step = steps.throw(error)
+                else:
+                    step = steps.send(value)
+        except StopIteration as stop:
+            return stop.value
+
+    def _woken(self, wait: Wait) -> asyncio.Future[bool]:
+        """True when the exchange has changed, False at the deadline."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[bool] = loop.create_future()
+        timer = None
+
+        def wake(changed: bool = True) -> None:
+            if timer is not None:
+                timer.cancel()
+            if not future.done():
+                future.set_result(changed)
+
+        if wait.deadline is not None:
+            timer = loop.call_later(wait.deadline - time.monotonic(), wake, False)
+        wait.exchange.wakers.append(wake)
+        return future
+
+    def _pump(self) -> None:
+        self._will_pump = False
+        self._connection.pump()
+
+    def _check_link(self) -> None:
+        self._connection.check_link()
+        self._connection.pump()
+
+    def _watch(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+        loop = self._loop
+        if loop is None or loop.is_closed():
+            return
+        for fd in old:
+            loop.remove_reader(fd)
+        if new:
+            loop.add_reader(new[0], self._connection.pump)
+            loop.add_reader(new[1], self._check_link)
+            loop.call_soon(self._check_link)
+
+
+class AsyncCall(BaseCall, Awaited):
+    """A call or a job that has been started. Its methods are awaited."""
+
+    async def events(self) -> AsyncIterator[CallEvent]:
+        """What has happened to it from the start, and then as it happens. The last is `done`."""
+        exchange, index = self._follow(), 0
+        while True:
+            event: CallEvent = await self._driver.run(self._event(exchange, index))
+            yield event
+            if event.kind == "done":
+                return
+            index += 1
+
+
+class AsyncSession(BaseSession[AsyncCall], Awaited):
+    """`Session` for asyncio."""
+
+    _call_type = AsyncCall
+
+
+class AsyncEvents(Subscription):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> LogEvent:
+        event: LogEvent | None = await self._driver.run(self._next())
+        if event is None:
+            raise StopAsyncIteration
+        return event
+
+
+class AsyncClient(BaseClient[AsyncCall, AsyncSession], Awaited):
+    """`Client` for asyncio. Cancelling a task that awaits `call` cancels the call."""
+
+    _call_type = AsyncCall
+    _session_type = AsyncSession
+    _driver_type = _Driver
+    _driver: _Driver
+
+    def events(self) -> AsyncEvents:
+        """For `async for`: the supervisor's log from now on. `close()` it when you are done."""
+        return AsyncEvents(self._driver)
+
+    async def close(self) -> None:
+        """Disconnect. This cancels the client's plain calls; its jobs and sessions go on."""
+        self._driver.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

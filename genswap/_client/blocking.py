@@ -1,0 +1,206 @@
+"""`Client`.
+
+It has no thread of its own. Of the threads that wait, one polls the socket for all, and passes
+that duty on when it leaves. So a lone caller is woken by its own reply, with no hand-over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self
+
+from ..protocol import wire
+from ..protocol.results import CallEvent
+from .address import Address
+from .connection import Connection, Exchange
+from .handles import BaseCall, Subscription
+from .methods import BaseClient, BaseSession
+from .replies import LogEvent
+from .steps import Blocking, Offload, Steps, Wait
+
+
+class _Driver:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._reset()
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._connection = connection = Connection(self._address)
+        self._is_polled = False
+        self._sleepers: dict[threading.Condition, None] = {}
+        self._bell, self._ringer = pair = socket.socketpair()
+        self._ringer.setblocking(False)
+        weakref.finalize(self, _dispose, connection, pair).atexit = False
+
+    def submit(self, request: wire.Request, payload: bytes) -> Exchange:
+        if self._connection.pid != os.getpid():
+            self._reset()  # What a fork inherits belongs to its parent.
+        connection = self._connection
+        with self._lock:
+            if not self._is_polled and len(connection.open) % 64 == 0:
+                connection.check_link()  # Nobody has been watching; the supervisor may be new.
+                if connection.open:
+                    connection.pump()
+            exchange = connection.submit(request, payload)
+            if self._is_polled:
+                connection.pump()  # The send may have swallowed the edge that the poller awaits.
+        return exchange
+
+    def forget(self, exchange: Exchange) -> None:
+        with self._lock:
+            self._connection.forget(exchange)
+
+    def close(self) -> None:
+        if self._connection.pid == os.getpid():
+            with self._lock:
+                self._connection.close()
+
+    def run(self, steps: Steps[Any]) -> Any:
+        try:
+            step = next(steps)
+            while True:
+                try:
+                    value = self._wait(step) if type(step) is Wait else _perform(step)  # type: ignore[func-returns-value]
+                except BaseException as error:
+                    step = steps.throw(error)
+                else:
+                    step = steps.send(value)
+        except StopIteration as stop:
+            return stop.value
+
+    def _wait(self, wait: Wait) -> None:
+        if wait.is_met():
+            return
+        with self._lock:
+            try:
+                while not wait.is_met():
+                    left = None if wait.deadline is None else wait.deadline - time.monotonic()
+                    if not self._is_polled:
+                        self._poll(wait, left)
+                    else:
+                        self._sleep(wait.exchange, left)
+                    if left is not None and left <= 0:
+                        return
+            finally:
+                if not self._is_polled:
+                    for sleeper in self._sleepers:
+                        sleeper.notify()
+                        break
+
+    def _sleep(self, exchange: Exchange, seconds: float | None) -> None:
+        sleeper = threading.Condition(self._lock)
+        self._sleepers[sleeper] = None
+        exchange.wakers.append(sleeper.notify)
+        try:
+            sleeper.wait(seconds)
+        finally:
+            exchange.unwatch(sleeper.notify)
+            del self._sleepers[sleeper]
+
+    def _poll(self, wait: Wait, seconds: float | None) -> None:
+        connection = self._connection
+        if not wait.exchange.sent:
+            connection.check_link()
+        connection.pump()
+        if wait.is_met():
+            return
+        poller, fds = select.poll(), connection.fds
+        for fd in (*fds, self._bell.fileno()):
+            poller.register(fd, select.POLLIN)
+        self._is_polled = True
+        wait.exchange.wakers.append(self._ring)
+        self._lock.release()
+        try:
+            ready = poller.poll(None if seconds is None else min(max(0, seconds), 3600) * 1000)
+        finally:
+            self._lock.acquire()
+            wait.exchange.unwatch(self._ring)
+            self._is_polled = False
+        for fd, _ in ready:
+            if fd == self._bell.fileno():
+                self._bell.recv(4096)
+            elif fd != fds[0]:
+                connection.check_link()
+        connection.pump()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._ringer.send(b"\0")
+
+
+def _perform(step: object) -> object:
+    if isinstance(step, Offload):
+        return step.work()
+    getattr(step, "close", lambda: None)()
+    raise TypeError("Client takes plain callbacks; use AsyncClient for coroutines")
+
+
+def _dispose(connection: Connection, bell: tuple[socket.socket, socket.socket]) -> None:
+    if connection.pid == os.getpid():
+        connection.close()
+    for end in bell:
+        end.close()
+
+
+class Call(BaseCall, Blocking):
+    """A call or a job that has been started."""
+
+    def events(self) -> Iterator[CallEvent]:
+        """What has happened to it from the start, and then as it happens. The last is `done`."""
+        exchange, index = self._follow(), 0
+        while True:
+            event: CallEvent = self._driver.run(self._event(exchange, index))
+            yield event
+            if event.kind == "done":
+                return
+            index += 1
+
+
+class Session(BaseSession[Call], Blocking):
+    """Calls that belong together, such as one conversation with an agent."""
+
+    _call_type = Call
+
+
+class Events(Subscription):
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> LogEvent:
+        event: LogEvent | None = self._driver.run(self._next())
+        if event is None:
+            raise StopIteration
+        return event
+
+
+class Client(BaseClient[Call, Session], Blocking):
+    """Talks to a supervisor. It is thread-safe, and reconnects without ever replaying a request."""
+
+    _call_type = Call
+    _session_type = Session
+    _driver_type = _Driver
+    _driver: _Driver
+
+    def events(self) -> Events:
+        """An iterator over the supervisor's log from now on. `close()` it when you are done."""
+        events = Events(self._driver)
+        self._driver.run(events._confirmed())
+        return events
+
+    def close(self) -> None:
+        """Disconnect. This cancels the client's plain calls; its jobs and sessions go on."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,193 @@
+"""The methods that a client and a session share: call, start, transform and emit."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from msgspec.msgpack import decode
+
+from ..protocol import errors, values, wire
+from ..protocol.errors import GenswapError
+from ..protocol.results import CallEvent
+from .handles import BaseCall
+from .replies import HookOutcome
+from .steps import Driver, Steps, Wait, control, operation, send
+
+CallT = TypeVar("CallT", bound=BaseCall)
+Callback = Callable[[Any], Any]
+
+# The supervisor ends a call at its time-out. This much later we stop waiting for it to say so.
+_PATIENCE = 1.0
+_counter = itertools.count(1)
+_prefix = ""
+
+
+def _new_prefix() -> None:
+    global _prefix
+    _prefix = os.urandom(6).hex()
+
+
+_new_prefix()
+os.register_at_fork(after_in_child=_new_prefix)
+
+
+class Calling(Generic[CallT]):
+    _call_type: type[CallT]
+    _driver: Driver
+    _generation: str | None
+    _session: str | None = None
+
+    @operation
+    def call(
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        on_progress: Callback | None = None,
+        on_ask: Callback | None = None,
+    ) -> Steps[Any]:
+        """Call the tool `PLUGIN.FUNCTION` and return its result.
+
+        `timeout` covers every attempt and all waiting, and ends the call. `on_ask` gets each
+        question and returns whether to allow it; without it an ask is declined.
+        """
+        request = self._request("call", name, timeout)
+        result = yield from self._perform(request, _pack_args(args), on_progress, on_ask)
+        return values.unpack(result)
+
+    @operation
+    def start(
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        durable: bool = False,
+        key: str | None = None,
+    ) -> Steps[CallT]:
+        """Start a call without waiting for its end.
+
+        With `durable` it is a job, which outlives this client and the supervisor, and this
+        returns once it is stored. The same tool and `key` give the same job.
+        """
+        request = self._request("start", name, timeout)
+        request.durable, request.key, request.events = durable, key, not durable
+        exchange = self._driver.submit(request, _pack_args(args))
+        if durable or key is not None:
+            yield Wait(exchange)
+            return self._call_type(self._driver, decode(exchange.result())["id"], name)
+        if request.generation is not None:
+            # A pinned client is owed its refusal here. A refusal would come before this reply.
+            yield from control(self._driver, "ping")
+        elif not exchange.sent:
+            yield Wait(exchange, until_sent=True)
+        refused = exchange.done and (exchange.header is None or exchange.header.state is None)
+        if refused and (not exchange.sent or request.generation is not None):
+            exchange.result()
+        return self._call_type(self._driver, request.call_id or "", name, exchange)
+
+    @operation
+    def transform(
+        self,
+        name: str,
+        value: object = None,
+        *,
+        timeout: float | None = None,
+        on_ask: Callback | None = None,
+    ) -> Steps[Any]:
+        """Pass `value` through each `name` hook in order. If one fails, the whole fails."""
+        request = self._request("transform", name, timeout)
+        return values.unpack((yield from self._perform(request, values.pack(value), None, on_ask)))
+
+    @operation
+    def emit(
+        self,
+        name: str,
+        value: object = None,
+        *,
+        timeout: float | None = None,
+        on_ask: Callback | None = None,
+    ) -> Steps[dict[str, HookOutcome]]:
+        """Give `value` to all `name` hooks at once, and return each plugin's outcome."""
+        request = self._request("emit", name, timeout)
+        report = decode((yield from self._perform(request, values.pack(value), None, on_ask)))
+        return {
+            plugin: HookOutcome(
+                each["ok"], each["value"], each["error"] and errors.from_wire(each["error"])
+            )
+            for plugin, each in report.items()
+        }
+
+    def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
+        call_id = f"{_prefix}-{next(_counter)}"
+        return wire.Request(
+            wire.VERSION, 0, op, name, self._generation, call_id, self._session, timeout
+        )
+
+    def _perform(
+        self,
+        request: wire.Request,
+        payload: bytes,
+        on_progress: Callback | None,
+        on_ask: Callback | None,
+    ) -> Steps[bytes]:
+        driver = self._driver
+        request.events = on_progress is not None or on_ask is not None
+        exchange = driver.submit(request, payload)
+        timeout = request.timeout
+        deadline = None if timeout is None else time.monotonic() + timeout + _PATIENCE
+        try:
+            while True:
+                yield Wait(exchange, deadline, 0)
+                if exchange.events:
+                    event = decode(exchange.events.pop(0), type=CallEvent)
+                    yield from self._handle(event, request.call_id, on_progress, on_ask)
+                elif exchange.done:
+                    break
+                else:
+                    raise errors.CallTimeoutError(
+                        f"The supervisor did not answer within {timeout:g} s.",
+                        "See whether it is frozen or overloaded: `genswap doctor`.",
+                        {"attempts": 0},
+                    )
+        except BaseException:
+            # Ctrl-C, a cancelled task or a callback's error: nobody waits for the call any more.
+            driver.forget(exchange)
+            if exchange.sent and not exchange.done:
+                with contextlib.suppress(GenswapError, RuntimeError):
+                    driver.forget(send(driver, "cancel", {"id": request.call_id}))
+            raise
+        return exchange.result()
+
+    def _handle(
+        self,
+        event: CallEvent,
+        id: str | None,
+        on_progress: Callback | None,
+        on_ask: Callback | None,
+    ) -> Steps[None]:
+        if event.kind == "progress" and on_progress is not None:
+            yield from settle(on_progress(event.value))
+        elif event.kind == "ask":
+            allow = on_ask is not None and bool((yield from settle(on_ask(event.question))))
+            arguments = {"id": id, "allow": allow, "ask_id": event.ask_id}
+            # The call may have ended while the user was thinking; its reply will say how.
+            with contextlib.suppress(errors.NotFoundError, errors.BadRequestError):
+                yield from control(self._driver, "answer", arguments)
+
+
+def settle(result: object) -> Steps[object]:
+    """What a callback returned, awaited if it has to be."""
+    return (yield result) if isinstance(result, Awaitable) else result
+
+
+def _pack_args(args: Mapping[str, Any] | None) -> bytes:
+    if args is None:
+        return values.EMPTY_MAP
+    return values.pack(dict(args) if type(args) is not dict and isinstance(args, Mapping) else args)

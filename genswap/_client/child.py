@@ -1,0 +1,108 @@
+"""`Supervisor`: a supervisor as a child of this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from typing import IO, Literal, Self
+
+import msgspec
+
+from ..protocol import errors, places
+from ..protocol.errors import GenswapError
+from .address import Address, StrPath
+from .blocking import Client
+
+
+class Supervisor:
+    """Use it in a `with` block, which is entered once `bundle` is being served.
+
+    It stops when the block ends, or when this process does, however that happens. Its log goes
+    to `log`, an open file, or else to this process's stderr.
+    """
+
+    def __init__(
+        self,
+        bundle: StrPath | None = None,
+        *,
+        state: StrPath = places.DEFAULT_STATE,
+        builtins: StrPath | None = None,
+        watch: bool = False,
+        log: IO[bytes] | IO[str] | None = None,
+    ) -> None:
+        self.state = os.path.abspath(state)
+        self._options: dict[str, object] = {
+            "state": self.state,
+            "bundle": bundle and os.path.abspath(bundle),
+            "builtins": builtins and os.path.abspath(builtins),
+            "watch": watch,
+        }
+        self._log = log
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lifeline: socket.socket | None = None
+
+    @property
+    def pid(self) -> int | None:
+        """None unless it has been started and not yet stopped."""
+        return self._process.pid if self._process else None
+
+    @property
+    def endpoint(self) -> str:
+        """The ZeroMQ address that clients and deploy hooks connect to."""
+        return Address(self.state, None, None).endpoint()
+
+    def client(self, *, generation: str | None = None) -> Client:
+        """A new client, pinned if `generation` is given."""
+        return Client(self.state, generation=generation)
+
+    def stop(self, reason: Literal["shutdown", "restart"] = "shutdown") -> None:
+        """Stop it and wait for its exit. It may then be entered again."""
+        process, lifeline = self._process, self._lifeline
+        if process is None or lifeline is None:
+            return
+        if reason not in ("shutdown", "restart"):
+            raise ValueError(f"reason must be 'shutdown' or 'restart', not {reason!r}")
+        self._process = self._lifeline = None
+        with lifeline, contextlib.suppress(OSError):
+            lifeline.sendall(reason.encode())
+        process.wait()
+
+    def __enter__(self) -> Self:
+        if self._process is not None:
+            raise RuntimeError("this Supervisor is running already")
+        self._lifeline, theirs = socket.socketpair()
+        options = msgspec.json.encode({**self._options, "owner_fd": theirs.fileno()}).decode()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "genswap.supervisor.server", options],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._log,
+                pass_fds=(theirs.fileno(),),
+                start_new_session=True,  # Ctrl-C is for the host, which stops us on its way out.
+            )
+        try:
+            with self._lifeline.makefile("rb") as report:
+                _raise_for(report.readline())
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def _raise_for(report: bytes) -> None:
+    error: GenswapError | None = None
+    if not report:
+        error = errors.SupervisorUnavailableError(
+            "The supervisor ended before it served.", "Its stderr says why.", {"sent": False}
+        )
+    elif (fields := msgspec.json.decode(report)) is not None:
+        error = errors.from_wire(fields)
+    if error is not None:
+        raise error

@@ -1,0 +1,202 @@
+"""A client's socket and its open requests. It never waits: its owner calls `pump`.
+
+A request goes out only over a finished handshake, and a socket is discarded at its first
+disconnect. So nothing is ever replayed, and `sent` is known for each request that fails.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from ..protocol import errors, wire
+from ..protocol.errors import GenswapError
+from .address import Address
+
+_send: Any = zmq.backend.Socket.send
+_recv: Any = zmq.backend.Socket.recv
+_NOW, _MORE, _POLLIN = int(zmq.DONTWAIT), int(zmq.SNDMORE), int(zmq.POLLIN)
+_LARGE = 64 * 1024
+_REFUSED = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+)
+_LOST = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | _REFUSED
+_contexts: dict[int, zmq.Context[zmq.Socket[bytes]]] = {}  # By process, since a fork needs its own.
+_monitor_names = map("inproc://genswap-monitor-{}".format, itertools.count())
+
+
+class Exchange:
+    """One request. `header` or `failure` is set when it is over."""
+
+    __slots__ = ("done", "events", "failure", "header", "id", "payload", "sent", "wakers")
+
+    def __init__(self, id: int) -> None:
+        self.id = id
+        self.sent = False
+        self.done = False
+        self.header: wire.Reply | None = None
+        self.payload = b""
+        self.failure: GenswapError | None = None
+        self.events: list[bytes] = []
+        self.wakers: list[Callable[[], object]] = []
+
+    def wake(self) -> None:
+        """Each waker is called once, and then has to be added again."""
+        wakers, self.wakers = self.wakers, []
+        for wake in wakers:
+            wake()
+
+    def unwatch(self, waker: Callable[[], object]) -> None:
+        if waker in self.wakers:
+            self.wakers.remove(waker)
+
+    def result(self) -> bytes:
+        if self.header is None:
+            assert self.failure is not None
+            raise self.failure
+        if self.header.error is not None:
+            raise errors.from_wire(self.header.error)
+        return self.payload
+
+
+class Connection:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._socket: zmq.Socket[bytes] | None = None
+        self._monitor: zmq.Socket[bytes] | None = None
+        self._ids = itertools.count(1)
+        self._unsent: list[tuple[Exchange, bytes, bytes]] | None = []  # None once connected.
+        self.pid = os.getpid()
+        self.open: dict[int, Exchange] = {}
+        self.fds: tuple[int, ...] = ()  # The socket's and the monitor's. They signal edges.
+        self.on_fds: Callable[[tuple[int, ...], tuple[int, ...]], None] = lambda old, new: None
+
+    def submit(self, request: wire.Request, payload: bytes) -> Exchange:
+        request.id = id = next(self._ids)
+        try:
+            header = wire.encode(request)
+        except (TypeError, ValueError) as error:
+            raise errors.BadRequestError(f"The request cannot be sent: {error}.") from None
+        if self._socket is None:
+            self._connect()
+        exchange = self.open[id] = Exchange(id)
+        if self._unsent is None:
+            self._transmit(exchange, header, payload)
+        else:
+            self._unsent.append((exchange, header, payload))
+        return exchange
+
+    def forget(self, exchange: Exchange) -> None:
+        self.open.pop(exchange.id, None)
+
+    def pump(self) -> None:
+        """Take in every reply that has arrived."""
+        socket = self._socket
+        if socket is None or not socket.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
+            return
+        try:
+            while True:
+                frame = _recv(socket, _NOW, False)
+                payload = _recv(socket, _NOW) if frame.more else b""
+                header = wire.decode_reply(frame)
+                exchange = self.open.get(header.id)  # type: ignore[arg-type]
+                if exchange is None:
+                    continue
+                if header.event:
+                    exchange.events.append(payload)
+                else:
+                    del self.open[exchange.id]
+                    exchange.header, exchange.payload, exchange.done = header, payload, True
+                exchange.wake()
+        except zmq.Again:
+            pass
+
+    def check_link(self) -> None:
+        """Notice a finished handshake or a lost supervisor."""
+        while self._monitor is not None and self._monitor.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
+            (event,) = struct.unpack_from("=H", self._monitor.recv_multipart()[0])
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                unsent, self._unsent = self._unsent or [], None
+                for exchange, header, payload in unsent:
+                    if exchange.id in self.open:
+                        self._transmit(exchange, header, payload)
+                        exchange.wake()
+            else:
+                self.pump()  # Replies come before the disconnect, and still count.
+                self.close(self._loss(event))
+
+    def close(self, cause: Callable[[bool], GenswapError] | None = None) -> None:
+        socket, monitor, self._socket, self._monitor = self._socket, self._monitor, None, None
+        if socket is not None and monitor is not None:
+            self._set_fds(())
+            socket.disable_monitor()
+            monitor.close(0)
+            socket.close(0 if cause else 100)  # A last cancel should still get out.
+        exchanges, self.open, self._unsent = self.open.values(), {}, []
+        for exchange in exchanges:
+            if cause is None:
+                exchange.failure = self._address.unavailable(
+                    "The client was closed.", exchange.sent
+                )
+            else:
+                exchange.failure = cause(exchange.sent)
+            exchange.done = True
+            exchange.wake()
+
+    def _loss(self, event: int) -> Callable[[bool], GenswapError]:
+        name = self._address.name
+        if self._address.is_remote and self._unsent is not None and event & _REFUSED:
+            known = event == zmq.EVENT_HANDSHAKE_FAILED_AUTH
+            cause = "does not allow this client key" if known else "does not have that server key"
+            return lambda sent: errors.UnauthorizedError(f"The supervisor at {name} {cause}.")
+        return lambda sent: self._address.unavailable(
+            f"The supervisor at {name} went away."
+            if sent
+            else f"No supervisor is running at {name}.",
+            sent,
+        )
+
+    def _transmit(self, exchange: Exchange, header: bytes, payload: bytes) -> None:
+        assert self._socket is not None
+        exchange.sent = True
+        _send(self._socket, header, _MORE)
+        _send(self._socket, payload, 0, len(payload) < _LARGE)
+
+    def _connect(self) -> None:
+        endpoint = self._address.endpoint()
+        keys = self._address.keys() if self._address.is_remote else None
+        if self.pid not in _contexts:
+            _contexts[self.pid] = zmq.Context()
+            _contexts[self.pid].max_sockets = 16_384
+        socket = _contexts[self.pid].socket(zmq.DEALER)
+        socket.linger = socket.sndhwm = socket.rcvhwm = 0  # The supervisor sets the limits.
+        socket.reconnect_ivl = 2**30  # Turning it off would drop replies that we have not read.
+        events = _LOST | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        monitor = socket.get_monitor_socket(events, next(_monitor_names))
+        monitor.linger = 0
+        self._socket, self._monitor = socket, monitor
+        try:
+            if keys is not None:
+                socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = keys
+                socket.connect_timeout = socket.handshake_ivl = 10_000
+                socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
+                socket.ipv6 = "[" in endpoint
+            socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            self.close()
+            raise errors.BadRequestError(
+                f"{endpoint} cannot be connected to: {error.strerror}.",
+                "Give a state folder, ipc://PATH, or tcp://HOST:PORT with valid keys.",
+            ) from None
+        self._set_fds((socket.fileno(), monitor.fileno()))
+
+    def _set_fds(self, fds: tuple[int, ...]) -> None:
+        old, self.fds = self.fds, fds
+        self.on_fds(old, fds)

@@ -1,0 +1,162 @@
+"""A call that is under way, and the stream of log events."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from typing import Any
+
+from msgspec.msgpack import decode
+
+from ..protocol import errors, values
+from ..protocol.errors import GenswapError
+from ..protocol.outcomes import ENDED
+from ..protocol.results import CallEvent, CallInfo
+from .connection import Exchange
+from .replies import LogEvent
+from .steps import Driver, Steps, Wait, control, operation, send
+
+
+class BaseCall:
+    id: str
+    """The ID of the call or job. Its handler sees the same as `ctx.call_id`."""
+
+    def __init__(
+        self, driver: Driver, id: str, name: str = "", plain: Exchange | None = None
+    ) -> None:
+        self.id = id
+        self._driver = driver
+        self._name = name
+        self._is_job = plain is None
+        self._exchange = plain
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+    @operation
+    def result(self, timeout: float | None = None) -> Steps[Any]:
+        """Wait for the result, or raise the call's error.
+
+        `timeout` only stops the waiting, with Python's `TimeoutError`. The call goes on.
+        """
+        exchange = self._follow()
+        # Even a job that has ended takes a round trip, which a short time-out must not cut.
+        in_doubt = self._is_job and timeout is not None and not exchange.done
+        if in_doubt and (yield from self._info()).state in ENDED:
+            timeout = None
+        yield Wait(exchange, None if timeout is None else time.monotonic() + timeout)
+        if not exchange.done:
+            raise TimeoutError(f"{self.id} has not ended after {timeout:g} s")
+        return values.unpack(exchange.result())
+
+    @operation
+    def cancel(self) -> Steps[bool]:
+        """Stop it for good, with all below it. False if it had already ended."""
+        try:
+            return bool(decode((yield from control(self._driver, "cancel", {"id": self.id}))))
+        except errors.NotFoundError:
+            if self._is_job:
+                raise
+            return False
+
+    @operation
+    def answer(self, allow: bool, ask_id: str | None = None) -> Steps[None]:
+        """Answer the open ask. With `ask_id`, an answer to another question is refused."""
+        arguments = {"id": self.id, "allow": allow, "ask_id": ask_id}
+        try:
+            yield from control(self._driver, "answer", arguments)
+        except errors.NotFoundError:
+            if self._is_job:
+                raise
+            raise errors.BadRequestError(
+                f"{self._name} ({self.id}) has no open ask: it has ended.",
+                "`result()` tells how it ended.",
+            ) from None
+
+    @operation
+    def info(self) -> Steps[CallInfo]:
+        """Where it stands now."""
+        return (yield from self._info())
+
+    def _info(self) -> Steps[CallInfo]:
+        exchange = self._exchange
+        if self._is_job or exchange is None or not exchange.done:
+            try:
+                return decode(
+                    (yield from control(self._driver, "job", {"id": self.id})), type=CallInfo
+                )
+            except errors.NotFoundError:
+                if self._is_job or exchange is None:
+                    raise
+                yield Wait(exchange)  # The supervisor forgets a plain call when it replies.
+        done = _done(exchange)
+        error = exchange.header.error if exchange.header else None
+        return CallInfo(
+            self.id, self._name, done.state or "", done.reason, done.attempt or 0, error=error
+        )
+
+    def _follow(self) -> Exchange:
+        exchange = self._exchange
+        if exchange is None or (self._is_job and exchange.done and _was_cut(exchange)):
+            exchange = self._exchange = send(self._driver, "result", {"id": self.id}, events=True)
+        return exchange
+
+    def _event(self, exchange: Exchange, index: int) -> Steps[CallEvent]:
+        yield Wait(exchange, events=index)
+        if index < len(exchange.events):
+            return decode(exchange.events[index], type=CallEvent)
+        if self._is_job and _was_cut(exchange):
+            exchange.result()
+        return _done(exchange)
+
+
+class Subscription:
+    """Log events from the moment that the supervisor takes the request."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._exchange = send(driver, "events", events=True)
+        self._ready: deque[bytes] = deque()
+        self._was_heard = False
+
+    def _confirmed(self) -> Steps[None]:
+        yield Wait(self._exchange, events=0)
+        if not self._exchange.events:
+            self._exchange.result()
+
+    def _next(self) -> Steps[LogEvent | None]:
+        """None once it is closed, or the supervisor has gone."""
+        exchange = self._exchange
+        while True:
+            if not self._ready:
+                yield Wait(exchange, events=0)
+                count = len(exchange.events)
+                self._ready.extend(exchange.events[:count])
+                del exchange.events[:count]
+            if not self._ready:
+                if not self._was_heard:
+                    exchange.result()
+                return None
+            self._was_heard = True
+            if (record := decode(self._ready.popleft())) is not None:
+                return LogEvent(record)
+
+    def close(self) -> None:
+        """Stop receiving events."""
+        if not self._exchange.done:
+            with contextlib.suppress(GenswapError):
+                self._driver.forget(send(self._driver, "withdraw", {"id": self._exchange.id}))
+
+
+def _was_cut(exchange: Exchange) -> bool:
+    """Did the following end, rather than the job?"""
+    return exchange.header is None or exchange.header.state is None
+
+
+def _done(exchange: Exchange) -> CallEvent:
+    header = exchange.header
+    if header is None or header.state is None:  # It was refused, or the supervisor went away.
+        return CallEvent("done", state="failed", reason="error", attempt=0)
+    value = values.unpack(exchange.payload) if header.ok else None
+    return CallEvent("done", value, header.attempt, state=header.state, reason=header.reason)

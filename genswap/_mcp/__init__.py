@@ -1,0 +1,1 @@
+"""The MCP front: a stdio server that is a client of a supervisor."""

@@ -1,0 +1,241 @@
+"""What the supervisor and a worker say to each other: one msgpack frame per message.
+
+Both sides always run the same copy of this package, so the messages carry no version. Payloads
+are packed values, which the supervisor passes on without reading them.
+
+    worker      Hello ─ Loaded ──── Ready ─ Returned | Raised ... ─ (exit)
+    supervisor      Load      SetUp      Admit, Run ...        Stop
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from .outcomes import CleanupReason, Reason
+
+# A worker's black box is a file that it shares with the supervisor, readable after any death. It
+# opens with the count of `Run` messages taken, and faulthandler appends stacks to it.
+RUNS_TAKEN = struct.Struct("Q")
+# A worker's descendants inherit this variable, by which they are found once they are orphans.
+FAMILY_VARIABLE = "GENSWAP_WORKER"
+# A worker receives on a connection named by its token, and sends on one with this suffix.
+OUTBOUND = b">"
+# A template exits with this when its libraries cannot be forked.
+UNFORKABLE = 86
+# `boot.py` exits with this when the interpreter cannot run a worker. Its last line says why.
+UNUSABLE = 87
+
+
+class Handler(Struct, array_like=True):
+    """A tool or a hook. `key` is unique within the plugin, and is the name for a tool."""
+
+    key: str
+    name: str
+    hook: bool
+    coroutine: bool
+    timeout: float | None
+    stall_timeout: float | None = None
+    retries: int = 0
+    retry_on_crash: bool = False
+    tools: str | None = None
+    description: str = ""
+    input_schema: dict[str, Any] = {}
+    output_schema: dict[str, Any] | None = None
+
+
+class Birth(Struct):
+    """The command-line argument of a template, or of a worker in a fresh interpreter."""
+
+    supervisor: int
+    endpoint: str
+    imports: list[str]
+    channel: int  # A template's socket, or a worker's black box.
+    token: str | None = None  # None makes a template.
+
+
+class Fork(Struct, tag=True):
+    """To a template, with the new worker's output pipe and black box attached."""
+
+    token: str
+
+
+class Learn(Struct, tag=True):
+    """To a template: load these as well."""
+
+    imports: list[str]
+
+
+class _Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Load(_Message):
+    plugin: str
+    revision: str
+    generation: str
+    folder: str
+    source: str
+    entry: str
+    code: bytes | None  # The entry file, as `Source.code`.
+    plugins: list[str]
+    helpers: list[str]
+    imports: list[str]
+    command: list[str] | None
+    config: bytes
+    threads: int
+    data_dir: str
+    bytecode_dir: str
+    check_libraries: bool
+
+
+class SetUp(_Message):
+    settings: bytes
+    timeout: float
+
+
+class Admit(_Message):
+    """From now on `stamp` stands for this generation. Stamps not in `keep` are over."""
+
+    stamp: int
+    generation: str
+    revision: str
+    settings: bytes
+    keep: list[int]
+
+
+class Run(_Message):
+    attempt: int
+    stamp: int
+    generation: str
+    key: str
+    payload: bytes
+    call_id: str
+    number: int
+    timeout: float | None
+    session: str | None = None
+    restored: bytes | None = None
+
+
+class Halt(_Message):
+    attempt: int
+    reason: Reason
+
+
+class Answer(_Message):
+    """The reply to a `Request`. `remaining` is new, since time spent waiting is free."""
+
+    attempt: int
+    request: int
+    payload: bytes
+    error: dict[str, Any] | None
+    remaining: float | None
+
+
+class Hurry(_Message):
+    """The supervisor is stopping, and running attempts have this long."""
+
+    seconds: float
+
+
+class Trace(_Message):
+    pass
+
+
+class Stop(_Message):
+    reason: CleanupReason
+    budget: float
+
+
+class Hello(_Message):
+    pid: int
+
+
+class Outdated(_Message):
+    """A library changed on disk after this spare had imported it."""
+
+
+class Loaded(_Message):
+    handlers: list[Handler]
+
+
+class Ready(_Message):
+    lazy_imports: list[str]
+
+
+class StartFailed(_Message):
+    phase: str
+    message: str
+    traceback: str
+    remedy: str | None = None
+
+
+class Returned(_Message):
+    attempt: int
+    payload: bytes
+
+
+class Raised(_Message):
+    attempt: int
+    reason: Reason
+    error: dict[str, Any]
+    retry_after: float | None = None
+
+
+class Progress(_Message):
+    attempt: int
+    payload: bytes
+
+
+class Request(_Message):
+    attempt: int
+    request: int
+    kind: Literal["call", "spawn", "ask", "checkpoint"]
+    name: str
+    payload: bytes
+
+
+class Withdraw(_Message):
+    """A coroutine stopped waiting for its `Request`."""
+
+    attempt: int
+    request: int
+
+
+class Log(_Message):
+    level: str
+    event: str
+    fields: dict[str, Any]
+
+
+class Cleaned(_Message):
+    """Every cleanup has run. The process exits next."""
+
+
+class Stacks(_Message):
+    text: str
+
+
+ToWorker = Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop
+FromWorker = (
+    Hello
+    | Outdated
+    | Loaded
+    | Ready
+    | StartFailed
+    | Returned
+    | Raised
+    | Progress
+    | Request
+    | Withdraw
+    | Log
+    | Cleaned
+    | Stacks
+)
+
+encode = msgspec.msgpack.Encoder().encode
+decode_to_worker = msgspec.msgpack.Decoder[ToWorker](ToWorker).decode
+decode_from_worker = msgspec.msgpack.Decoder[FromWorker](FromWorker).decode

@@ -1,0 +1,73 @@
+"""The payloads of control ops.
+
+An unknown field is refused, unlike in a header: a misspelt `dry_run` must not deploy.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from .tree import Files
+from .wire import Name
+
+
+class Nothing(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Deploy(Nothing):
+    path: str | None = None
+    files: Files | None = None  # In place of `path`, once `upload` has delivered the contents.
+    expect: str | None = None
+    dry_run: bool = False
+    force: bool = False
+    probation: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    allow_breaking: bool = True
+
+
+class Rollback(Nothing):
+    generation: str | None = None
+    expect: str | None = None
+
+
+class Missing(Nothing):
+    files: Files
+
+
+class Upload(Nothing):
+    """Pieces of files, each as digest, offset and bytes."""
+
+    pieces: list[tuple[str, Annotated[int, Meta(ge=0)], bytes]]
+
+
+class Stop(Nothing):
+    reason: Literal["shutdown", "restart"] = "shutdown"
+
+
+class Listing(Nothing):
+    limit: Annotated[int, Meta(ge=0, le=10**9)] | None = None
+
+
+class ById(Nothing):
+    id: str
+
+
+class Answer(ById):
+    allow: bool
+    ask_id: str | None = None
+
+
+class OpenSession(Nothing):
+    id: Name | None = None
+
+
+class EndSession(ById):
+    reason: str = "deleted"
+
+
+class Withdraw(Nothing):
+    """`id` is that of an earlier `events` or `result` request."""
+
+    id: str | int

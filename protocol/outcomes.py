@@ -1,0 +1,84 @@
+"""How calls end. An `Outcome` cannot be made without a `Reason`, and no reason is a default."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from .errors import GenswapError
+from .values import NIL
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    RETRYING = "retrying"
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    DECLINED = "declined"
+
+
+ENDED = (State.COMPLETED, State.FAILED, State.CANCELLED, State.DECLINED)
+
+
+class Reason(StrEnum):
+    """Why an attempt, or a whole call, came to an end."""
+
+    RETURNED = "returned"
+    ERROR = "error"
+    ABORT = "abort"
+    STALL = "stall"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    USER = "user"
+    DISCONNECT = "disconnect"
+    CALLER = "caller"  # The handler that made this nested call no longer waits for it.
+    POISON = "poison"  # The supervisor died under this job too often.
+    SWAP = "swap"
+    SHUTDOWN = "shutdown"
+    RESTART = "restart"
+
+
+class Outcome(Struct, frozen=True, gc=False):
+    state: State
+    reason: Reason
+    value: bytes = NIL
+    error: GenswapError | None = None
+
+
+def completed(value: bytes) -> Outcome:
+    return Outcome(State.COMPLETED, Reason.RETURNED, value)
+
+
+def failed(error: GenswapError, reason: Reason = Reason.ERROR) -> Outcome:
+    return Outcome(State.FAILED, reason, NIL, error)
+
+
+class CleanupReason(StrEnum):
+    """Why a worker runs its cleanups."""
+
+    SWAP = "swap"
+    REMOVED = "removed"
+    REJECTED = "rejected"
+    REPLACED = "replaced"
+    SHUTDOWN = "shutdown"
+    RESTART = "restart"
+
+
+SESSION_END_REASONS = (
+    "new",
+    "reset",
+    "idle",
+    "daily",
+    "compaction",
+    "deleted",
+    "shutdown",
+    "restart",
+    "unknown",
+)
+
+# The supervisor alone runs these.
+OWN_HOOKS = ("settings", "before_call", "after_call", "session_start", "session_end")

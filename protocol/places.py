@@ -1,0 +1,27 @@
+"""Where things are in a state folder, for the supervisor and for those who look for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+import msgspec
+
+DEFAULT_STATE = ".genswap"
+ENDPOINT = "endpoint"
+LOG = os.path.join("logs", "genswap.log")
+
+
+def read_log(state: str, count: int) -> list[dict[str, Any]]:
+    """The newest `count` records of the log, oldest first."""
+    lines: list[bytes] = []
+    for name in (LOG, f"{LOG}.1"):
+        if len(lines) < count:
+            with contextlib.suppress(OSError), open(os.path.join(state, name), "rb") as file:
+                lines = file.readlines() + lines
+    records = []
+    for line in lines[max(0, len(lines) - count) :]:
+        with contextlib.suppress(ValueError, msgspec.DecodeError):  # Torn by a kill or a full disk.
+            records.append(msgspec.json.decode(line, type=dict[str, Any]))
+    return records

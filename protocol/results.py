@@ -1,0 +1,139 @@
+"""What control ops return. Attribute names are the wire's field names."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+
+class Tool(Struct, frozen=True):
+    """A tool of the live generation, with JSON Schemas for its arguments and its result."""
+
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None
+
+
+class Receipt(Struct, frozen=True):
+    """What a deploy or rollback did or, after a dry run, would do."""
+
+    generation: str
+    previous: str | None
+    changed: bool
+    started: list[str]
+    kept: list[str]
+    removed: list[str]
+    added: list[str]
+    breaking: list[str]
+    swap_ms: float
+
+
+class HistoryEntry(Struct, frozen=True):
+    """One time that a generation went live. `kind` is `deploy` or `rollback`."""
+
+    generation: str
+    previous: str | None
+    kind: str
+    source: str
+    at: datetime
+    live: bool
+    available: bool
+
+
+class PluginStatus(Struct, frozen=True):
+    """One plugin. `state` is `starting`, `ready`, `restarting`, `backoff` or `stopping`."""
+
+    state: str
+    pid: int | None
+    revision: str
+    restarts: int
+    in_flight: int
+    queued: int
+    builtin: bool
+    memory: int | None = None
+    cpu_percent: float | None = None
+
+
+class Draining(Struct, frozen=True):
+    """An older generation that is finishing its calls."""
+
+    generation: str
+    in_flight: int
+
+
+class LastDeploy(Struct, frozen=True):
+    """The latest deploy that was tried. `error` has the wire's error fields."""
+
+    ok: bool
+    generation: str | None
+    at: datetime
+    error: dict[str, Any] | None = None
+
+
+class Retrying(Struct, frozen=True):
+    """A call that waits `delay` seconds before `attempt`, because of `reason`."""
+
+    id: str
+    name: str
+    attempt: int
+    delay: float
+    reason: str
+
+
+class Status(Struct, frozen=True):
+    """The supervisor at one moment. `generation` is None until it serves."""
+
+    generation: str | None
+    pid: int
+    plugins: dict[str, PluginStatus]
+    draining: list[Draining]
+    last_deploy: LastDeploy | None
+    undeployed: str | None
+    source: str | None
+    retrying: list[Retrying]
+    jobs: int
+    sessions: int
+
+
+class Ask(Struct, frozen=True):
+    """A question that waits for the user's answer."""
+
+    ask_id: str
+    question: Any
+
+
+class CallInfo(Struct, frozen=True):
+    """Where a call or job stands. `reason` says why it ended, or why it is retrying."""
+
+    id: str
+    name: str
+    state: str
+    reason: str | None
+    attempt: int
+    parent: str | None = None
+    ask: Ask | None = None
+    session: str | None = None
+    key: str | None = None
+    created_at: datetime | None = None
+    error: dict[str, Any] | None = None
+
+
+class CallEvent(Struct, frozen=True, omit_defaults=True):
+    """Something that happened to a call. `kind` says which other fields are set.
+
+    `progress`: value. `retry`: attempt, delay, reason, message. `ask`: question, ask_id.
+    `done`: state, reason, and the result as value.
+    """
+
+    kind: str
+    value: Any = None
+    attempt: int | None = None
+    delay: float | None = None
+    reason: str | None = None
+    message: str | None = None
+    question: Any = None
+    ask_id: str | None = None
+    state: str | None = None

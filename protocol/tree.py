@@ -1,0 +1,218 @@
+"""The files of a generation: which ones count, and the ID that they hash to."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import stat
+import unicodedata
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from . import config, manifest
+from .errors import BundleInvalidError
+
+MAX_FILES = 20_000
+MAX_BYTES = 512 * 1024 * 1024
+SMALL_BYTES = 1024 * 1024
+
+_LEFT_OUT = frozenset({"__pycache__", "node_modules", manifest.FILE})
+_LEFT_OUT_ENDINGS = (".pyc", "~", ".swp")
+
+
+class File(Struct, frozen=True, array_like=True, gc=False):
+    digest: str  # SHA-256, in hex.
+    size: int
+    executable: bool
+
+
+Files = dict[str, File]  # By relative path.
+Excluded = Callable[[str], bool] | None
+Signature = tuple[int, int, int, int]
+
+
+class Tree(Struct):
+    """A folder as it was read. `contents` has the small files that this read opened, by digest."""
+
+    root: str
+    generation: str
+    files: Files
+    contents: dict[str, bytes]
+
+
+def hash_files(files: Files) -> str:
+    """16 hex digits over paths, run bits and contents."""
+    lines = [f"{path}\0{'-x'[file.executable]}{file.digest}\n" for path, file in files.items()]
+    if not all(map(str.isascii, lines)):
+        # macOS may hand back an accented name decomposed, and the ID must not depend on that.
+        lines = [unicodedata.normalize("NFC", line) for line in lines]
+    lines.sort()
+    return hashlib.sha256("".join(lines).encode()).hexdigest()[:16]
+
+
+def left_out(name: str) -> bool:
+    return (
+        name[0] == "."
+        or name in _LEFT_OUT
+        or name.endswith(_LEFT_OUT_ENDINGS)
+        or name[0] == name[-1] == "#"
+    )
+
+
+def signature(status: os.stat_result) -> Signature:
+    """What changes whenever a file does. No program can set a ctime back."""
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
+
+
+def check_limits(root: str, count: int, size: int) -> None:
+    if count > MAX_FILES or size > MAX_BYTES:
+        limit = f"{MAX_FILES:,} files" if count > MAX_FILES else "512 MiB"
+        raise BundleInvalidError(
+            f"{root} holds more than {limit}.",
+            f"List what the plugins do not need under `exclude` in {config.FILE}.",
+            {"path": root},
+        )
+
+
+class Scanner:
+    """Reads folders, and hashes again only the files that changed since its last read."""
+
+    def __init__(self, skip: str | None = None) -> None:
+        """`skip` is a folder that never counts: the state folder, which may lie in the bundle."""
+        self._skip = _identity(os.stat(skip)) if skip else None
+        self._hashed: dict[str, tuple[Signature, File]] = {}
+        self._exclusion: tuple[bytes, Excluded] = (b"", None)
+
+    def scan(self, path: str, now_ns: int) -> Tree:
+        """`now_ns` is the wall clock, which tells how recently each file changed."""
+        root = os.path.realpath(path)
+        try:
+            if not stat.S_ISDIR(os.stat(root).st_mode):
+                raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
+            tree = self._hash(root, self.find(root), now_ns)
+        except OSError as error:
+            culprit = error.filename or path
+            raise BundleInvalidError(
+                f"{culprit} cannot be read: {error.strerror}.",
+                "Name a folder of plugins that the supervisor can read; `genswap init` makes one.",
+                {"path": culprit},
+            ) from None
+        return tree
+
+    def find(self, root: str) -> dict[str, os.stat_result]:
+        """Every file that counts, by relative path. Nothing but `genswap.toml` is opened."""
+        excluded = self._excluded(root)
+        found: dict[str, os.stat_result] = {}
+        size = folder_count = 0
+        folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
+        while folders:
+            prefix, above = folders.pop()
+            for name, status in _entries(f"{root}/{prefix}", is_root=not prefix):
+                relative = prefix + name
+                if stat.S_ISREG(status.st_mode):
+                    if not (excluded and relative != config.FILE and excluded(relative)):
+                        found[relative] = status
+                        size += status.st_size
+                elif stat.S_ISDIR(status.st_mode):
+                    identity = _identity(status)
+                    if identity == self._skip or (excluded and excluded(f"{relative}/")):
+                        continue
+                    if identity in above:
+                        raise OSError(errno.ELOOP, "it links to its parent", f"{root}/{relative}")
+                    folders.append((f"{relative}/", (*above, identity)))
+                    folder_count += 1
+            # Links can multiply folders without adding one file.
+            check_limits(root, max(len(found), folder_count), size)
+        return found
+
+    def _excluded(self, root: str) -> Excluded:
+        path = f"{root}/{config.FILE}"
+        if not os.path.isfile(path):
+            return None
+        with open(path, "rb") as file:
+            data = file.read(SMALL_BYTES)
+        if data != self._exclusion[0]:
+            self._exclusion = (data, _matcher(config.parse(data, path).exclude, path))
+        return self._exclusion[1]
+
+    def _hash(self, root: str, found: dict[str, os.stat_result], now_ns: int) -> Tree:
+        files: Files = {}
+        contents: dict[str, bytes] = {}
+        hashed = {}
+        for relative, status in found.items():
+            seen = signature(status)
+            known = self._hashed.get(relative)
+            if known is not None and known[0] == seen:
+                hashed[relative] = known
+                files[relative] = known[1]
+                continue
+            file = files[relative] = _hash_file(root, relative, status, contents)
+            # A second write within one tick of the file system's clock would go unseen.
+            tick_ns = 50_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
+            if now_ns - status.st_ctime_ns > tick_ns:
+                hashed[relative] = (seen, file)
+        self._hashed = hashed
+        return Tree(root, hash_files(files), files, contents)
+
+
+def check_manifest(tree: Tree) -> None:
+    stated = manifest.read(tree.root)
+    if stated is not None:
+        manifest.check(tree.root, stated, tree.generation, digests(tree.files))
+
+
+def digests(files: Files) -> dict[str, str]:
+    return {unicodedata.normalize("NFC", path): file.digest for path, file in files.items()}
+
+
+def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:
+    names = os.listdir(folder)
+    if not is_root and ("pyvenv.cfg" in names or "conda-meta" in names):
+        return []
+    entries = []
+    for name in names:
+        if not left_out(name):
+            try:
+                entries.append((name, os.stat(folder + name)))
+            except FileNotFoundError:
+                if os.path.islink(folder + name):  # Otherwise it was an editor's passing file.
+                    entries.append((name, _BROKEN_LINK))
+    return entries
+
+
+# Stands for a link to nothing, so that it can be excluded, and fails when it is opened if not.
+_BROKEN_LINK = os.stat_result((stat.S_IFREG, *[0] * 9))
+
+
+def _hash_file(root: str, relative: str, status: os.stat_result, small: dict[str, bytes]) -> File:
+    try:
+        relative.encode()
+    except UnicodeEncodeError:
+        raise OSError(errno.EILSEQ, "its name is not UTF-8", f"{root}/{relative!a}") from None
+    with open(f"{root}/{relative}", "rb", buffering=0) as file:
+        if status.st_size > SMALL_BYTES:
+            digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
+        else:
+            data = file.readall()
+            digest, size = hashlib.sha256(data).hexdigest(), len(data)
+            small[digest] = data
+    return File(digest, size, bool(status.st_mode & stat.S_IXUSR))
+
+
+def _matcher(patterns: list[str], path: str) -> Excluded:
+    if not patterns:
+        return None
+    import pathspec  # Most bundles exclude nothing.
+
+    try:
+        return pathspec.GitIgnoreSpec.from_lines(patterns).match_file
+    except ValueError as error:
+        raise BundleInvalidError(
+            f"{path}: `exclude`: {error}.", "Write the pattern as in .gitignore.", {"path": path}
+        ) from None
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino

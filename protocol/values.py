@@ -1,0 +1,118 @@
+"""Values on the wire: which ones may be sent, and their encoding.
+
+Both directions pass through `plain`, so the sender and the receiver refuse the same things.
+"""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import os
+from typing import Any
+
+import msgpack
+import msgspec
+
+from .errors import InvalidArgumentsError, TooLargeError
+
+MAX_BYTES = 64 * 1024 * 1024
+MAX_DEPTH = 100
+NIL = b"\xc0"
+EMPTY_MAP = b"\x80"
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_KEYS = frozenset({str, int})
+_REMEDY = (
+    "Use None, bool, 64-bit int, float, str, bytes, list, map with str or int keys, "
+    "aware datetime, or a dataclass, enum or pydantic model made of those."
+)
+_skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+
+
+def pack(value: object) -> bytes:
+    try:
+        data: bytes = msgpack.packb(plain(value), datetime=True)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidArgumentsError(f"The value cannot be sent: {error}.", _REMEDY) from None
+    check_size(data)
+    return data
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        # msgpack allocates what a container's header claims. Skimming allocates nothing and
+        # proves the claims true.
+        _skim(data)
+        return plain(msgpack.unpackb(data, timestamp=3, strict_map_key=False, ext_hook=_no_ext))
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
+        cause = str(error) or "it is nested too deeply"
+        raise InvalidArgumentsError(f"The value cannot be read: {cause}.", _REMEDY) from None
+
+
+def check_size(data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise TooLargeError(f"The value takes {len(data):,} bytes, and the limit is 64 MiB.")
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """`value` in the wire's own types. Containers that need no change are not copied."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, dict | list | tuple) and depth >= MAX_DEPTH:
+        raise TooLargeError(
+            f"The value is nested more than {MAX_DEPTH} levels deep, or contains itself.",
+            "Send a flatter value.",
+        )
+    if isinstance(value, dict):
+        if _KEYS.issuperset(map(type, value)) and _SCALARS.issuperset(map(type, value.values())):
+            return value
+        return {_key(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        if _SCALARS.issuperset(map(type, value)):
+            return value
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, datetime.datetime):
+        if value.utcoffset() is None:
+            raise ValueError("a datetime has no time zone")
+        return value
+    return plain(_convert(value), depth)
+
+
+def _key(key: object) -> object:
+    simple = plain(key)
+    if type(simple) not in _KEYS:
+        raise TypeError(f"a map has a key of type {type(key).__name__}")
+    return simple
+
+
+def _convert(value: Any) -> object:
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, set | frozenset):
+        raise TypeError("it holds a set, which has no order")
+    return msgspec.to_builtins(value, builtin_types=(bytes, datetime.datetime), enc_hook=_unusual)
+
+
+def _unusual(value: Any) -> object:
+    if hasattr(type(value), "model_dump"):
+        return value.model_dump(by_alias=True)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    for base in (int, float):
+        if isinstance(value, base):
+            return base(value)
+    raise TypeError(f"it holds an object of type {type(value).__name__}")
+
+
+def _no_ext(code: int, data: bytes) -> None:
+    raise ValueError(f"it holds msgpack extension type {code}")
+
+
+def for_json(value: object) -> bytes:
+    """JSON for any wire value: bytes as base64, datetimes as RFC 3339, NaN as null."""
+    return msgspec.json.encode(value)

@@ -1,0 +1,91 @@
+"""The headers that clients and the supervisor exchange. A payload frame may follow each."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .errors import BadRequestError
+
+VERSION = 1
+MAX_HEADER_BYTES = 8 * 1024
+
+RequestId = str | int | None
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class Request(Struct, omit_defaults=True, gc=False):
+    v: int
+    id: str | int
+    op: str
+    name: str | None = None
+    generation: str | None = None
+    call_id: Name | None = None
+    session: Name | None = None
+    timeout: Annotated[float, Meta(ge=0)] | None = None
+    events: bool = False
+    durable: bool = False
+    key: Annotated[str, Meta(max_length=1024)] | None = None
+
+
+class Reply(Struct, omit_defaults=True, gc=False):
+    """The one reply to a request or, with `event` set, one of the events that precede it."""
+
+    v: int
+    id: RequestId
+    ok: bool
+    generation: str | None
+    error: dict[str, Any] | None = None
+    event: bool = False
+    state: str | None = None
+    reason: str | None = None
+    attempt: int | None = None
+
+
+class _AnyRequest(Struct):
+    id: RequestId = None
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+_decode_id = msgspec.msgpack.Decoder(_AnyRequest).decode
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)
+
+
+def decode_request(header: bytes) -> Request:
+    if len(header) > MAX_HEADER_BYTES:
+        raise BadRequestError(
+            f"The header takes {len(header):,} bytes, and the limit is {MAX_HEADER_BYTES:,}.",
+            "Put the arguments in the second frame.",
+        )
+    try:
+        request = _decode_request(header)
+    except UNREADABLE as error:
+        raise BadRequestError(
+            f"The header cannot be read: {error}.",
+            'Send a msgpack map such as {"v": 1, "id": "1", "op": "status"}.',
+        ) from None
+    if request.v != VERSION:
+        raise BadRequestError(
+            f"The request has version {request.v}, and this supervisor speaks {VERSION}.",
+            f'Send "v": {VERSION}, or upgrade the supervisor.',
+        )
+    return request
+
+
+def encode_arguments(arguments: dict[str, Any]) -> bytes:
+    try:
+        return encode(arguments)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BadRequestError(f"The request cannot be sent: {error}.") from None
+
+
+def salvage_id(header: bytes) -> RequestId:
+    """The `id` of a header that was refused, so that its sender can match the error."""
+    try:
+        return _decode_id(header).id
+    except UNREADABLE:
+        return None

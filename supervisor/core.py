@@ -1,0 +1,78 @@
+"""Joins the deciding modules. Given fake ports and a fake clock, it runs with no I/O at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ..protocol import messages
+from ..protocol.errors import GenswapError
+from .asks import Asks
+from .calls import Calls
+from .history import History
+from .jobs import Jobs
+from .nested import Nested
+from .ports import Journal, Launcher, Log, Store
+from .promises import Promise, begin
+from .routing import Routing, Worker
+from .sessions import Sessions
+from .startup import start_up
+from .stopping import Stop
+from .swaps import Swaps
+from .timers import Timers
+from .workers import Workers
+
+
+class Core:
+    def __init__(
+        self,
+        history: History,
+        timers: Timers,
+        launcher: Launcher,
+        store: Store,
+        journal: Journal,
+        log: Log,
+        random: Callable[[], float],
+        new_id: Callable[[], str],
+    ) -> None:
+        self.history = history
+        self.timers = timers
+        self.log = log
+        self.new_id = new_id
+        self.routing = routing = Routing(history.was_live)
+        self.calls = calls = Calls(routing, timers, launcher, log, random)
+        self.workers = workers = Workers(routing, calls, timers, launcher, store, log)
+        self.swaps = swaps = Swaps(routing, history, workers, calls, timers, store, journal, log)
+        self.jobs = jobs = Jobs(calls, journal, timers, log, new_id)
+        self.asks = Asks(calls, jobs, new_id)
+        self.sessions = sessions = Sessions(routing, calls, jobs, journal, timers, log, new_id)
+        self.stop = Stop(routing, swaps, workers, calls, sessions, timers, launcher, log)
+        self.started: Promise[GenswapError | None] = Promise()  # See `start_up`.
+        self._nested = Nested(calls, jobs, self.asks, launcher)
+        self._start_up = partial(
+            start_up, swaps=swaps, history=history, store=store, journal=journal, log=log
+        )
+
+    def start(self, bundle: str | None, builtins: str | None) -> None:
+        begin(self.jobs.restore(self.started))
+        begin(self.sessions.recover(self.started))
+        start = partial(self._start_up, bundle, builtins)
+        begin(self.swaps.in_turn(start)).then(self.started.follow)
+
+    def receive(self, worker: Worker, message: messages.FromWorker) -> None:
+        match message:
+            case messages.Returned() | messages.Raised():
+                self.calls.dispatcher.finished(worker, message)
+            case messages.Request() | messages.Progress() | messages.Withdraw():
+                self._nested.receive(worker, message)
+            case messages.Loaded():
+                self.workers.loaded(worker, message.handlers)
+            case messages.Ready():
+                self.workers.ready(worker)
+            case messages.StartFailed():
+                self.workers.start_failed(worker, message)
+            case messages.Cleaned():
+                worker.cleaning_up = False
+            case messages.Log():
+                origin = {"plugin": worker.seat.name, "generation": worker.generation}
+                self.log(message.level, message.event, **{**origin, **message.fields})

@@ -1,0 +1,38 @@
+"""The optional adapters around the core. Each is imported only if it was asked for."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import zmq
+
+from ..protocol.outcomes import Reason
+from .control import Control
+from .core import Core
+from .gateway import Gateway
+from .log import Log
+from .options import Options
+from .promises import Promise
+from .store import Store
+
+
+@dataclass
+class Parts:
+    """What an adapter may use. Its `closers` run last, after the gateways have closed."""
+
+    options: Options
+    loop: asyncio.AbstractEventLoop
+    context: zmq.Context[zmq.Socket[bytes]]
+    core: Core
+    store: Store
+    control: Control
+    log: Log
+    gateways: list[Gateway]
+    stop_asked: Promise[Reason]
+    closers: list[Callable[[], object]] = field(default_factory=list)
+
+
+def attach_edges(parts: Parts) -> None:
+    pass

@@ -1,0 +1,161 @@
+"""Jobs in the journal. Each function is one transaction, or one query.
+
+The first end that is stored wins: every write leaves an ended job alone. Since writes are applied
+in memory in the order in which they were stored, memory and disk agree on how each job ended.
+
+A job's larger parts are notes, each in a row of its own, so that no write can undo another:
+`args`, `checkpoint`, `gate`, `ask`, `result`, `error`, `events`, and the memo (`run:N`, `gate:N`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from sqlite3 import Connection
+
+from msgspec import Struct
+
+KEEP_SECONDS = 7 * 24 * 3600
+_USER_STOPS = "('cancelled', 'declined')"
+_SPENT_NOTES = "name NOT IN ('result', 'error', 'events')"
+Notes = Mapping[str, bytes | None]  # None removes a note.
+
+
+class Row(Struct):
+    id: str
+    name: str
+    key: str | None
+    parent: str | None
+    session: str | None
+    skips_hooks: bool
+    created: float
+    state: str = "queued"
+    reason: str | None = None
+    generation: str | None = None
+    attempts: int = 0
+    retries: int = 0
+    crashes: int = 0
+    deaths: int = 0
+    not_before: float = 0
+    ended: float | None = None
+
+
+Stored = tuple[Row, dict[str, bytes]]
+_COLUMNS = ", ".join(Row.__struct_fields__)
+_INSERT = f"INSERT INTO jobs ({_COLUMNS}) VALUES ({', '.join('?' * len(Row.__struct_fields__))})"
+
+
+def insert(db: Connection, row: Row, args: bytes, parent_notes: Notes) -> str | None:
+    """The ID of this job, or of the one that has its key. None if a user stopped its parent."""
+    if row.key is not None:
+        same = db.execute("SELECT id FROM jobs WHERE name = ? AND key = ?", (row.name, row.key))
+        if (found := same.fetchone()) is not None:
+            return str(found[0])
+    if row.parent is not None:
+        stopped = f"SELECT 1 FROM jobs WHERE id = ? AND state IN {_USER_STOPS}"
+        if db.execute(stopped, (row.parent,)).fetchone():
+            return None
+        annotate(db, row.parent, parent_notes)
+    db.execute(_INSERT, [getattr(row, field) for field in Row.__struct_fields__])
+    db.execute("INSERT INTO job_notes VALUES (?, 'args', ?)", (row.id, args))
+    return row.id
+
+
+def update(db: Connection, id: str, notes: Notes, **columns: object) -> bool:
+    """False if the job has ended."""
+    assignments = ", ".join(f"{name} = :{name}" for name in columns)
+    statement = f"UPDATE jobs SET {assignments} WHERE id = :id AND ended IS NULL"
+    if not db.execute(statement, {**columns, "id": id}).rowcount:
+        return False
+    _write_notes(db, id, notes)
+    return True
+
+
+def annotate(db: Connection, id: str, notes: Notes) -> bool:
+    if not db.execute("SELECT 1 FROM jobs WHERE id = ? AND ended IS NULL", (id,)).fetchone():
+        return False
+    _write_notes(db, id, notes)
+    return True
+
+
+def checkpoint(db: Connection, id: str, value: bytes) -> None:
+    if update(db, id, {"checkpoint": value}, deaths=0):
+        db.execute("DELETE FROM job_notes WHERE job = ? AND name LIKE 'run:%'", (id,))
+
+
+def end(db: Connection, id: str, notes: Notes, **columns: object) -> bool:
+    if not update(db, id, notes, **columns):
+        return False
+    db.execute(f"DELETE FROM job_notes WHERE job = ? AND {_SPENT_NOTES}", (id,))
+    return True
+
+
+def open_family(db: Connection, roots: list[str]) -> list[str]:
+    """The unfinished jobs among `roots` and below them. A root may be a plain call."""
+    query = """
+        WITH RECURSIVE family(id) AS (
+            SELECT ? UNION SELECT jobs.id FROM jobs JOIN family ON jobs.parent = family.id
+        )
+        SELECT id FROM family JOIN jobs USING (id) WHERE ended IS NULL
+    """
+    return list(dict.fromkeys(id for root in roots for (id,) in db.execute(query, (root,))))
+
+
+def open_in_session(db: Connection, session: str) -> list[str]:
+    query = "SELECT id FROM jobs WHERE ended IS NULL AND session = ?"
+    return [id for (id,) in db.execute(query, (session,))]
+
+
+def count_deaths(db: Connection) -> int:
+    """At a start, a job that is still `running` was caught by a death. Returns the last rowid."""
+    db.execute(
+        "UPDATE jobs SET state = 'queued', deaths = deaths + NOT EXISTS"
+        " (SELECT 1 FROM job_notes WHERE job = id AND job_notes.name = 'ask')"
+        " WHERE ended IS NULL AND state = 'running'"
+    )
+    return int(db.execute("SELECT coalesce(max(rowid), 0) FROM jobs").fetchone()[0])
+
+
+def open_page(db: Connection, after: int, last: int, size: int) -> tuple[int, list[Stored]]:
+    """Unfinished jobs in order of creation, and the rowid to go on after."""
+    rows = db.execute(
+        f"SELECT rowid, {_COLUMNS} FROM jobs WHERE rowid > ? AND rowid <= ? AND ended IS NULL"
+        " ORDER BY rowid LIMIT ?",
+        (after, last, size),
+    ).fetchall()
+    return rows[-1][0] if rows else last, [(Row(*row[1:]), _notes(db, row[1])) for row in rows]
+
+
+def find(db: Connection, id: str, notes: tuple[str, ...]) -> Stored | None:
+    row = db.execute(f"SELECT {_COLUMNS} FROM jobs WHERE id = ?", (id,)).fetchone()
+    return None if row is None else (Row(*row), _notes(db, id, notes))
+
+
+def listing(db: Connection, limit: int) -> list[Stored]:
+    """The unfinished jobs first, then the newest."""
+    order = "ORDER BY ended IS NOT NULL, rowid DESC"
+    rows = db.execute(f"SELECT {_COLUMNS} FROM jobs {order} LIMIT ?", (limit,)).fetchall()
+    return [(Row(*row), _notes(db, row[0], ("ask", "error"))) for row in rows]
+
+
+def prune(db: Connection, now: float) -> None:
+    """An ended job stays while a child of it does, so that a cancel finds the whole family."""
+    old = "SELECT id FROM jobs AS it WHERE ended < ? AND NOT EXISTS"
+    old += " (SELECT 1 FROM jobs WHERE parent = it.id AND (ended IS NULL OR ended >= ?))"
+    limits = (now - KEEP_SECONDS,) * 2
+    db.execute(f"DELETE FROM job_notes WHERE job IN ({old})", limits)
+    db.execute(f"DELETE FROM jobs WHERE id IN ({old})", limits)
+
+
+def _write_notes(db: Connection, id: str, notes: Notes) -> None:
+    for name, value in notes.items():
+        if value is None:
+            db.execute("DELETE FROM job_notes WHERE job = ? AND name = ?", (id, name))
+        else:
+            db.execute("INSERT OR REPLACE INTO job_notes VALUES (?, ?, ?)", (id, name, value))
+
+
+def _notes(db: Connection, id: str, names: tuple[str, ...] | None = None) -> dict[str, bytes]:
+    query = "SELECT name, value FROM job_notes WHERE job = ?"
+    if names is not None:
+        query += f" AND name IN ({', '.join('?' * len(names))})"
+    return dict(db.execute(query, (id, *(names or ()))))

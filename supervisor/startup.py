@@ -1,0 +1,66 @@
+"""What a supervisor serves first: its BUNDLE, or what was live before, or the last good one."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..protocol.errors import GenswapError
+from . import deploy_tables
+from .history import History
+from .orders import Order
+from .ports import Journal, Log, Store
+from .promises import first
+from .swaps import Swaps
+
+
+async def start_up(
+    bundle: str | None,
+    builtins: str | None,
+    swaps: Swaps,
+    history: History,
+    store: Store,
+    journal: Journal,
+    log: Log,
+) -> GenswapError | None:
+    """Returns why the last good generation is served instead. Raises if none starts."""
+    if builtins is not None:
+        await swaps.perform(Order(builtins, kind="builtins"))
+    failure: GenswapError | None = None
+    if bundle is not None:
+        same_path = await journal.read(deploy_tables.run_path) == bundle
+        try:
+            known = history.last_from(bundle) if same_path else None
+            if known is None or known != await _identify(store, bundle):
+                await swaps.perform(Order(bundle))
+                return None
+        except GenswapError as error:
+            failure = error
+        finally:
+            # Afterwards, so that a start which is killed half way does not count as a run.
+            if not same_path:
+                journal.write(partial(deploy_tables.set_run_path, path=bundle))
+    latest = history.current
+    for generation in [latest.generation, *history.earlier()] if latest else ():
+        entry = history.latest(generation)
+        try:
+            await swaps.perform(Order(entry.source, generation, kind="resume"))
+        except GenswapError as error:
+            failure = failure or error
+            continue
+        history.current = entry
+        if failure is not None:
+            log("warning", "serving_last_good", generation=generation, error=failure.message)
+        return failure
+    if failure is not None:
+        raise failure
+    if builtins is not None:
+        await swaps.perform(Order(files={}, kind="resume"))
+    else:
+        log("info", "waiting_for_deploy")
+    return None
+
+
+async def _identify(store: Store, path: str) -> str | None:
+    identified = store.identify(path)
+    await first(identified)
+    return identified.value

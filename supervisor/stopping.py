@@ -1,0 +1,158 @@
+"""A stop: one drain budget, which each plugin goes through by itself.
+
+    0 ──── running calls ──── ¼ ──── session_end ──── ¾ ──── cleanups ──── 1
+
+The marks are upper bounds: a plugin that is done early moves on at once.
+"""
+
+from __future__ import annotations
+
+from ..protocol import messages, values
+from ..protocol.config import Config
+from ..protocol.outcomes import CleanupReason, Reason
+from .call import Call
+from .calls import Calls
+from .ports import Launcher, Log
+from .promises import Promise, begin, every
+from .routing import Generation, Routing, Seat, Worker
+from .sessions import Sessions
+from .swaps import Swaps
+from .timers import Timers
+from .workers import Workers
+
+_WINDOW = 64  # Sessions that one plugin is told of at a time.
+_LAST_WORDS = 0.2  # For stacks to arrive and killed processes to go.
+
+
+class Stop:
+    def __init__(
+        self,
+        routing: Routing,
+        swaps: Swaps,
+        workers: Workers,
+        calls: Calls,
+        sessions: Sessions,
+        timers: Timers,
+        launcher: Launcher,
+        log: Log,
+    ) -> None:
+        self._routing = routing
+        self._swaps = swaps
+        self._workers = workers
+        self._calls = calls
+        self._sessions = sessions
+        self._timers = timers
+        self._launcher = launcher
+        self._log = log
+        self._began = 0.0
+        self.done: Promise[None] = Promise()
+
+    @property
+    def budget(self) -> float:
+        live = self._routing.live
+        return (live.config if live else Config()).drain_budget
+
+    def begin(self, reason: Reason, spent: float = 0) -> None:
+        """`spent` is the part of the budget that the host has had already."""
+        if not self._routing.stopping:
+            self._routing.stopping = reason
+            self._began = self._timers.now() - spent
+            self._log("info", "stopping", reason=reason.value, budget=self.budget)
+            begin(self._run(reason)).then(self.done.follow)
+
+    def at_once(self) -> None:
+        self.begin(Reason.SHUTDOWN)
+        self._interrupt(list(self._calls.open.values()))
+        self.done.keep(None)
+
+    async def _run(self, reason: Reason) -> None:
+        self._swaps.stop()
+        calls = list(self._calls.open.values())
+        self._interrupt([call for call in calls if not _is_under_way(call)])
+        for worker in self._workers.alive:
+            if worker.active:
+                self._launcher.send(worker, messages.Hurry(self._until(1 / 4)))
+        self._timers.after(self._until(1 / 4), self._cut_calls, calls)
+        sessions = list(self._sessions.open)
+        seats = dict.fromkeys(worker.seat for worker in self._workers.alive)
+        drained = every([begin(self._drain(seat, sessions, reason)) for seat in seats])
+        if not await self._timers.within(self._until(1), drained):
+            cuts = [begin(self._workers.cut_off(worker)) for worker in list(self._workers.alive)]
+            await self._timers.within(_LAST_WORDS, every([*cuts, drained]))
+        self._interrupt(list(self._calls.open.values()))
+        self._sessions.forget(sessions)
+        await self._workers.overruns.report(self.budget)
+        await self._timers.within(_LAST_WORDS / 2, begin(self._swaps.in_turn(_nothing)))
+
+    async def _drain(self, seat: Seat, sessions: list[str], reason: Reason) -> None:
+        await every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
+        if any(hook.name == "after_call" for hook in seat.hooks):
+            # Other plugins' running calls cannot complete without this one.
+            await every([worker.idle() for worker in self._workers.alive])
+            await every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
+        live = self._routing.live
+        if live is not None and live.seats.get(seat.name) is seat and seat.worker is not None:
+            await self._end_sessions(live, seat.worker, sessions, reason)
+        await self._workers.close(seat, CleanupReason(reason.value), self._until(1))
+
+    async def _end_sessions(
+        self, live: Generation, worker: Worker, sessions: list[str], reason: Reason
+    ) -> None:
+        seat = worker.seat
+        hooks = [hook for hook in seat.hooks if hook.name == "session_end"]
+        left = [(id, hook) for id in reversed(sessions) for hook in reversed(hooks)]
+        if not left:
+            return
+        parent = Call(f"session_end-{seat.name}", "session_end", b"", None)
+        parent.generation, parent.deadline = live, self._began + self.budget * 3 / 4
+        done: Promise[None] = Promise()
+
+        def top_up(_: object = None) -> None:
+            while left and seat.worker and len(parent.children or ()) < max(_WINDOW, seat.slots[0]):
+                id, hook = left.pop()
+                value = values.pack({"session": id, "reason": reason.value})
+                call = self._calls.child(parent, f"{seat.name}.session_end", value, top_up)
+                call.target, call.session = (seat.name, hook), id
+                self._calls.advance(call)
+            if not parent.children:
+                done.keep(None)
+
+        # The parent only holds the hooks together, so it is open without being submitted.
+        self._calls.open[parent.id] = parent
+        top_up()
+        if not await self._timers.within(self._until(3 / 4), done):
+            count = len({id for id, _ in left} | {each.session for each in parent.children or ()})
+            self._workers.overruns.note(
+                worker, f"session_end for {count} of {len(sessions)} sessions"
+            )
+        self._calls.interrupt(parent, reason)
+
+    def _cut_calls(self, calls: list[Call]) -> None:
+        running: dict[Worker, dict[str, None]] = {}
+        for root in calls:
+            for call in root.family():
+                if call.attempt is not None and not call.attempt.halted:
+                    running.setdefault(call.attempt.worker, {})[call.name] = None
+        for worker, names in running.items():
+            self._workers.overruns.note(worker, f"running calls of {', '.join(names)}")
+        self._interrupt(calls)
+
+    def _interrupt(self, calls: list[Call]) -> None:
+        assert self._routing.stopping is not None
+        for call in calls:
+            # A job that is not under way is stored as it should be, and simply stays.
+            if call.job is None or call.attempt or call.children:
+                self._calls.interrupt(call, self._routing.stopping)
+            elif call.seat is not None:
+                call.seat.backlog.remove(call)
+
+    def _until(self, share: float) -> float:
+        return max(0.0, self._began + self.budget * share - self._timers.now())
+
+
+def _is_under_way(call: Call) -> bool:
+    return not call.asks and bool(call.children or (call.attempt and not call.attempt.halted))
+
+
+async def _nothing() -> None:
+    pass

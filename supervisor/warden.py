@@ -1,0 +1,83 @@
+"""A small process that ends what workers leave behind, even if the supervisor is killed.
+
+It reads lines from the supervisor: `+ PID TOKEN` for a new session leader, `- PID` when that one
+has died, and `host PID`. A leader's family is its session, whatever has inherited its token in
+the environment, and the descendants of those. End of input means that all must go.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+
+_GATHER = 0.05  # Deaths are swept together, and well after the swap that caused them.
+
+
+def main(variable: str) -> None:
+    for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ignored, signal.SIG_IGN)
+    living: dict[int, str] = {}
+    dead: dict[int, str] = {}
+    host, unfinished, due = 0, b"", 0.0
+    while True:
+        if select.select([0], [], [], max(0, due - time.monotonic()) if dead else None)[0]:
+            if not (data := os.read(0, 65536)):
+                break
+            *lines, unfinished = (unfinished + data).split(b"\n")
+            for verb, pid, *token in (line.decode().split() for line in lines):
+                if verb == "+":
+                    living[int(pid)] = "".join(token)
+                elif verb == "host":
+                    host = int(pid)
+                elif int(pid) in living:
+                    due = due if dead else time.monotonic() + _GATHER
+                    dead[int(pid)] = living.pop(int(pid))
+        if dead and time.monotonic() >= due:
+            _sweep({pid: dead[pid] for pid in dead if pid not in living}, living, variable)
+            dead = {}
+    for leader in living:
+        with contextlib.suppress(OSError):
+            os.killpg(leader, signal.SIGSTOP)  # Frozen, they keep their children for us to find.
+    if host:
+        with contextlib.suppress(OSError):
+            os.kill(host, signal.SIGTERM)
+    try:
+        _sweep(living | dead, {}, variable)
+    finally:
+        for leader in living:
+            with contextlib.suppress(OSError):
+                os.killpg(leader, signal.SIGKILL)
+
+
+def _sweep(doomed: dict[int, str], living: dict[int, str], variable: str) -> None:
+    import psutil  # Not before it is needed: an idle warden stays small.
+
+    tokens = set(doomed.values())
+    for _ in range(200):  # Again, since one may have forked meanwhile, or be slow to die.
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                session = os.getsid(pid)
+                if session and session not in living and pid != os.getpid():
+                    process = psutil.Process(pid)
+                    is_kin = session in doomed or process.environ().get(variable) in tokens
+                    if is_kin and process.status() != psutil.STATUS_ZOMBIE:
+                        found.append(process)
+        if not found:
+            return
+        by_parent: dict[int, list[psutil.Process]] = {}
+        for process in psutil.process_iter(["ppid"]):
+            by_parent.setdefault(process.info["ppid"], []).append(process)
+        for process in found:  # It grows as we go.
+            found += by_parent.pop(process.pid, [])
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.005)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,156 @@
+"""One run of one plugin function: its deadline, its stop, and its requests to the supervisor."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ..protocol import errors, messages, values
+
+RequestKind = Literal["call", "spawn", "ask", "checkpoint"]
+_request_ids = itertools.count(1)
+
+
+class Halted(BaseException):
+    """Unwinds a plain function that was told to stop. `except Exception` does not catch it."""
+
+
+class Home(Struct):
+    """What all the activities of a worker share."""
+
+    plugin: str
+    config: dict[str, Any]
+    data_dir: Path
+    send: Callable[[messages.FromWorker], None]
+
+
+class Activity:
+    """`run` is the supervisor's order, and is None in a setup or a cleanup."""
+
+    __slots__ = (
+        "deadline",
+        "generation",
+        "halted",
+        "home",
+        "isolated",
+        "passed_on",
+        "reason",
+        "run",
+        "settings",
+        "task",
+        "waiters",
+    )
+
+    def __init__(
+        self,
+        home: Home,
+        generation: str,
+        settings: bytes,
+        timeout: float | None,
+        run: messages.Run | None = None,
+    ) -> None:
+        self.home = home
+        self.generation = generation
+        self.settings = settings
+        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.run = run
+        self.isolated = run is None  # May it not reach other plugins or the user?
+        self.halted = False
+        self.reason: str | None = None
+        self.task: asyncio.Task[Any] | None = None
+        self.waiters: dict[int, Callable[[messages.Answer | None], None]] = {}
+        self.passed_on: tuple[BaseException, ...] = ()  # Errors that keep their code if uncaught.
+
+    def halt(self, reason: str) -> None:
+        self.reason = reason
+        self.halted = True
+        if (task := self.task) is not None:
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        for wake in list(self.waiters.values()):
+            wake(None)
+
+    def answer(self, answer: messages.Answer) -> None:
+        if answer.remaining is not None:
+            self.deadline = time.monotonic() + answer.remaining
+        if (wake := self.waiters.get(answer.request)) is not None:
+            wake(answer)
+
+    def check(self) -> None:
+        if self.halted:
+            raise Halted(self.reason) if self.task is None else asyncio.CancelledError(self.reason)
+
+    def sleep(self, seconds: float) -> None:
+        self._wait(next(_request_ids), None, max(seconds, 0))
+
+    def request(self, kind: RequestKind, name: str, value: object) -> Any:
+        request = self._compose(kind, name, value)
+        answer = self._wait(request.request, request, None)
+        assert answer is not None
+        return self._open(answer)
+
+    async def request_async(self, kind: RequestKind, name: str, value: object) -> Any:
+        request = self._compose(kind, name, value)
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[messages.Answer] = loop.create_future()
+
+        def settle(answer: messages.Answer | None) -> None:
+            if answer is None:
+                future.cancel()
+            elif not future.done():
+                future.set_result(answer)
+
+        def wake(answer: messages.Answer | None) -> None:
+            loop.call_soon_threadsafe(settle, answer)
+
+        self.waiters[request.request] = wake
+        try:
+            self.check()
+            self.home.send(request)
+            return self._open(await future)
+        except asyncio.CancelledError:
+            self.home.send(messages.Withdraw(request.attempt, request.request))
+            raise
+        finally:
+            del self.waiters[request.request]
+
+    def _compose(self, kind: RequestKind, name: str, value: object) -> messages.Request:
+        if self.isolated or self.run is None:
+            raise RuntimeError(
+                f"ctx.{kind} cannot be used in setup, cleanup or a `settings` hook, "
+                "which run outside any call. Use it in a tool or another hook."
+            )
+        if not isinstance(name, str):
+            raise TypeError(f"ctx.{kind} takes a tool's name, such as 'greeter.greet'")
+        payload = values.pack(value)
+        return messages.Request(self.run.attempt, next(_request_ids), kind, name, payload)
+
+    def _wait(
+        self, key: int, request: messages.Request | None, timeout: float | None
+    ) -> messages.Answer | None:
+        inbox: SimpleQueue[messages.Answer | None] = SimpleQueue()
+        self.waiters[key] = inbox.put  # Before the check, so that no halt falls between the two.
+        try:
+            self.check()
+            if request is not None:
+                self.home.send(request)
+            answer = inbox.get(timeout=timeout)
+        except Empty:
+            answer = None
+        finally:
+            del self.waiters[key]
+        self.check()
+        return answer
+
+    def _open(self, answer: messages.Answer) -> Any:
+        if answer.error is None:
+            return values.unpack(answer.payload)
+        error = errors.from_wire(answer.error)
+        self.passed_on = (*self.passed_on[-63:], error)
+        raise error

@@ -1,0 +1,129 @@
+"""Imports a plugin's libraries ahead of time, in such a way that nobody can tell.
+
+A library that changed on disk is noticed before it is served, and random state is made anew in
+each fork.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+# Importing these is an act in itself.
+_NEVER = frozenset({"this", "antigravity", "__main__", "__hello__", "readline"})
+
+
+def _exercise_pydantic(pydantic: Any) -> None:
+    pydantic.create_model("Warm", field=(int, 0)).model_json_schema()
+
+
+# Slow first uses that are more than imports: pydantic's first model reads the metadata of every
+# installed distribution.
+_FIRST_USES: dict[str, Callable[[Any], None]] = {"pydantic": _exercise_pydantic}
+# Generators that do not reseed themselves after a fork, as `random` does.
+_SEEDED = ("numpy.random", "torch")
+
+
+class Libraries:
+    def __init__(self) -> None:
+        self._tried: set[str] = set()
+        self._installed = tuple(
+            place for place in sys.path if place.endswith(("site-packages", "dist-packages"))
+        )
+        self._stdlib = os.path.dirname(os.__file__)
+        self._ours = frozenset(sys.modules)
+        # An installer touches the folder it installs into, whatever else it does.
+        self._watched = {place: _signature(place) for place in self._installed}
+
+    def preload(self, imports: Iterable[str]) -> None:
+        """Each is `module` or `module:name`. A failure is left for the plugin to meet itself."""
+        new = [each for each in imports if each not in self._tried]
+        for each in new:
+            self._tried.add(each)
+            module, _, name = each.partition(":")
+            if module not in _NEVER:
+                with contextlib.suppress(Exception, SystemExit):
+                    __import__(module, fromlist=[name] if name else [])
+                    if each in _FIRST_USES:
+                        _FIRST_USES[each](sys.modules[each])
+        if new:
+            self._watch()
+
+    def outdated(self) -> bool:
+        return any(_signature(path) != seen for path, seen in self._watched.items())
+
+    def _watch(self) -> None:
+        for name in sys.modules.keys() - self._ours:
+            # Not getattr, which would wake a lazy module.
+            path = _attributes(sys.modules[name]).get("__file__")
+            if not isinstance(path, str) or path in self._watched:
+                continue
+            installed = path.startswith(self._installed)
+            # Every file of an editable library, but only the top file of an installed one: a
+            # swap cannot afford a look at each of numpy's.
+            if "." not in name if installed else not path.startswith(self._stdlib):
+                self._watched[path] = _signature(path)
+
+
+def reseed() -> None:
+    for name in _SEEDED:
+        if name in sys.modules:
+            with contextlib.suppress(Exception):
+                sys.modules[name].seed()
+
+
+class LazyImports:
+    """Notes what libraries import by themselves while a plugin starts, for the next template.
+
+    What the bundle's own `import` statements bring in is left out, and so is everything if the
+    plugin changed the environment: there, the moment of the import may matter.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._names: list[str] = []
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        callee = ""
+        while frame and not frame.f_code.co_filename.startswith(self._folder):
+            callee, frame = frame.f_code.co_filename, frame.f_back
+        if "importlib" not in callee:
+            self._names.append(name)
+
+    def finish(self, preloaded: Iterable[str], environment: dict[str, str]) -> list[str]:
+        sys.meta_path.remove(self)
+        if not self._names or dict(os.environ) != environment:
+            return []
+        libraries = {each.partition(":")[0].partition(".")[0] for each in preloaded}
+        libraries |= sys.stdlib_module_names
+        return [
+            name
+            for name in self._names
+            if name.partition(".")[0] in libraries
+            and name in sys.modules
+            and not str(_attributes(sys.modules[name]).get("__file__")).startswith(self._folder)
+        ]
+
+
+def _attributes(module: object) -> dict[str, Any]:
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes
+
+
+def _signature(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ctime_ns, status.st_ino, status.st_size

@@ -1,0 +1,195 @@
+"""A worker's life from `Load` to its exit: import, setup, calls, cleanup.
+
+The main thread runs the import and the plain setups and cleanups. A second thread receives, so a
+stop gets through whatever the plugin is doing. With `threads = 1` the main thread runs everything
+else too; otherwise plain handlers have a pool, and coroutines a thread of their own.
+"""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from ..protocol import messages, values
+from . import stacks
+from .activity import Activity, Home
+from .failures import Failures, summary
+from .lanes import Lane, Pool, start_thread
+from .libraries import LazyImports
+from .link import Link
+from .plugin import Plugin
+from .runner import Runner, examine
+from .signatures import Signature
+
+Then = Callable[[BaseException | None], None]
+
+
+class Worker:
+    def __init__(self, link: Link, pool: Pool, black_box: mmap.mmap, load: messages.Load) -> None:
+        self._link = link
+        self._pool = pool
+        self._black_box = black_box
+        self._load = load
+        self._home = Home(load.plugin, values.unpack(load.config), Path(load.data_dir), link.send)
+        self._failures = Failures(load.plugin, load.folder, load.source)
+        self._main = Lane()
+        self._coroutines = self._main if load.threads == 1 else None
+        self._lock = threading.Lock()
+        self._runner: Runner | None = None
+        self._setups: list[Signature] = []
+        self._cleanups: list[Signature] = []
+        self._is_set_up = False
+        self._latest = (load.generation, values.EMPTY_MAP)  # Generation and settings, for cleanups.
+
+    def serve(self, import_plugin: Callable[[], Plugin], environment: dict[str, str]) -> None:
+        """Run on the main thread until the worker should exit."""
+        self._environment = environment
+        self._lazy_imports = LazyImports(self._load.folder)
+        try:
+            plugin = import_plugin()
+            handlers, signatures = examine(plugin)
+            self._setups = [Signature(function) for function in plugin._setups]
+            self._cleanups = [Signature(function) for function in plugin._cleanups]
+            submit = self._main.submit if self._load.threads == 1 else self._pool.submit
+            self._runner = Runner(
+                self._home, self._load.revision, signatures, self._failures, submit, self._spawn
+            )
+            self._link.send(messages.Loaded(handlers))
+        except BaseException as error:
+            self._report_failed_start("import", error)
+        self._main.serve()
+
+    def listen(self) -> None:
+        """Run on the receiving thread."""
+        taken = 0
+        while (message := self._link.receive()) is not None:
+            runner = self._runner
+            if type(message) is messages.Run and runner:
+                taken += 1
+                messages.RUNS_TAKEN.pack_into(self._black_box, 0, taken)
+                runner.start(message)
+            else:
+                self._obey(message, runner)
+
+    def _obey(self, message: messages.ToWorker, runner: Runner | None) -> None:
+        match message:
+            case messages.SetUp():
+                self._main.submit(lambda: self._set_up(message))
+            case messages.Admit() if runner:
+                self._latest = (message.generation, message.settings)
+                runner.admit(message)
+            case messages.Halt() if runner and (activity := runner.running.get(message.attempt)):
+                activity.halt(message.reason.value)
+            case messages.Answer() if runner and (activity := runner.running.get(message.attempt)):
+                activity.answer(message)
+            case messages.Hurry() if runner:
+                deadline = time.monotonic() + message.seconds
+                for activity in list(runner.running.values()):
+                    activity.deadline = min(activity.deadline or deadline, deadline)
+            case messages.Trace():
+                tasks = self._coroutines.tasks() if self._coroutines else []
+                text = stacks.describe(self._load.folder, tasks)
+                self._link.send(messages.Stacks(self._failures.relocate(text)))
+            case messages.Stop():
+                deadline = time.monotonic() + message.budget
+                self._pool.submit(lambda: self._stop(message, deadline))
+
+    def _set_up(self, order: messages.SetUp) -> None:
+        if self._runner is None:
+            return
+        self._latest = (self._load.generation, order.settings)
+        activity = Activity(self._home, *self._latest, order.timeout)
+        remaining = iter(self._setups)
+
+        def step(error: BaseException | None) -> None:
+            if error is not None:
+                self._report_failed_start("setup", error)
+            elif (setup := next(remaining, None)) is not None:
+                self._run(setup, activity, step)
+            else:
+                self._is_set_up = True
+                lazy = self._lazy_imports.finish(self._load.imports, self._environment)
+                self._link.send(messages.Ready(lazy))
+
+        step(None)
+
+    def _stop(self, order: messages.Stop, deadline: float) -> None:
+        if self._runner is not None:
+            self._runner.settle(order.budget / 10)
+        activity = Activity(self._home, *self._latest, deadline - time.monotonic())
+        activity.reason = order.reason.value
+        remaining = reversed(self._cleanups if self._is_set_up else [])
+
+        def step(done: Signature | None = None, error: BaseException | None = None) -> None:
+            if done is not None and error is not None:
+                fields = {
+                    "cleanup": done.name,
+                    "error": self._failures.relocate(summary(error)),
+                    "traceback": self._failures.traceback(error),
+                }
+                self._link.send(messages.Log("error", "cleanup_failed", fields))
+            if (cleanup := next(remaining, None)) is not None:
+                self._run(cleanup, activity, lambda error: step(cleanup, error))
+            else:
+                self._link.send(messages.Cleaned())
+                self._main.submit(None)
+
+        step()
+
+    def _run(self, signature: Signature, activity: Activity, then: Then) -> None:
+        """Run a setup or a cleanup on its lane, and tell `then` what it raised."""
+
+        def plain() -> None:
+            try:
+                signature.function(**signature.bind(activity, None))
+            except BaseException as error:
+                then(error)
+            else:
+                then(None)
+
+        async def coroutine() -> None:
+            try:
+                await signature.function(**signature.bind(activity, None))
+            except BaseException as error:
+                then(error)
+            else:
+                then(None)
+
+        if signature.coroutine:
+            self._spawn(coroutine())
+        else:
+            self._main.submit(plain)
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        with self._lock:
+            if self._coroutines is None:
+                self._coroutines = Lane()
+                start_thread(self._coroutines.serve, "coroutines")
+        self._coroutines.spawn(coroutine)
+
+    def _report_failed_start(self, phase: str, error: BaseException) -> None:
+        failures = self._failures
+        message = failures.relocate(summary(error)).removesuffix(".") + failures.place(error)
+        report = messages.StartFailed(phase, message, failures.traceback(error), _remedy(error))
+        self._link.send(report)
+
+
+def _remedy(error: BaseException) -> str | None:
+    held = isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EAGAIN)
+    if held or "database is locked" in summary(error):
+        return (
+            "If the old worker holds that port or lock, set `exclusive = true` in the plugin's "
+            "table in genswap.toml, so that it lets go first."
+        )
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return (
+            f"Install the package that provides {error.name!r} for {sys.executable}, or list it "
+            "under `requires` in the plugin's table in genswap.toml."
+        )
+    return None

@@ -1,0 +1,72 @@
+"""A worker's connection to the supervisor.
+
+There is one socket for each direction. One thread can then block in `receive`, while handlers
+send their own replies without a hand-over to that thread.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from typing import Any
+
+import zmq
+
+from ..protocol import messages
+
+_send: Any = zmq.backend.Socket.send  # Skips pyzmq's Python wrapper, which triples the cost.
+_LARGE = 64 * 1024
+_MOST_WAITING = 1000
+
+
+class Link:
+    def __init__(self, endpoint: str, token: str) -> None:
+        self._context = zmq.Context()
+        self._inbound = self._connect(endpoint, token.encode())
+        self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
+        self._outbox: deque[bytes] = deque()
+        self._sending = threading.Lock()
+
+    def greet(self) -> None:
+        """Speak on both sockets, since a ROUTER knows only the peers that it has heard."""
+        hello = messages.Hello(os.getpid())
+        self.send(hello)
+        self._inbound.send(messages.encode(hello))
+
+    def receive(self) -> messages.ToWorker | None:
+        """The next message, or None after `close`."""
+        try:
+            return messages.decode_to_worker(self._inbound.recv())
+        except zmq.ContextTerminated:
+            self._inbound.close(0)
+            return None
+
+    def send(self, message: messages.FromWorker) -> None:
+        """Safe on any thread. Whoever holds the socket sends for the others, who do not wait."""
+        outbox = self._outbox
+        outbox.append(messages.encode(message))
+        while outbox and self._sending.acquire(len(outbox) > _MOST_WAITING):
+            try:
+                while outbox:
+                    data = outbox.popleft()
+                    if not self._outbound.closed:
+                        _send(self._outbound, data, 0, len(data) < _LARGE)
+            finally:
+                self._sending.release()
+
+    def close(self) -> None:
+        """Deliver what was sent. Some thread must be in `receive`, or get there."""
+        with self._sending:
+            while self._outbox:
+                self._outbound.send(self._outbox.popleft())
+            self._outbound.close(1000)
+        self._context.term()
+
+    def _connect(self, endpoint: str, identity: bytes) -> zmq.Socket[bytes]:
+        socket = self._context.socket(zmq.DEALER)
+        socket.identity = identity
+        socket.rcvhwm = 0  # The supervisor bounds what it sends.
+        socket.reconnect_ivl = 2**30  # Never attach to a later supervisor.
+        socket.connect(endpoint)
+        return socket

@@ -1,0 +1,115 @@
+"""Imports one plugin from a generation's copy.
+
+Helpers are found first, as beside a script. A plugin's name never hides a library: the plugin
+gives way and is loaded under another name. Bytecode is cached by content, never by file time.
+"""
+
+from __future__ import annotations
+
+import _imp
+import contextlib
+import hashlib
+import importlib.util
+import marshal
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+
+from ..protocol.messages import Load
+from .plugin import Plugin
+
+
+def load_plugin(load: Load) -> Plugin:
+    for helper in load.helpers:
+        if helper in sys.modules and helper != "__main__":
+            raise ImportError(
+                f"the helper {helper!r} has the name of a module that is already loaded, so "
+                f"`import {helper}` would not find it. Rename the helper."
+            )
+    finder = _Finder(load)
+    name = f"_genswap_plugin_{load.plugin}" if finder.is_library(load.plugin) else load.plugin
+    sys.meta_path.insert(0, finder)
+    sys.path.append(load.folder)  # For namespace packages, and for multiprocessing's children.
+
+    path = os.path.join(load.folder, load.entry)
+    loader = _Loader(name, path, load.bytecode_dir, load.code)
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    plugin = getattr(module, "plugin", None)
+    if not isinstance(plugin, Plugin):
+        raise TypeError(
+            f"`plugin` in {load.entry} is {type(plugin).__name__}, not a genswap.Plugin. "
+            "Write `plugin = Plugin()`, or rename the variable if this file is a helper."
+        )
+    return plugin
+
+
+class _Finder:
+    def __init__(self, load: Load) -> None:
+        self._load = load
+
+    def is_library(self, name: str) -> bool:
+        if name in sys.modules or name in sys.stdlib_module_names:
+            return True
+        places = [place for place in sys.path if place != self._load.folder]
+        for finder in sys.meta_path:
+            if finder is not self:
+                spec = finder.find_spec(name, places if finder is PathFinder else None)
+                if spec is not None and spec.loader is not None:
+                    return True
+        return False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        load = self._load
+        if path is None and name in load.plugins and not self.is_library(name):
+            raise ImportError(
+                f"{name!r} is a plugin, and runs in a process of its own. Reach it with "
+                f'ctx.call("{name}.TOOL", args), or move the shared code into a helper.',
+                name=name,
+            )
+        if path is None and name in load.helpers:
+            path = [load.folder]
+        if not (path and any(str(place).startswith(load.folder) for place in path)):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is not None and spec.origin and type(spec.loader) is SourceFileLoader:
+            spec.loader = _Loader(name, spec.origin, load.bytecode_dir)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, cache: str, compiled: bytes | None = None) -> None:
+        super().__init__(name, path)
+        self._cache = cache
+        self._compiled = compiled
+
+    def get_code(self, fullname: str) -> CodeType:
+        compiled, magic = self._compiled, importlib.util.MAGIC_NUMBER
+        if compiled and compiled.startswith(magic) and not sys.flags.optimize:
+            code: CodeType = marshal.loads(compiled[len(magic) :])
+        else:
+            code = self._from_cache()
+        # As importlib does for a .pyc that has moved.
+        _imp._fix_co_filename(code, self.path)  # type: ignore[attr-defined]
+        return code
+
+    def _from_cache(self) -> CodeType:
+        source = self.get_data(self.path)
+        variant = f"{importlib.util.MAGIC_NUMBER.hex()}-{sys.flags.optimize}"
+        cached = f"{self._cache}/{hashlib.sha256(source).hexdigest()}.{variant}"
+        with contextlib.suppress(OSError):
+            data = self.get_data(cached)
+            # The cache is not synced, so a power cut may have left anything in it.
+            if hashlib.sha256(data[32:]).digest() == data[:32]:
+                return marshal.loads(data[32:])  # type: ignore[no-any-return]
+        code = compile(source, self.path, "exec", dont_inherit=True)
+        data = marshal.dumps(code)
+        with contextlib.suppress(OSError), open(cached, "wb") as file:
+            file.write(hashlib.sha256(data).digest() + data)
+        return code

@@ -1,0 +1,56 @@
+"""`ctx.log`."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from ..protocol import messages
+from ..protocol.text import sendable
+from .failures import describe
+
+
+class Logger:
+    """Takes `%` arguments as `logging` does, and keyword fields as structlog does."""
+
+    def __init__(
+        self, send: Callable[[messages.Log], None], generation: str, call_id: str | None
+    ) -> None:
+        self._send = send
+        self._origin = {"generation": generation, "call_id": call_id}
+
+    def debug(self, message: object, /, *args: object, **fields: object) -> None:
+        self._write("debug", message, args, fields)
+
+    def info(self, message: object, /, *args: object, **fields: object) -> None:
+        self._write("info", message, args, fields)
+
+    def warning(self, message: object, /, *args: object, **fields: object) -> None:
+        self._write("warning", message, args, fields)
+
+    def error(self, message: object, /, *args: object, **fields: object) -> None:
+        self._write("error", message, args, fields)
+
+    def exception(self, message: object, /, *args: object, **fields: object) -> None:
+        """An error, with the traceback of the exception that is being handled."""
+        self._write("error", message, args, {**fields, "traceback": traceback.format_exc()})
+
+    def _write(
+        self, level: str, message: object, args: tuple[object, ...], fields: dict[str, object]
+    ) -> None:
+        text = describe(message)
+        try:
+            text = text % args if args else text
+        except (TypeError, ValueError):
+            text = " ".join([text, *map(describe, args)])
+        # A plugin's words are nested, so that they cannot pose as the supervisor's own events.
+        record: dict[str, Any] = {"message": sendable(text), **self._origin}
+        if fields:
+            record["fields"] = {sendable(key): _simple(value) for key, value in fields.items()}
+        self._send(messages.Log(level, "plugin_log", record))
+
+
+def _simple(value: object) -> object:
+    exact = type(value) in (type(None), bool, float) or (type(value) is int and abs(value) < 2**63)
+    return value if exact else describe(value)

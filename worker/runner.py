@@ -1,0 +1,167 @@
+"""Runs attempts. Each `Run` gets exactly one `Returned` or `Raised`, whatever the handler does."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from ..protocol import errors, messages, values
+from ..protocol.errors import GenswapError
+from ..protocol.outcomes import Reason
+from .activity import Activity, Home
+from .failures import Failures, describe, sentence, summary
+from .lanes import Work
+from .plugin import Abort, Deny, Plugin
+from .signatures import HookSignature, Signature, ToolSignature
+
+_ABORTS = (Abort, asyncio.CancelledError, ConnectionAbortedError)
+
+
+def examine(plugin: Plugin) -> tuple[list[messages.Handler], dict[str, Signature]]:
+    """What the supervisor must know of each handler, and how to call it, by key."""
+    handlers = []
+    signatures: dict[str, Signature] = {}
+    for key, (handler, function) in plugin._handlers.items():
+        if handler.hook:
+            signatures[key] = HookSignature(function)
+        else:
+            tool = signatures[key] = ToolSignature(function)
+            handler.description = describe(inspect.cleandoc(function.__doc__ or ""))
+            handler.input_schema, handler.output_schema = tool.input_schema, tool.output_schema
+        handlers.append(handler)
+    return handlers, signatures
+
+
+class Runner:
+    def __init__(
+        self,
+        home: Home,
+        revision: str,
+        signatures: dict[str, Signature],
+        failures: Failures,
+        submit: Callable[[Work], None],
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        self._home = home
+        self._revision = revision
+        self._signatures = signatures
+        self._failures = failures
+        self._submit = submit
+        self._spawn = spawn
+        self._admitted: dict[int, messages.Admit] = {}
+        self._emptied: threading.Event | None = None
+        self.running: dict[int, Activity] = {}
+
+    def admit(self, admit: messages.Admit) -> None:
+        self._admitted = {key: each for key, each in self._admitted.items() if key in admit.keep}
+        if admit.revision == self._revision:
+            self._admitted[admit.stamp] = admit
+
+    def start(self, run: messages.Run) -> None:
+        admitted = self._admitted.get(run.stamp)
+        if admitted is None or admitted.generation != run.generation:
+            self._home.send(_raised(run, Reason.ERROR, self._stale(run)))
+            return
+        activity = Activity(self._home, run.generation, admitted.settings, run.timeout, run)
+        activity.isolated = run.key.startswith("settings#")
+        signature = self._signatures[run.key]
+        self.running[run.attempt] = activity
+        if signature.coroutine:
+            self._spawn(self._run_coroutine(activity, run, signature))
+            return
+        try:
+            self._submit(partial(self._run_plain, activity, run, signature))
+        except RuntimeError as error:
+            refusal = errors.OverloadedError(f"The worker has no thread for the call: {error}.")
+            self._finish(_raised(run, Reason.ERROR, refusal))
+
+    def settle(self, seconds: float) -> None:
+        """Give handlers that were told to stop a moment to unwind."""
+        self._emptied = threading.Event()
+        if self.running:
+            self._emptied.wait(seconds)
+
+    def _run_plain(self, activity: Activity, run: messages.Run, signature: Signature) -> None:
+        try:
+            result = signature.function(**self._arguments(activity, run, signature))
+        except BaseException as error:
+            self._finish(self._judge(activity, run, signature, error))
+        else:
+            self._finish(self._returned(run, signature, result))
+
+    async def _run_coroutine(
+        self, activity: Activity, run: messages.Run, signature: Signature
+    ) -> None:
+        activity.task = asyncio.current_task()
+        try:
+            result = await signature.function(**self._arguments(activity, run, signature))
+        except BaseException as error:
+            self._finish(self._judge(activity, run, signature, error))
+        else:
+            self._finish(self._returned(run, signature, result))
+
+    def _arguments(
+        self, activity: Activity, run: messages.Run, signature: Signature
+    ) -> dict[str, Any]:
+        activity.check()
+        try:
+            return signature.bind(activity, values.unpack(run.payload))
+        except GenswapError as error:
+            activity.passed_on = (error,)
+            raise
+
+    def _returned(
+        self, run: messages.Run, signature: Signature, result: object
+    ) -> messages.Returned | messages.Raised:
+        try:
+            return messages.Returned(run.attempt, values.pack(result))
+        except BaseException as error:
+            cause = error.message if isinstance(error, GenswapError) else summary(error)
+            message = f"{self._home.plugin}.{signature.name} returned what cannot be sent. {cause}"
+            failure = self._failures.plugin_error(error, message)
+            if isinstance(error, GenswapError):
+                failure.remedy = error.remedy
+            return _raised(run, Reason.ERROR, failure)
+
+    def _judge(
+        self, activity: Activity, run: messages.Run, signature: Signature, error: BaseException
+    ) -> messages.Raised:
+        """Say what happened. Whether anybody asked for a stop is the supervisor's knowledge."""
+        name = f"{self._home.plugin}.{signature.name}"
+        cause = error
+        while isinstance(cause, BaseExceptionGroup) and len(set(map(type, cause.exceptions))) == 1:
+            cause = cause.exceptions[0]  # A task group's wrapping does not change the meaning.
+        if isinstance(cause, GenswapError) and cause in activity.passed_on:
+            return _raised(run, Reason.ERROR, cause)
+        if isinstance(cause, Deny):
+            message = sentence(f"{self._home.plugin} denied the call: {describe(cause) or 'no'}")
+            denial = errors.DeniedError(message, details={"plugin": self._home.plugin})
+            return _raised(run, Reason.ERROR, denial)
+        failure = self._failures.plugin_error(error, f"{name} raised {summary(cause)}")
+        if isinstance(cause, _ABORTS):
+            delay = cause.retry_after if isinstance(cause, Abort) else None
+            return _raised(run, Reason.ABORT, failure, None if delay is None else float(delay))
+        return _raised(run, Reason.ERROR, failure)
+
+    def _stale(self, run: messages.Run) -> GenswapError:
+        served = next((each.generation for each in reversed(self._admitted.values())), None)
+        return errors.PluginBundleStaleError(
+            f"The worker of {self._home.plugin} does not serve generation {run.generation}.",
+            details={"loaded": run.generation, "deployed": served},
+        )
+
+    def _finish(self, reply: messages.Returned | messages.Raised) -> None:
+        del self.running[reply.attempt]
+        self._home.send(reply)
+        if self._emptied is not None and not self.running:
+            self._emptied.set()
+
+
+def _raised(
+    run: messages.Run, reason: Reason, error: GenswapError, retry_after: float | None = None
+) -> messages.Raised:
+    return messages.Raised(run.attempt, reason, errors.to_wire(error), retry_after)
