@@ -18,8 +18,9 @@ from msgspec import Struct
 from .outcomes import CleanupReason, Reason
 
 # A worker's black box is a file that it shares with the supervisor, readable after any death. It
-# opens with the count of `Run` messages taken, and faulthandler appends stacks to it.
-RUNS_TAKEN = struct.Struct("Q")
+# opens with the count of `Run` messages taken, which is -1 until the plugin has been imported.
+# faulthandler appends stacks to it.
+RUNS_TAKEN = struct.Struct("q")
 # A worker's descendants inherit this variable, by which they are found once they are orphans.
 FAMILY_VARIABLE = "GENSWAP_WORKER"
 # A worker receives on a connection named by its token, and sends on one with this suffix.

@@ -93,6 +93,11 @@ def _convert(value: Any) -> object:
         return bytes(value)
     if isinstance(value, set | frozenset):
         raise TypeError("it holds a set, which has no order")
+    if hasattr(type(value), "__dataclass_fields__"):
+        import dataclasses  # msgspec would leave out a field that still has its class default.
+
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        return {k: list(v) if isinstance(v, set | frozenset) else v for k, v in fields.items()}
     return msgspec.to_builtins(value, builtin_types=(bytes, datetime.datetime), enc_hook=_unusual)
 
 

@@ -63,7 +63,7 @@ class Launcher:
             process = self.spares.take(seat)
         except OSError as error:
             cause = f"No process can be started: {error}"
-            self._timers.after(0, self.core.workers.exited, worker, messages.UNUSABLE, 0, cause)
+            self._timers.after(0, self.core.workers.exited, worker, messages.UNUSABLE, -1, cause)
             return
         process.worker, worker.pid = worker, process.pid
         self._processes[worker] = process

@@ -288,7 +288,7 @@ def _black_box() -> int:
     else:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
-    os.write(fd, messages.RUNS_TAKEN.pack(0))
+    os.write(fd, messages.RUNS_TAKEN.pack(-1))
     return fd
 
 

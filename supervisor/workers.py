@@ -124,7 +124,7 @@ class Workers:
         seat = worker.seat
         origin = {"plugin": seat.name, "generation": worker.generation, "pid": worker.pid}
         if not worker.ready.done:
-            phase = "setup" if worker.loaded.done else "import"
+            phase = "setup" if worker.setting_up and runs_taken >= 0 else "import"
             cause = f"its process {describe_exit(code)}"
             if code == messages.UNUSABLE and last_words and not worker.loaded.done:
                 phase, cause = "environment", last_words.splitlines()[-1]
@@ -230,7 +230,8 @@ class Workers:
                 return False
             settled = [each for each in seat.generations if each.phase is not Phase.STAGING]
             seat.restarts += 1
-            worker = self.start(seat, (settled or seat.generations)[-1])
+            generation = (settled or seat.generations)[-1]
+            worker = self.start(seat, generation)
             await first(worker.ready)
             if worker.ready.error is not None:
                 await worker.exited  # It may hold what the next one needs.
@@ -243,6 +244,8 @@ class Workers:
         if wanted():
             self._log("info", "worker_restarted", plugin=seat.name, pid=worker.pid)
             self.seat(worker)
+        elif not self._routing.stopping:  # Another restart took over while this one was starting.
+            begin(self.dismiss(worker, CleanupReason.REPLACED, generation.config.drain_budget))
         return True
 
     async def _replace(self, worker: Worker, cause: str) -> None:

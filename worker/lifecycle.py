@@ -60,6 +60,7 @@ class Worker:
             self._runner = Runner(
                 self._home, self._load.revision, signatures, self._failures, submit, self._spawn
             )
+            messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
             self._link.send(messages.Loaded(handlers))
         except BaseException as error:
             self._report_failed_start("import", error)

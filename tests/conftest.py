@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from rig import Rig
+
+# Seeded: the same examples on every machine. EXAMPLES=5000 looks further.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 150)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rig(tmp_path):
+    rig = Rig(tmp_path)
+    yield rig
+    rig.close()
+
+
+@pytest.fixture(scope="module")
+def shared_rig(tmp_path_factory):
+    """One supervisor for a module's tests that only call it."""
+    rig = Rig(tmp_path_factory.mktemp("shared"))
+    yield rig
+    rig.close()

@@ -1,0 +1,117 @@
+"""The command, as people and scripts use it."""
+
+import subprocess
+import sys
+
+import pytest
+from rig import GENSWAP, version
+
+TYPED = """
+@plugin.tool
+def typed(zip: str, count: int = 0, tags: list[str] | None = None):
+    '''[bold]Markup[/bold] stays \\x1b[31mtext.'''
+    return [zip, count, tags]
+@plugin.tool
+def odd(): return [float("nan"), b"\\xff", {1: 2}]
+"""
+
+
+@pytest.fixture(scope="module")
+def served(shared_rig):
+    shared_rig.serve(app=version(1, TYPED))
+    return shared_rig
+
+
+def test_from_init_to_stop(rig):
+    rig.cli("init", state=False)
+    assert "exists already" in rig.cli("init", state=False, code=1).stderr
+    rig.start()
+    assert rig.cli("call", "greeter.greet", "name=Ada").stdout == "Hello, Ada\n"
+    rig.config('[plugins.greeter]\nconfig = { greeting = "Hi" }')
+    assert "would replace" in rig.cli("deploy", "plugins", "--dry-run").stdout
+    receipt = rig.json("deploy", "plugins")
+    assert rig.json("call", "greeter.greet", '{"name": "Ada"}') == "Hi, Ada"
+    assert receipt["generation"] in rig.cli("status").stdout
+    assert rig.json("doctor")["ok"] is True
+    assert receipt["previous"] in rig.cli("rollback").stdout
+    assert len(rig.cli("history").stdout.splitlines()) == 4
+    rig.cli("stop")
+    assert "generation_live" in rig.cli("logs").stdout
+    rig.cli("doctor", code=4)
+
+
+def test_pairs_follow_the_tools_types(served):
+    words = ("zip=01234", "count=3", 'tags=["é"]')
+    assert served.json("call", "app.typed", *words) == ["01234", 3, ["é"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_arguments_from_a_file_as_people_save_it(served, encoding):
+    (served.folder / "my args.json").write_bytes('{\r\n"zip": "é"}\r\n'.encode(encoding))
+    assert served.json("call", "app.typed", "@my args.json")[0] == "é"
+    assert served.json("call", "app.typed", "-", input='\ufeff{"zip": "é"}')[0] == "é"
+
+
+def test_json_output_is_json_whatever_the_value(served):
+    assert served.cli("call", "app.odd", "--json").stdout == '[null,"/w==",{"1":2}]\n'
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "error"),
+    [
+        (["call", "app.nope"], 1, "NOT_FOUND"),
+        (["deploy", "nowhere"], 1, "BUNDLE_INVALID"),
+        (["rollback"], 1, "NOT_FOUND"),
+        (["call", "app.typed", "{zip: 1}"], 2, "BAD_REQUEST"),
+        (["call", "app.typed", "Ada"], 2, "BAD_REQUEST"),
+        (["deploy"], 2, "BAD_REQUEST"),
+        (["call", "app.version", "--generation", "0" * 16], 3, "PLUGIN_BUNDLE_STALE"),
+        (["deploy", "plugins", "--expect", "0" * 16], 3, "PLUGIN_BUNDLE_STALE"),
+        (["status", "--state", "nowhere"], 4, "SUPERVISOR_UNAVAILABLE"),
+    ],
+)
+def test_exit_codes_and_errors(served, words, code, error):
+    reported = served.json(*words, code=code)["error"]
+    assert (reported["code"], bool(reported["remedy"])) == (error, True)
+
+
+def test_a_plugins_words_stay_text_in_tables(served):
+    shown = served.cli("tools").stdout
+    assert "[bold]Markup[/bold] stays \\x1b[31mtext." in shown
+    assert "zip: string, count?: integer" in shown
+
+
+def test_a_slow_deploy_shows_progress_and_logs_can_be_followed(rig):
+    rig.serve(app=version(1))
+    rig.plugin("app", "print('hello from the import'); gate('go')")
+    run = {"cwd": rig.folder, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with (
+        subprocess.Popen([*GENSWAP, "logs", "--follow", "--state", "state"], **run) as logs,
+        subprocess.Popen([*GENSWAP, "deploy", "plugins", "--state", "state"], **run) as deploy,
+    ):
+        assert "starting app" in deploy.stderr.readline()
+        assert any("hello from the import" in line for line in logs.stdout)
+        rig.open("go")
+        assert deploy.wait() == 0
+        rig.stop()
+        assert logs.wait() == 0
+
+
+def test_a_deploy_loads_neither_the_supervisor_nor_heavy_libraries(served):
+    command = [sys.executable, "-X", "importtime", *GENSWAP[1:], "deploy", served.bundle]
+    imports = subprocess.run([*command, "--state", served.state], capture_output=True, text=True)
+    assert imports.returncode == 0
+    for module in ("genswap.supervisor", "genswap.worker", "rich", "structlog", "psutil"):
+        assert f" {module}\n" not in imports.stderr
+
+
+def test_the_demo_shows_its_five_scenes(rig):
+    shown = rig.cli("demo", state=False).stdout
+    for expected in (
+        "cleanup_failed",
+        "DEPLOY_FAILED",
+        "PLUGIN_BUNDLE_STALE",
+        "is back",
+        " 0 failed.",
+    ):
+        assert expected in shown

@@ -1,0 +1,121 @@
+"""Libraries are loaded ahead of a swap, and it does not show."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from rig import FORKS, alive, until, version
+
+LIBRARY = """
+import os
+with open("notes", "a") as file:
+    file.write("imported\\n")
+LOADED_IN = os.getpid()
+WORD = {!r}
+"""
+USES = """\
+import library
+from genswap import Plugin
+import os
+plugin = Plugin()
+@plugin.tool
+def look(): return {}, library.WORD, library.LOADED_IN == os.getpid()
+"""
+
+
+def titled(rig, title):
+    found = []
+    for pid in rig.family():
+        try:
+            if " ".join(psutil.Process(pid).cmdline()).startswith(f"genswap: {title}"):
+                found.append(pid)
+        except psutil.Error:
+            pass
+    return found
+
+
+@pytest.fixture
+def start(rig):
+    def start(library):
+        rig.file("library.py", library, rig.folder / "libs")
+        rig.file("app.py", USES.format(0))
+        return rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+
+    return start
+
+
+def redeploy(rig, number):
+    rig.file("app.py", USES.format(number))
+    rig.deploy()
+    return rig.client.call("app.look")
+
+
+@pytest.mark.skipif(not FORKS, reason="needs templates")
+def test_a_library_is_imported_once_for_many_swaps(rig, start):
+    start(LIBRARY.format("a"))
+    assert [redeploy(rig, number) for number in (1, 2, 3)] == [[n, "a", False] for n in (1, 2, 3)]
+    assert rig.notes() == ["imported"]
+
+
+def test_a_library_that_changed_is_never_served_stale(rig, start):
+    start(LIBRARY.format("a"))
+    until(lambda: titled(rig, "spare"))
+    rig.file("library.py", LIBRARY.format("newer"), rig.folder / "libs")
+    assert redeploy(rig, 1)[:2] == [1, "newer"]
+
+
+def test_a_library_that_starts_a_thread_gets_a_fresh_interpreter(rig, start):
+    thread = "import threading, time\nthreading.Thread(target=time.sleep, args=(999,), daemon=True).start()"
+    start(LIBRARY.format("a") + thread)
+    assert redeploy(rig, 1) == [1, "a", True]
+
+
+def test_preload_false_always_gives_a_fresh_interpreter(rig, start):
+    rig.config("[plugins.app]\npreload = false")
+    start(LIBRARY.format("a"))
+    assert redeploy(rig, 1) == [1, "a", True]
+
+
+def test_an_import_after_another_statement_sees_what_that_statement_did(rig):
+    rig.file(
+        "library.py", "import os\nWORD = os.getenv('WORD'); LOADED_IN = 0", rig.folder / "libs"
+    )
+    source = "import os\nos.environ['WORD'] = '{0}'\n" + USES
+    rig.file("app.py", source.replace("{}", "0").format("one"))
+    rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+    rig.file("app.py", source.replace("{}", "0").format("two"))
+    rig.deploy()
+    assert rig.client.call("app.look")[1] == "two"
+
+
+def test_random_state_differs_between_workers(rig):
+    source = (
+        "import random, numpy.random\nfrom genswap import Plugin\nplugin = Plugin()\n"
+        "@plugin.tool\ndef draw(): return random.random(), numpy.random.random()"
+    )
+    rig.file("a.py", source)
+    rig.file("b.py", source)
+    client = rig.start()
+    assert len({*client.call("a.draw"), *client.call("b.draw")}) == 4
+
+
+def test_killing_templates_and_spares_costs_nothing(rig):
+    client = rig.serve(app=version(0))
+    for number in (1, 2, 3):
+        pid = rig.pid("app")
+        for victim in until(lambda: titled(rig, "spare")) + titled(rig, "template"):
+            os.kill(victim, signal.SIGKILL)
+            until(lambda victim=victim: not psutil.pid_exists(victim))
+        assert (client.call("app.version"), rig.pid("app")) == (number - 1, pid)
+        rig.deploy(app=version(number))
+
+
+@pytest.mark.skipif(not FORKS, reason="needs templates")
+def test_plugins_share_a_template_and_an_unused_one_exits(rig):
+    rig.serve(a=version(1), b="import csv\n" + version(1))
+    (template,) = titled(rig, "template")
+    rig.config('[plugins.a]\nenv = { X = "1" }\n[plugins.b]\nenv = { X = "1" }')
+    rig.deploy()
+    until(lambda: not alive(template))
+    assert len(titled(rig, "template")) == 1

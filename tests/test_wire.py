@@ -1,0 +1,107 @@
+"""The raw wire, as a deploy hook in any language sees it."""
+
+import stat
+
+import msgpack
+import pytest
+import zmq
+from raw import Raw
+from rig import version
+
+ECHO = "@plugin.tool\ndef echo(value): return value\n@plugin.tool\ndef big(): return b'x' * 2**20"
+STATUS = msgpack.packb({"v": 1, "id": 7, "op": "status"})
+CALL = msgpack.packb({"v": 1, "id": 7, "op": "call", "name": "app.echo"})
+
+
+@pytest.fixture(scope="module")
+def state(shared_rig):
+    shared_rig.serve(app=version(1, ECHO))
+    return shared_rig.state
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"kind": zmq.REQ}, {"kind": zmq.REQ, "req_correlate": 1, "req_relaxed": 1}]
+)
+def test_the_contracts_examples(state, shared_rig, options):
+    with Raw(state, **options) as raw:
+        header, receipt = raw.ask("deploy", {"path": str(shared_rig.bundle)}, unknown="ignored")
+        live = receipt["generation"]
+        assert header == {"v": 1, "id": "1", "ok": True, "generation": live}
+        assert raw.ask("call", {"value": 5}, name="app.echo", id=2, generation=live) == (
+            {"v": 1, "id": 2, "ok": True, "generation": live},
+            5,
+        )
+        header, _ = raw.ask("call", name="app.version", generation="41aa")
+        assert (header["ok"], header["generation"]) == (False, live)
+        assert header["error"].keys() == {"code", "message", "remedy", "details"}
+        assert header["error"]["details"] == {"loaded": "41aa", "deployed": live}
+        status = raw.ask("status")[1]
+        assert status.keys() >= {"generation", "pid", "plugins", "draining", "last_deploy"}
+        assert status["plugins"]["app"].keys() >= {
+            "state",
+            "pid",
+            "revision",
+            "restarts",
+            "in_flight",
+        }
+
+
+@pytest.mark.parametrize(
+    ("frames", "code", "id"),
+    [
+        ([b""], "BAD_REQUEST", None),
+        ([b"\xc0"], "BAD_REQUEST", None),
+        ([b"\xc1"], "BAD_REQUEST", None),
+        ([msgpack.packb([1, 2])], "BAD_REQUEST", None),
+        ([b"\x81\xa1x" + b"\x91" * 5000 + b"\xc0"], "BAD_REQUEST", None),
+        ([msgpack.packb({"v": 2, "id": 7, "op": "status"})], "BAD_REQUEST", 7),
+        ([msgpack.packb({"v": 1, "id": 7, "op": "explode"})], "BAD_REQUEST", 7),
+        ([msgpack.packb({"v": 1, "id": 7, "op": "call"})], "BAD_REQUEST", 7),
+        ([msgpack.packb({"v": 1, "id": 7, "op": "call", "name": 5})], "BAD_REQUEST", 7),
+        ([STATUS, b"\x80", b"\x80"], "BAD_REQUEST", 7),
+        ([STATUS, b"\x91\x01"], "BAD_REQUEST", 7),
+        ([CALL, b"\xc1"], "INVALID_ARGUMENTS", 7),
+        ([CALL, b"\xdd\xff\xff\xff\xff" * 900], "INVALID_ARGUMENTS", 7),
+        ([CALL, b"\x81\xa5value" + b"\x91" * 500 + b"\xc0"], "TOO_LARGE", 7),
+        ([CALL, b"\x81\xa5value" + b"\x91" * 100_000 + b"\xc0"], "INVALID_ARGUMENTS", 7),
+        ([CALL, b"\x81\xa5value\xd4\x05\x00"], "INVALID_ARGUMENTS", 7),
+        ([CALL, bytes(65 * 2**20)], "TOO_LARGE", 7),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_odd_message_gets_a_typed_error_and_the_next_one_works(state, frames, code, id):
+    with Raw(state) as raw:
+        raw.socket.send_multipart(frames)
+        header, _ = raw.receive()
+        assert (header["error"]["code"], header["id"]) == (code, id)
+        assert raw.ask("call", name="app.version")[1] == 1
+
+
+@pytest.mark.parametrize(
+    "payload", [{}, {"path": "relative"}, {"path": "/x", "dryrun": True}, {"path": "/\0"}]
+)
+def test_a_deploy_that_is_not_clear_is_refused(state, payload):
+    with Raw(state) as raw:
+        assert raw.ask("deploy", payload)[0]["error"]["code"] == "BAD_REQUEST"
+
+
+@pytest.mark.parametrize(
+    ("tool", "args", "count"), [("echo", {"value": bytes(10_000)}, 5000), ("big", {}, 2000)]
+)
+def test_a_client_that_does_not_read_loses_no_reply(state, shared_rig, tool, args, count):
+    with Raw(state, sndhwm=0, rcvhwm=10) as raw:
+        for id in range(count):
+            raw.send("call", args, name=f"app.{tool}", id=id)
+        for _ in range(20):
+            assert shared_rig.client.call("app.version") == 1
+        headers = [raw.receive()[0] for _ in range(count)]
+    assert sorted(header["id"] for header in headers) == list(range(count))
+    assert {header["error"]["code"] for header in headers if not header["ok"]} <= {"OVERLOADED"}
+
+
+def test_only_the_user_can_reach_the_sockets_and_the_journal(state):
+    from pathlib import Path
+
+    sockets = Path((state / "endpoint").read_text().removeprefix("ipc://")).parent
+    for path in (sockets, state / "journal.sqlite"):
+        assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
