@@ -1,0 +1,1 @@
+"""Measures genswap beside its peers. See docs/benchmark.md."""
