@@ -77,7 +77,9 @@ def _draw(name, label, panels):
     for plot, (title, bars) in zip(axes[0], panels.items(), strict=True):
         colors = ["#1f6feb" if bar.startswith("genswap") else "#9aa4b2" for bar in bars]
         drawn = plot.barh(list(bars), list(bars.values()), color=colors)
-        plot.bar_label(drawn, [f"{v:,.0f}" if v > 100 else f"{v:.1f}" for v in bars.values()], padding=3)
+        plot.bar_label(
+            drawn, [f"{v:,.0f}" if v > 100 else f"{v:.1f}" for v in bars.values()], padding=3
+        )
         plot.set(title=title, xlabel=label)
         plot.invert_yaxis()
         plot.margins(x=0.18)

@@ -113,7 +113,9 @@ def run(folder, quick):
         for name, each in results.items():
             figures = (p50[kind][name], percentile(each.swaps, 0.99) * 1000)
             failed = f"{each.failed:,} of {each.calls:,}"
-            table.rows.append([kind, name, *(f"{ms:.1f}" for ms in figures), failed, f"{each.gap * 1000:.1f}"])
+            table.rows.append(
+                [kind, name, *(f"{ms:.1f}" for ms in figures), failed, f"{each.gap * 1000:.1f}"]
+            )
     panels = {f"{kind} plugin": bars for kind, bars in p50.items()}
     table.chart = ("swap.svg", "median swap in ms, lower is better", panels)
     yield table
@@ -122,7 +124,9 @@ def run(folder, quick):
     tiny, heavy = dict(p50["tiny"]), dict(p50["heavy"])
     ours = tiny.pop("genswap")
     best = min(tiny, key=tiny.get)
-    goals.add("tiny: 3x the fastest peer", f"{tiny[best] / ours:.1f}x {best}", tiny[best] >= 3 * ours)
+    goals.add(
+        "tiny: 3x the fastest peer", f"{tiny[best] / ours:.1f}x {best}", tiny[best] >= 3 * ours
+    )
     ours = heavy.pop("genswap")
     ratio = heavy["gunicorn, preloaded"] / ours
     goals.add("heavy: 3x gunicorn, preloaded", f"{ratio:.1f}x", ratio >= 3)
@@ -139,14 +143,19 @@ def many_swaps(folder, count, goals):
     with swapper.start() as process:
         wait_until(swapper.connect())
         measure(swapper, process, count, result, pause=0)
-    measured = f"{result.failed} of {result.calls:,} calls; p50 {median(result.swaps) * 1000:.1f} ms"
+    measured = (
+        f"{result.failed} of {result.calls:,} calls; p50 {median(result.swaps) * 1000:.1f} ms"
+    )
     goals.add(f"no failed call in {count:,} swaps, back to back", measured, not result.failed)
 
 
 def refusal_and_command(folder, goals):
     bundle = folder / "plugins"
     write_plugin(bundle, "app", versioned(0))
-    with supervisor(folder) as client, genswap.Client(folder / "state", generation="0" * 16) as stale:
+    with (
+        supervisor(folder) as client,
+        genswap.Client(folder / "state", generation="0" * 16) as stale,
+    ):
 
         def refused():
             with contextlib.suppress(genswap.PluginBundleStaleError):
@@ -172,12 +181,16 @@ def refusal_and_command(folder, goals):
             {
                 "command": lambda: deploy(lambda: command(*words)),
                 "swap": lambda: deploy(lambda: client.deploy(bundle)),
-                "floor": lambda: deploy(lambda: command(sys.executable, "-c", "import zmq, msgpack, click")),
+                "floor": lambda: deploy(
+                    lambda: command(sys.executable, "-c", "import zmq, msgpack, click")
+                ),
             },
             15,
         )
     measured = f"{calls['refusal'] * 1e6:.0f} µs against {calls['call'] * 1e6:.0f} µs"
-    goals.add("a stale refusal is no slower than a call", measured, calls["refusal"] <= calls["call"])
+    goals.add(
+        "a stale refusal is no slower than a call", measured, calls["refusal"] <= calls["call"]
+    )
     ratio = (whole["command"] - whole["swap"]) / whole["floor"]
     measured = f"{whole['command'] * 1000:.0f} ms, or {ratio:.2f}x plus the swap"
     goals.add("`genswap deploy`: 1.5x the bare imports, plus the swap", measured, ratio <= 1.5)

@@ -111,7 +111,9 @@ class Gunicorn(_Http):
 
 class Granian(_Http):
     def command(self):
-        program = (HEAVY + MODEL) * self.preloaded + "from granian.cli import entrypoint\nentrypoint()"
+        program = (
+            HEAVY + MODEL
+        ) * self.preloaded + "from granian.cli import entrypoint\nentrypoint()"
         # The old worker serves until the new one is up, and is gone before the next swap.
         interval = "0.5" if self.heavy and not self.preloaded else "0.1"
         options = ["--interface", "wsgi", "--uds", self.path, "--blocking-threads", "1"]

@@ -6,6 +6,7 @@ counted, and never holds up the supervisor.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import sys
@@ -52,7 +53,9 @@ def console(colors: bool) -> Callable[[Record], str]:
 
 
 class Log:
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._will_wake = False
         self.followers: list[Callable[[Record], None]] = []
         self._file: _Sink | None = None
         if sys.stderr is not None and sys.stderr.isatty():
@@ -68,6 +71,9 @@ class Log:
                 record[key] = sendable(value, 128_000) if type(value) is str else value
         for sink in self._sinks:
             sink.add(record)
+        if not self._will_wake:
+            self._will_wake = True
+            self._loop.call_later(_GATHER, self._wake)
         for follow in self.followers:
             follow(record)
 
@@ -83,6 +89,11 @@ class Log:
         for sink in self._sinks:
             sink.flush(0.1)
 
+    def _wake(self) -> None:
+        self._will_wake = False
+        for sink in self._sinks:
+            sink.wake.set()
+
 
 class _Sink:
     def __init__(self, render: Callable[[Record], bytes], write: Callable[[bytes], None]) -> None:
@@ -90,8 +101,7 @@ class _Sink:
         self._write = write
         self._queue: deque[Record] = deque()
         self._dropped = 0
-        self._wake = threading.Event()
-        self._urgent = threading.Event()
+        self.wake = threading.Event()
         self._written = threading.Condition()
         self._counts = [0, 0]  # Added and written.
         threading.Thread(target=self._serve, name="log", daemon=True).start()
@@ -104,20 +114,16 @@ class _Sink:
             return
         self._counts[0] += 1
         self._queue.append(record)
-        if not self._wake.is_set():
-            self._wake.set()
 
     def flush(self, patience: float) -> None:
         added = self._counts[0]
-        self._urgent.set()
+        self.wake.set()
         with self._written:
             self._written.wait_for(lambda: self._counts[1] >= added, patience)
-        self._urgent.clear()
 
     def _serve(self) -> None:
-        while self._wake.wait():
-            self._urgent.wait(_GATHER)
-            self._wake.clear()
+        while self.wake.wait():
+            self.wake.clear()
             records = [self._queue.popleft() for _ in range(len(self._queue))]
             count = len(records)
             if self._dropped:

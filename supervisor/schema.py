@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sqlite3
 
@@ -15,7 +16,7 @@ MIGRATIONS = (
         serial INTEGER PRIMARY KEY, generation TEXT NOT NULL, previous TEXT,
         kind TEXT NOT NULL, source TEXT NOT NULL, at REAL NOT NULL, stack TEXT NOT NULL
     );
-    CREATE TABLE generations (id TEXT PRIMARY KEY, contents BLOB NOT NULL);
+    CREATE TABLE generations (id TEXT PRIMARY KEY, contents BLOB NOT NULL) WITHOUT ROWID;
     CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
     CREATE TABLE jobs (
         id TEXT PRIMARY KEY, name TEXT NOT NULL, key TEXT, parent TEXT, session TEXT,
@@ -33,6 +34,7 @@ MIGRATIONS = (
     """,
 )
 FORMAT = len(MIGRATIONS)
+_LOG_BYTES = 1024 * 1024
 
 
 def connect(path: str) -> sqlite3.Connection:
@@ -54,11 +56,14 @@ def connect(path: str) -> sqlite3.Connection:
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = FULL;
             PRAGMA fullfsync = ON;
-            PRAGMA journal_size_limit = 4194304;
+            PRAGMA wal_autocheckpoint = 240;
+            PRAGMA journal_size_limit = 2097152;
             """
         )
         for version, step in enumerate(MIGRATIONS[found:], found + 1):
             db.executescript(f"BEGIN IMMEDIATE; {step}; PRAGMA user_version = {version}; COMMIT")
+        if path != ":memory:":
+            _reserve_log(db, f"{path}-wal")
     except (sqlite3.Error, OSError) as error:
         raise StorageFailedError(
             f"The journal {path} cannot be opened: {error}.",
@@ -66,3 +71,15 @@ def connect(path: str) -> sqlite3.Connection:
             "or move the state folder aside.",
         ) from None
     return db
+
+
+def _reserve_log(db: sqlite3.Connection, path: str) -> None:
+    """Syncing a file that grows costs three times as much as syncing one that is overwritten.
+
+    SQLite ignores what follows the last valid frame of its write-ahead log.
+    """
+    db.execute("SELECT count(*) FROM facts").fetchall()  # Opens the log.
+    with contextlib.suppress(OSError), open(path, "ab") as file:
+        file.write(bytes(max(0, _LOG_BYTES - file.tell())))
+        file.flush()
+        os.fsync(file.fileno())

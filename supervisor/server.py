@@ -50,7 +50,7 @@ def serve(options: Options) -> int:
     owner = None if options.owner_fd is None else socket.socket(fileno=options.owner_fd)
     _prepare_process()
     loop = asyncio.new_event_loop()
-    log = Log()
+    log = Log(loop)
     try:
         try:
             server = _Server(options, loop, log, owner)

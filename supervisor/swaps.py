@@ -149,11 +149,11 @@ class Swaps:
         try:
             staging.take_seats()
             await staging.find_interpreters(self._store)
-            staging.launch()
             if order.kind in ("deploy", "rollback") and not order.dry_run:
                 # The commit overlaps the workers' start. If they fail, it is taken back.
                 entry = self._history.draft(id, order.kind, order.source, self._timers.wall(), back)
                 stored = self._store.record(entry, copy)
+            staging.launch()
             await staging.check()
             if not order.dry_run:
                 await staging.set_up(stored)

@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
@@ -27,7 +26,7 @@ class Home(Struct):
 
     plugin: str
     config: dict[str, Any]
-    data_dir: Path
+    data_dir: str
     send: Callable[[messages.FromWorker], None]
 
 

@@ -53,7 +53,7 @@ class _BaseContext:
     @property
     def data_dir(self) -> Path:
         """This plugin's lasting folder, shared by its old and new workers."""
-        folder = self._activity.home.data_dir
+        folder = Path(self._activity.home.data_dir)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 

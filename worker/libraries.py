@@ -4,8 +4,6 @@ A library that changed on disk is noticed before it is served, and random state 
 each fork.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -18,7 +16,11 @@ _NEVER = frozenset({"this", "antigravity", "__main__", "__hello__", "readline"})
 
 
 def _exercise_pydantic(pydantic: Any) -> None:
-    pydantic.create_model("Warm", field=(int, 0)).model_json_schema()
+    class Warm(pydantic.BaseModel):  # type: ignore[misc]
+        text: str
+        numbers: list[int] | None = None
+
+    Warm.model_json_schema()
 
 
 # Slow first uses that are more than imports: pydantic's first model reads the metadata of every
@@ -48,10 +50,15 @@ class Libraries:
             if module not in _NEVER:
                 with contextlib.suppress(Exception, SystemExit):
                     __import__(module, fromlist=[name] if name else [])
-                    if each in _FIRST_USES:
-                        _FIRST_USES[each](sys.modules[each])
         if new:
+            self.exercise()
             self._watch()
+
+    def exercise(self) -> None:
+        for name, use in _FIRST_USES.items():
+            if name in sys.modules:
+                with contextlib.suppress(Exception):
+                    use(sys.modules[name])
 
     def outdated(self) -> bool:
         return any(_signature(path) != seen for path, seen in self._watched.items())
@@ -98,19 +105,17 @@ class LazyImports:
         if "importlib" not in callee:
             self._names.append(name)
 
-    def finish(self, preloaded: Iterable[str], environment: dict[str, str]) -> list[str]:
+    def finish(self, preloaded: Iterable[str], environment: dict[bytes, bytes]) -> list[str]:
         sys.meta_path.remove(self)
-        if not self._names or dict(os.environ) != environment:
-            return []
         libraries = {each.partition(":")[0].partition(".")[0] for each in preloaded}
-        libraries |= sys.stdlib_module_names
-        return [
+        found = [
             name
             for name in self._names
-            if name.partition(".")[0] in libraries
+            if ((top := name.partition(".")[0]) in libraries or top in sys.stdlib_module_names)
             and name in sys.modules
             and not str(_attributes(sys.modules[name]).get("__file__")).startswith(self._folder)
         ]
+        return found if found and dict(os.environb) == environment else []
 
 
 def _attributes(module: object) -> dict[str, Any]:

@@ -9,61 +9,64 @@ from __future__ import annotations
 
 import errno
 import mmap
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ..protocol import messages, values
 from . import stacks
 from .activity import Activity, Home
 from .failures import Failures, summary
 from .lanes import Lane, Pool, start_thread
-from .libraries import LazyImports
-from .link import Link
-from .plugin import Plugin
+from .libraries import LazyImports, Libraries
+from .loader import load_plugin
 from .runner import Runner, examine
 from .signatures import Signature
 
 Then = Callable[[BaseException | None], None]
 
 
+class Channel(Protocol):
+    def receive(self) -> messages.ToWorker | None: ...
+
+    def send(self, message: messages.FromWorker) -> None: ...
+
+
+def set_title(title: str) -> None:
+    import setproctitle  # On macOS, a process that has imported this cannot fork safely.
+
+    setproctitle.setproctitle(f"genswap: {title}")
+
+
 class Worker:
-    def __init__(self, link: Link, pool: Pool, black_box: mmap.mmap, load: messages.Load) -> None:
+    # These come with `Load`, which is always the first message.
+    _load: messages.Load
+    _home: Home
+    _failures: Failures
+    _lazy_imports: LazyImports
+
+    def __init__(
+        self, link: Channel, pool: Pool, black_box: mmap.mmap, libraries: Libraries
+    ) -> None:
         self._link = link
         self._pool = pool
         self._black_box = black_box
-        self._load = load
-        self._home = Home(load.plugin, values.unpack(load.config), Path(load.data_dir), link.send)
-        self._failures = Failures(load.plugin, load.folder, load.source)
+        self._libraries = libraries
+        self._environment = dict(os.environb)
         self._main = Lane()
-        self._coroutines = self._main if load.threads == 1 else None
+        self._coroutines: Lane | None = None
         self._lock = threading.Lock()
         self._runner: Runner | None = None
         self._setups: list[Signature] = []
         self._cleanups: list[Signature] = []
         self._is_set_up = False
-        self._latest = (load.generation, values.EMPTY_MAP)  # Generation and settings, for cleanups.
+        self._latest = ("", values.EMPTY_MAP)  # The generation and settings for cleanups.
 
-    def serve(self, import_plugin: Callable[[], Plugin], environment: dict[str, str]) -> None:
+    def serve(self) -> None:
         """Run on the main thread until the worker should exit."""
-        self._environment = environment
-        self._lazy_imports = LazyImports(self._load.folder)
-        try:
-            plugin = import_plugin()
-            handlers, signatures = examine(plugin)
-            self._setups = [Signature(function) for function in plugin._setups]
-            self._cleanups = [Signature(function) for function in plugin._cleanups]
-            submit = self._main.submit if self._load.threads == 1 else self._pool.submit
-            self._runner = Runner(
-                self._home, self._load.revision, signatures, self._failures, submit, self._spawn
-            )
-            messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
-            self._link.send(messages.Loaded(handlers))
-        except BaseException as error:
-            self._report_failed_start("import", error)
         self._main.serve()
 
     def listen(self) -> None:
@@ -80,6 +83,14 @@ class Worker:
 
     def _obey(self, message: messages.ToWorker, runner: Runner | None) -> None:
         match message:
+            case messages.Load():
+                self._load = load = message
+                self._home = Home(
+                    load.plugin, values.unpack(load.config), load.data_dir, self._link.send
+                )
+                self._failures = Failures(load.plugin, load.folder, load.source)
+                self._coroutines = self._main if load.threads == 1 else None
+                self._main.submit(self._import)
             case messages.SetUp():
                 self._main.submit(lambda: self._set_up(message))
             case messages.Admit() if runner:
@@ -100,6 +111,29 @@ class Worker:
             case messages.Stop():
                 deadline = time.monotonic() + message.budget
                 self._pool.submit(lambda: self._stop(message, deadline))
+
+    def _import(self) -> None:
+        load = self._load
+        if load.check_libraries and self._libraries.outdated():
+            self._link.send(messages.Outdated())
+            return
+        set_title(f"worker {load.plugin} {load.generation}")
+        try:
+            self._libraries.preload(load.imports)
+            self._lazy_imports = LazyImports(load.folder)
+            plugin = load_plugin(load)
+            handlers, signatures = examine(plugin)
+            self._setups = [Signature(function) for function in plugin._setups]
+            self._cleanups = [Signature(function) for function in plugin._cleanups]
+        except BaseException as error:
+            self._report_failed_start("import", error)
+            return
+        submit = self._main.submit if load.threads == 1 else self._pool.submit
+        self._runner = Runner(
+            self._home, load.revision, signatures, self._failures, submit, self._spawn
+        )
+        messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
+        self._link.send(messages.Loaded(handlers))
 
     def _set_up(self, order: messages.SetUp) -> None:
         if self._runner is None:

@@ -21,6 +21,7 @@ from ..protocol.messages import Birth, Fork, Learn
 from . import libraries as library_tools
 from . import spare
 from .libraries import Libraries
+from .lifecycle import set_title
 
 _PR_SET_PDEATHSIG = 1
 _decode = msgspec.msgpack.Decoder[Fork | Learn](Fork | Learn).decode
@@ -52,12 +53,11 @@ def main(argument: str) -> None:
 
 def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
     """Returns only in a new spare, with its token and its black box."""
-    spare.set_title("template")
+    set_title("template")
     channel = socket.socket(fileno=birth.channel)
     channel.set_inheritable(False)
     descriptors = _count("fd")
     imports = birth.imports
-    spare.rehearse()
     while True:
         if imports:
             libraries.preload(imports)
