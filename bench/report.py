@@ -47,7 +47,8 @@ def hardware():
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = model[1] if model else platform.machine()
-    return f"{os.cpu_count()} cores ({processor}), {platform.system()}, Python {platform.python_version()}."
+    system = f"{platform.system()}, Python {platform.python_version()}"
+    return f"{os.cpu_count()} cores ({processor}), {system}."
 
 
 def publish(suite, tables):

@@ -1,5 +1,6 @@
-"""What the supervisor and a worker say to each other: one msgpack frame per message.
+"""What the supervisor and a worker say to each other: each frame is a list of messages.
 
+Waking a thread costs more than a call does, so whatever is ready travels together.
 Both sides always run the same copy of this package, so the messages carry no version. Payloads
 are packed values, which the supervisor passes on without reading them.
 
@@ -238,5 +239,5 @@ FromWorker = (
 )
 
 encode = msgspec.msgpack.Encoder().encode
-decode_to_worker = msgspec.msgpack.Decoder[ToWorker](ToWorker).decode
-decode_from_worker = msgspec.msgpack.Decoder[FromWorker](FromWorker).decode
+decode_to_worker = msgspec.msgpack.Decoder[list[ToWorker]](list[ToWorker]).decode
+decode_from_worker = msgspec.msgpack.Decoder[list[FromWorker]](list[FromWorker]).decode

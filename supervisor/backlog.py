@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 MOST_WAITING = 10_000  # Jobs are on disk, and do not count.
 
+Lane = OrderedDict["Call", None]
 NESTED, PLAIN, JOB, SUSPECT = range(4)
 # Nested calls go first, since their callers hold resources. The rest take turns.
 _TURNS = ((NESTED, PLAIN, SUSPECT, JOB), (NESTED, SUSPECT, JOB, PLAIN))
@@ -27,23 +28,20 @@ def lane_of(call: Call) -> int:
 
 class Backlog:
     def __init__(self) -> None:
-        self._lanes: dict[tuple[bool, int], OrderedDict[Call, None]] = {}
+        self.waiting: dict[Call, Lane] = {}
+        self._lanes: list[list[Lane]] = [[OrderedDict() for _ in range(4)] for _ in range(2)]
         self._turn = 0
-        self.waiting: dict[Call, OrderedDict[Call, None]] = {}
 
     def is_full(self) -> bool:
-        if len(self.waiting) < MOST_WAITING:
-            return False
-        jobs = sum(len(self._lanes.get((kind, JOB), ())) for kind in (False, True))
-        return len(self.waiting) - jobs >= MOST_WAITING
+        count = len(self.waiting)
+        return (
+            count >= MOST_WAITING
+            and count - sum(len(each[JOB]) for each in self._lanes) >= MOST_WAITING
+        )
 
     def add(self, call: Call, coroutine: bool) -> None:
-        key = (coroutine, lane_of(call))
-        lane = self._lanes.get(key)
-        if lane is None:
-            lane = self._lanes[key] = OrderedDict()
+        lane = self.waiting[call] = self._lanes[coroutine][lane_of(call)]
         lane[call] = None
-        self.waiting[call] = lane
 
     def remove(self, call: Call) -> None:
         lane = self.waiting.pop(call, None)
@@ -51,18 +49,20 @@ class Backlog:
             del lane[call]
 
     def take(self, coroutine: bool, only_nested: bool, no_suspect: bool) -> Call | None:
+        lanes = self._lanes[coroutine]
+        if not any(lanes):
+            return None
         for kind in (NESTED,) if only_nested else _TURNS[self._turn]:
-            lane = self._lanes.get((coroutine, kind))
-            if lane and not (kind == SUSPECT and no_suspect):
+            if lanes[kind] and not (kind == SUSPECT and no_suspect):
                 if kind != NESTED:
-                    self._turn = int(kind == PLAIN)
-                call, _ = lane.popitem(last=False)
+                    self._turn = kind == PLAIN
+                call, _ = lanes[kind].popitem(last=False)
                 del self.waiting[call]
                 return call
         return None
 
     def take_all(self) -> list[Call]:
         calls = list(self.waiting)
-        self.waiting.clear()
-        self._lanes.clear()
+        for call in calls:
+            self.remove(call)
         return calls

@@ -46,12 +46,13 @@ class Dispatcher:
     def enqueue(self, call: Call, seat: Seat, handler: messages.Handler) -> None:
         call.seat, call.handler = seat, handler
         worker, kind = seat.worker, handler.coroutine
-        is_clear = not (seat.backlog.waiting or seat.holds or call.crashes)
-        if is_clear and worker is not None and worker.busy[kind] < seat.slots[kind]:
+        has_room = worker is not None and worker.busy[kind] < seat.slots[kind]
+        if worker and has_room and not (seat.backlog.waiting or seat.holds or call.crashes):
             self._start(call, worker, handler)
         else:
             seat.backlog.add(call, kind)
-            self.pump(seat)
+            if has_room:
+                self.pump(seat)
 
     def pump(self, seat: Seat) -> None:
         """Start as many waiting calls as there is room for."""

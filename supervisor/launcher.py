@@ -40,6 +40,8 @@ class Launcher:
     ) -> None:
         self._timers = timers
         self._log = log
+        self._loop = children.loop
+        self._due: dict[Process, None] = {}
         self._data = state.folder("data")
         self._bytecode = state.folder("bytecode")
         self._processes: dict[Worker, Process] = {}
@@ -94,10 +96,10 @@ class Launcher:
         process = self._processes.get(worker)
         if process is None:
             return
-        if process.peer is not None:
-            self._router.send(process.peer, [messages.encode(message)])
-        if process.peer is None or type(message) is messages.SetUp:
-            process.unsent.append(message)  # A setup is sent again if the spare was outdated.
+        process.unsent.append(message)
+        if type(message) is messages.SetUp:
+            process.set_up = message
+        self._flush_soon(process)
 
     def kill(self, worker: Worker) -> None:
         if (process := self._processes.get(worker)) is not None:
@@ -116,7 +118,21 @@ class Launcher:
         return promise
 
     def close(self) -> None:
+        self._due.clear()
         self._router.close()
+
+    def _flush_soon(self, process: Process) -> None:
+        if not self._due:
+            self._loop.call_soon(self._flush)
+        self._due[process] = None
+
+    def _flush(self) -> None:
+        due, self._due = self._due, {}
+        for process in due:
+            if process.peer is not None and process.unsent:
+                batch, process.unsent = process.unsent, []
+                self._router.send(process.peer, [messages.encode(batch)])
+        self._router.flush()
 
     def _trace_by_signal(self, worker: Worker, process: Process, promise: Promise[str]) -> None:
         def read() -> None:
@@ -133,7 +149,10 @@ class Launcher:
             promise.keep(text)
 
     def _receive(self, peer: Peer, frames: list[bytes]) -> None:
-        message = messages.decode_from_worker(frames[0])
+        for message in messages.decode_from_worker(frames[0]):
+            self._handle(peer, message)
+
+    def _handle(self, peer: Peer, message: messages.FromWorker) -> None:
         process: Process | None = peer.data
         if process is None:
             if isinstance(message, messages.Hello):
@@ -164,9 +183,7 @@ class Launcher:
         self.spares.greeted(process, pid)
         if process.worker is not None:
             process.worker.pid = pid
-            unsent, process.unsent = process.unsent, []
-            for message in unsent:
-                self.send(process.worker, message)
+            self._flush_soon(process)
 
     def _start_over(self, worker: Worker, process: Process) -> None:
         self._log("info", "libraries_changed", plugin=worker.seat.name)
@@ -177,8 +194,8 @@ class Launcher:
         self.spares.kill(process)
         self.spares.close(process.pool)
         self.launch(worker, check_libraries=False)
-        for message in process.unsent:
-            self.send(worker, message)
+        if process.set_up is not None:
+            self.send(worker, process.set_up)
 
     def _gone(self, peer: Peer) -> None:
         if (farewell := self._farewells.get(peer.route)) is not None:

@@ -53,6 +53,7 @@ class Router:
         self.peers: dict[bytes, Peer] = {}
         self._by_fd: dict[int, list[Peer]] = {}
         self._gone: list[Peer] = []
+        self._outbox: list[tuple[Peer, list[bytes]]] = []
         self._congested: set[Peer] = set()
         self._will_look = False
         socket.router_mandatory = True
@@ -69,21 +70,12 @@ class Router:
         loop.call_soon(self._look_after_monitor)
 
     def send(self, peer: Peer, frames: list[bytes]) -> None:
-        if peer.unread or not self._try_send(peer, frames):
-            if len(peer.unread) < _MOST_UNREAD:
-                peer.unread.append(frames)
-                peer.unread_bytes += sum(map(len, frames))
-            if not self._congested:
-                self._loop.call_later(0.002, self._relieve)
-            self._congested.add(peer)
-        if not self._will_look:
-            # The descriptor signals edges, and a send may have swallowed one.
-            self._will_look = True
-            self._loop.call_soon(self._look)
+        """It goes out at the end of this turn of the loop, since a burst wakes ZeroMQ only once."""
+        self._outbox.append((peer, frames))
+        self._look_soon()
 
     def drain(self) -> None:
         socket, peers = self._socket, self.peers
-        self._will_look = True
         try:
             for _ in range(_BURST):
                 route = _recv(socket, _NOW)
@@ -98,15 +90,27 @@ class Router:
                         frames.append(frame.bytes)
                 self._on_message(peer, frames)
         except zmq.Again:
-            self._will_look = False
-        finally:
-            if self._will_look:
-                self._loop.call_soon(self._look)
-        # Only now has everything that they sent been handled.
-        while self._gone and not self._will_look:
-            self._part_with(self._gone.pop())
+            while self._gone:  # Only now has everything that they sent been handled.
+                self._part_with(self._gone.pop())
+        except BaseException:
+            self._look_soon()
+            raise
+        else:
+            self._look_soon()
+
+    def flush(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for peer, frames in outbox:
+            if peer.unread or not self._try_send(peer, frames):
+                if len(peer.unread) < _MOST_UNREAD:
+                    peer.unread.append(frames)
+                    peer.unread_bytes += sum(map(len, frames))
+                if not self._congested:
+                    self._loop.call_later(0.002, self._relieve)
+                self._congested.add(peer)
 
     def close(self, linger_ms: int = 0) -> None:
+        self.flush()
         self._relieve()
         self._congested.clear()
         self._loop.remove_reader(self._socket.fileno())
@@ -118,10 +122,18 @@ class Router:
         self._monitor.close(0)
         self._socket.close(linger_ms)
 
+    def _look_soon(self) -> None:
+        if not self._will_look:
+            self._will_look = True
+            self._loop.call_soon(self._look)
+
     def _look(self) -> None:
         self._will_look = False
-        if not self._socket.closed and (self._gone or self._socket.get(zmq.EVENTS) & _POLLIN):  # type: ignore[operator]
-            self.drain()
+        if not self._socket.closed:
+            self.flush()
+            # The descriptor signals edges, and a send may have swallowed one.
+            if self._gone or self._socket.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
+                self.drain()
 
     def _try_send(self, peer: Peer, frames: list[bytes]) -> bool:
         socket = self._socket
@@ -132,9 +144,10 @@ class Router:
         except zmq.ZMQError:
             self._gone.append(peer)
             return True
-        for frame in frames[:-1]:
+        *leading, last = frames
+        for frame in leading:
             _send(socket, frame, _MORE_NOW)
-        _send(socket, frames[-1], _NOW, len(frames[-1]) < _LARGE)
+        _send(socket, last, _NOW, len(last) < _LARGE)
         return True
 
     def _relieve(self) -> None:
@@ -145,7 +158,7 @@ class Router:
                 self._congested.remove(peer)
         if self._congested:
             self._loop.call_later(0.002, self._relieve)
-        self._loop.call_soon(self._look)
+        self._look_soon()
 
     def _meet(self, route: bytes, frame: zmq.Frame) -> Peer:
         self._read_monitor()

@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from ..protocol import errors, places
+from ..protocol import allocator, errors, places
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
 from . import deploy_tables, schema
@@ -226,6 +226,7 @@ def _timers_on(loop: asyncio.AbstractEventLoop) -> Timers:
 def _prepare_process() -> None:
     # The loop must not wait 5 ms for the GIL while another thread hashes or compiles.
     sys.setswitchinterval(0.0005)
+    allocator.keep_freed_pages()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < 8192:  # A worker takes four descriptors, and macOS begins at 256.
         with contextlib.suppress(ValueError, OSError):

@@ -67,6 +67,7 @@ class Process:
         self.peer: Peer | None = None  # Set by its hello.
         self.worker: Worker | None = None
         self.unsent: list[messages.ToWorker] = []
+        self.set_up: messages.SetUp | None = None  # To send again, should it prove outdated.
         self.unwanted = False
         self.has_exited = False
 

@@ -66,7 +66,7 @@ def test_a_library_that_changed_is_never_served_stale(rig, start):
 
 
 def test_a_library_that_starts_a_thread_gets_a_fresh_interpreter(rig, start):
-    thread = "import threading, time\nthreading.Thread(target=time.sleep, args=(999,), daemon=True).start()"
+    thread = "import threading as t\nt.Thread(target=t.Event().wait, daemon=True).start()"
     start(LIBRARY.format("a") + thread)
     assert redeploy(rig, 1) == [1, "a", True]
 

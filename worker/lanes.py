@@ -78,6 +78,9 @@ class Pool:
             start_thread(self._serve, "handler")
         self._inbox.put(work)
 
+    def has_backlog(self) -> bool:
+        return not self._inbox.empty()
+
     def _serve(self) -> None:
         while True:
             self._inbox.get()()

@@ -30,7 +30,11 @@ Then = Callable[[BaseException | None], None]
 
 
 class Channel(Protocol):
-    def receive(self) -> messages.ToWorker | None: ...
+    def receive(self) -> list[messages.ToWorker]: ...
+
+    def post(self, message: messages.Returned) -> None: ...
+
+    def flush(self) -> None: ...
 
     def send(self, message: messages.FromWorker) -> None: ...
 
@@ -63,6 +67,7 @@ class Worker:
         self._setups: list[Signature] = []
         self._cleanups: list[Signature] = []
         self._is_set_up = False
+        self._will_flush = False
         self._latest = ("", values.EMPTY_MAP)  # The generation and settings for cleanups.
 
     def serve(self) -> None:
@@ -72,14 +77,31 @@ class Worker:
     def listen(self) -> None:
         """Run on the receiving thread."""
         taken = 0
-        while (message := self._link.receive()) is not None:
-            runner = self._runner
-            if type(message) is messages.Run and runner:
-                taken += 1
-                messages.RUNS_TAKEN.pack_into(self._black_box, 0, taken)
-                runner.start(message)
-            else:
-                self._obey(message, runner)
+        while batch := self._link.receive():
+            for message in batch:
+                runner = self._runner
+                if type(message) is messages.Run and runner:
+                    taken += 1
+                    messages.RUNS_TAKEN.pack_into(self._black_box, 0, taken)
+                    runner.start(message)
+                else:
+                    self._obey(message, runner)
+
+    def _reply(self, reply: messages.Returned | messages.Raised) -> None:
+        """While more handlers are about to start, a result waits for theirs."""
+        if type(reply) is not messages.Returned:
+            self._link.send(reply)
+            return
+        self._link.post(reply)
+        if not self._pool.has_backlog():
+            self._link.flush()
+        elif not self._will_flush:
+            self._will_flush = True
+            self._pool.submit(self._flush)
+
+    def _flush(self) -> None:
+        self._will_flush = False
+        self._link.flush()
 
     def _obey(self, message: messages.ToWorker, runner: Runner | None) -> None:
         match message:
@@ -130,7 +152,7 @@ class Worker:
             return
         submit = self._main.submit if load.threads == 1 else self._pool.submit
         self._runner = Runner(
-            self._home, load.revision, signatures, self._failures, submit, self._spawn
+            self._home, load.revision, signatures, self._failures, submit, self._spawn, self._reply
         )
         messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
         self._link.send(messages.Loaded(handlers))

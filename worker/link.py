@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from typing import Any
 
+import msgspec
 import zmq
 
 from ..protocol import messages
@@ -25,43 +26,53 @@ class Link:
         self._context = zmq.Context()
         self._inbound = self._connect(endpoint, token.encode())
         self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
-        self._outbox: deque[bytes] = deque()
+        self._outbox: deque[msgspec.Raw | messages.Returned] = deque()
         self._sending = threading.Lock()
 
     def greet(self) -> None:
         """Speak on both sockets, since a ROUTER knows only the peers that it has heard."""
         hello = messages.Hello(os.getpid())
         self.send(hello)
-        self._inbound.send(messages.encode(hello))
+        self._inbound.send(messages.encode([hello]))
 
-    def receive(self) -> messages.ToWorker | None:
-        """The next message, or None after `close`."""
+    def receive(self) -> list[messages.ToWorker]:
+        """The next messages; none after `close`."""
         try:
-            return messages.decode_to_worker(self._inbound.recv())
+            return messages.decode_to_worker(self._inbound.recv(copy=False).buffer)
         except zmq.ContextTerminated:
             self._inbound.close(0)
-            return None
+            return []
 
     def send(self, message: messages.FromWorker) -> None:
+        # Encoded here, so that one which cannot be fails its own sender and no other.
+        self._outbox.append(msgspec.Raw(messages.encode(message)))
+        self.flush()
+
+    def post(self, message: messages.Returned) -> None:
+        """Leave a result for the next `flush`."""
+        self._outbox.append(message)
+
+    def flush(self) -> None:
         """Safe on any thread. Whoever holds the socket sends for the others, who do not wait."""
         outbox = self._outbox
-        outbox.append(messages.encode(message))
         while outbox and self._sending.acquire(len(outbox) > _MOST_WAITING):
             try:
-                while outbox:
-                    data = outbox.popleft()
-                    if not self._outbound.closed:
-                        _send(self._outbound, data, 0, len(data) < _LARGE)
+                self._send_all()
             finally:
                 self._sending.release()
 
     def close(self) -> None:
         """Deliver what was sent. Some thread must be in `receive`, or get there."""
         with self._sending:
-            while self._outbox:
-                self._outbound.send(self._outbox.popleft())
+            self._send_all()
             self._outbound.close(1000)
         self._context.term()
+
+    def _send_all(self) -> None:
+        batch = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        if batch and not self._outbound.closed:
+            data = messages.encode(batch)
+            _send(self._outbound, data, 0, len(data) < _LARGE)
 
     def _connect(self, endpoint: str, identity: bytes) -> zmq.Socket[bytes]:
         socket = self._context.socket(zmq.DEALER)

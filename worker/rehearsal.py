@@ -62,7 +62,7 @@ class Rehearsal:
 
     def __init__(self, pool: Pool, libraries: Libraries) -> None:
         self._libraries = libraries
-        self._script: SimpleQueue[bytes | None] = SimpleQueue()
+        self._script: SimpleQueue[bytes] = SimpleQueue()
         self.worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), libraries)
 
     def perform(self) -> None:
@@ -70,13 +70,18 @@ class Rehearsal:
         self._libraries.exercise()
         self._say(_LOAD, messages.SetUp(values.EMPTY_MAP, 1))
         self.worker.serve()
-        self._script.put(None)
+        self._say()
         sys.meta_path[:], sys.path[:] = finders, places
         sys.modules.pop(_NAME, None)
 
-    def receive(self) -> messages.ToWorker | None:
-        data = self._script.get()
-        return None if data is None else messages.decode_to_worker(data)
+    def receive(self) -> list[messages.ToWorker]:
+        return messages.decode_to_worker(self._script.get())
+
+    def post(self, message: messages.Returned) -> None:
+        self.send(message)
+
+    def flush(self) -> None:
+        pass
 
     def send(self, message: messages.FromWorker) -> None:
         messages.encode(message)
@@ -86,5 +91,4 @@ class Rehearsal:
             self._say(_STOP)
 
     def _say(self, *lines: messages.ToWorker) -> None:
-        for line in lines:
-            self._script.put(messages.encode(line))
+        self._script.put(messages.encode(lines))

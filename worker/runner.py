@@ -45,7 +45,9 @@ class Runner:
         failures: Failures,
         submit: Callable[[Work], None],
         spawn: Callable[[Coroutine[Any, Any, None]], None],
+        reply: Callable[[messages.Returned | messages.Raised], None],
     ) -> None:
+        self._reply = reply
         self._home = home
         self._revision = revision
         self._signatures = signatures
@@ -64,7 +66,7 @@ class Runner:
     def start(self, run: messages.Run) -> None:
         admitted = self._admitted.get(run.stamp)
         if admitted is None or admitted.generation != run.generation:
-            self._home.send(_raised(run, Reason.ERROR, self._stale(run)))
+            self._reply(_raised(run, Reason.ERROR, self._stale(run)))
             return
         activity = Activity(self._home, run.generation, admitted.settings, run.timeout, run)
         activity.isolated = run.key.startswith("settings#")
@@ -156,7 +158,7 @@ class Runner:
 
     def _finish(self, reply: messages.Returned | messages.Raised) -> None:
         del self.running[reply.attempt]
-        self._home.send(reply)
+        self._reply(reply)
         if self._emptied is not None and not self.running:
             self._emptied.set()
 

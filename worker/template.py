@@ -16,7 +16,7 @@ import time
 
 import msgspec
 
-from ..protocol import messages
+from ..protocol import allocator, messages
 from ..protocol.messages import Birth, Fork, Learn
 from . import libraries as library_tools
 from . import spare
@@ -40,6 +40,7 @@ def main(argument: str) -> None:
             os._exit(1)
 
     die_with_supervisor()
+    allocator.keep_freed_pages()
     libraries = Libraries()
     if birth.token is None:
         token, black_box = _serve_forks(birth, libraries)
