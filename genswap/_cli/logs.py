@@ -8,12 +8,9 @@ import sys
 from typing import Any
 
 import click
-import msgspec
 
 from .._client.blocking import Client
-from .._client.steps import control
-from ..protocol import places
-from ..protocol.errors import SupervisorUnavailableError
+from .._client.logs import recent
 from ..supervisor.log import console
 from . import output
 from .options import with_client
@@ -35,8 +32,8 @@ def logs(client: Client, follow: bool, lines: int, plugin: str | None, as_json: 
         output.json(dict(record)) if as_json else click.echo(render(record))
 
     events = client.events() if follow else ()  # First, so that no line falls between the two.
-    recent = _recent(client, lines if plugin is None else 100_000) if lines else []
-    shown = [each for each in recent if plugin in (None, each.get("plugin"))][-lines:]
+    past = recent(client, lines if plugin is None else 100_000) if lines else []
+    shown = [each for each in past if plugin in (None, each.get("plugin"))][-lines:]
     if as_json and not follow:
         output.json(shown)
         return
@@ -44,17 +41,5 @@ def logs(client: Client, follow: bool, lines: int, plugin: str | None, as_json: 
         show(record)
     with contextlib.suppress(KeyboardInterrupt):
         for event in events:
-            if plugin in (None, event.plugin) and event not in recent[-1000:]:
+            if plugin in (None, event.plugin) and event not in past[-1000:]:
                 show(event)
-
-
-def _recent(client: Client, count: int) -> list[dict[str, Any]]:
-    try:
-        reply = client._driver.run(control(client._driver, "logs", {"limit": count}))
-    except SupervisorUnavailableError:
-        # The log is needed most when the supervisor is gone.
-        state = client._address.state
-        if state is None or not (records := places.read_log(state, count)):
-            raise
-        return records
-    return msgspec.msgpack.decode(reply, type=list[dict[str, Any]])

@@ -1,0 +1,108 @@
+"""A pytest plugin: test a bundle through a real supervisor, at a swap and at a shutdown too.
+
+def test_greet(serve_bundle):
+    served = serve_bundle("plugins/")
+    assert served.client.call("greeter.greet", {"name": "Ada"}) == "Hello, Ada"
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import pytest
+
+if TYPE_CHECKING:  # pytest loads this module in every run, so it imports little.
+    from . import LogEvent, Receipt
+
+__all__ = ["ServeBundle", "ServedBundle"]
+
+_StrPath = str | os.PathLike[str]
+
+
+class ServedBundle:
+    """A bundle under a supervisor of its own, with a state folder that lasts for one test."""
+
+    def __init__(self, bundle: _StrPath, builtins: _StrPath | None, folder: Path) -> None:
+        from . import Supervisor
+
+        self._bundle = os.path.abspath(bundle)
+        self._log_path = folder / "log"
+        self._log_file = self._log_path.open("ab")
+        self._supervisor = Supervisor(
+            bundle, state=folder / "state", builtins=builtins, log=self._log_file
+        )
+        self.client = self._supervisor.client()
+
+    def start(self) -> None:
+        """Start again after `stop` or `kill`, with the same jobs, sessions and data."""
+        self._supervisor.__enter__()
+
+    def swap(self, bundle: _StrPath | None = None) -> Receipt:
+        """Deploy `bundle`, or the same one again, and give every plugin a fresh worker.
+
+        Returns once the old workers have cleaned up, unless calls are still draining.
+        """
+        import psutil
+
+        old = [each.pid for each in self.client.status().plugins.values() if not each.builtin]
+        receipt = self.client.deploy(bundle or self._bundle, force=True)
+        while not self.client.status().draining and any(
+            psutil.pid_exists(pid) for pid in old if pid
+        ):
+            time.sleep(0.005)
+        return receipt
+
+    def stop(self, reason: Literal["shutdown", "restart"] = "shutdown") -> None:
+        """Stop within the drain budget: `session_end` hooks run, then cleanups."""
+        self._supervisor.stop(reason)
+
+    def kill(self) -> None:
+        """SIGKILL the supervisor: no hook and no cleanup runs."""
+        if (pid := self._supervisor.pid) is not None:
+            os.kill(pid, signal.SIGKILL)
+            self._supervisor.stop()
+
+    def data_dir(self, plugin: str) -> Path:
+        """What that plugin knows as `ctx.data_dir`."""
+        return Path(self._supervisor.state, "data", plugin)
+
+    def log(self, event: str | None = None) -> list[LogEvent]:
+        """The supervisor's log so far, or only the lines with this `event`."""
+        from . import LogEvent
+        from ._client.logs import recent
+
+        records = recent(self.client, 10**6)
+        return [LogEvent(each) for each in records if event in (None, each["event"])]
+
+    def _close(self) -> None:
+        self.client.close()
+        self.stop()
+        self._log_file.close()
+        sys.stderr.write(self._log_path.read_text())  # pytest shows it if the test failed.
+
+
+class ServeBundle(Protocol):
+    """The type of the `serve_bundle` fixture."""
+
+    def __call__(self, bundle: _StrPath, *, builtins: _StrPath | None = None) -> ServedBundle: ...
+
+
+@pytest.fixture
+def serve_bundle(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ServeBundle]:
+    """Call it with a bundle's path to get a running `ServedBundle`, stopped after the test."""
+    served: list[ServedBundle] = []
+
+    def serve(bundle: _StrPath, *, builtins: _StrPath | None = None) -> ServedBundle:
+        served.append(ServedBundle(bundle, builtins, tmp_path_factory.mktemp("genswap")))
+        served[-1].start()
+        return served[-1]
+
+    yield serve
+    for each in served:
+        each._close()
