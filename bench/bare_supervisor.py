@@ -1,0 +1,26 @@
+"""`genswap`, with the call machine cut down to what a swap alone needs.
+
+It keeps the generation's count of calls, the queue, the slots and the time-outs. It has no retry,
+ask, job, hook or stop, and so shows what those cost a plain call.
+"""
+
+from genswap._cli import main
+from genswap.protocol.outcomes import completed
+from genswap.supervisor.calls import Calls
+
+
+def submit(self, call, delay=0):
+    generation = call.generation = self._routing.live
+    generation.calls[call] = None
+    self.dispatcher.enqueue(call, *generation.find(call.name))
+
+
+def returned(self, call, payload):
+    call.outcome = completed(payload)
+    call.on_end(call)
+    self._unbind(call)
+
+
+if __name__ == "__main__":
+    Calls.submit, Calls.returned = submit, returned
+    main()
