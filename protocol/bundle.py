@@ -165,7 +165,7 @@ class _Reading:
         described = files_hash.encode() + msgspec.msgpack.encode((name, table), order="sorted")
         revision = hashlib.sha256(described).hexdigest()[:16]
         if not entry:
-            return PluginSpec(name, revision, table, requires=tuple(table.requires))
+            return PluginSpec(name, revision, table)
         imports: list[str] = []
         try:
             source = self.source(entry)

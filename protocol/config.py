@@ -13,6 +13,9 @@ from . import text, values
 from .errors import BundleInvalidError, GenswapError, did_you_mean
 
 FILE = "genswap.toml"
+WRAPPED = (
+    "genswap_mcp"  # A key of `config`, by which `genswap mcp` marks the command that it wraps.
+)
 
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Table = TypeVar("_Table", bound=Struct)
@@ -72,6 +75,24 @@ def parse(data: bytes, path: str) -> Config:
     return msgspec.structs.replace(config, plugins=tables)
 
 
+class PythonCommand(Struct, frozen=True):
+    target: str
+    is_module: bool
+    arguments: list[str]
+
+
+def python_command(command: list[str]) -> PythonCommand | None:
+    """What `python FILE ...` or `python -m MODULE ...` runs. None for any other command."""
+    if not re.fullmatch(r"python[\d.]*", command[0].rpartition("/")[2]):
+        return None
+    words = command[2:] if command[1:2] == ["-u"] else command[1:]
+    if len(words) > 1 and words[0] == "-m":
+        return PythonCommand(words[1], True, words[2:])
+    if words and words[0].endswith(".py") and not words[0].startswith("-"):
+        return PythonCommand(words[0], False, words[1:])
+    return None
+
+
 def memory_limit(config: PluginConfig) -> int | None:
     """`max_memory` in bytes."""
     if config.max_memory is None:
@@ -90,8 +111,8 @@ def _plugin(name: str, table: object) -> PluginConfig:
         memory_limit(config)
     except ValueError as error:
         raise ValueError(f"{where}.{error}") from None
-    if config.python and config.requires:
-        raise ValueError(f"{where} has both `python` and `requires`; keep one of them")
+    if sum(map(bool, (config.python, config.requires, config.command))) > 1:
+        raise ValueError(f"{where} may have only one of `python`, `requires` and `command`")
     words = [*config.env, *config.env.values(), *(config.command or ()), config.python or ""]
     if any("\0" in word for word in words) or any("=" in key or not key for key in config.env):
         raise ValueError(f"{where} has a variable or command that no process can be given")

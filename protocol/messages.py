@@ -26,6 +26,10 @@ RUNS_TAKEN = struct.Struct("q")
 FAMILY_VARIABLE = "GENSWAP_WORKER"
 # A worker receives on a connection named by its token, and sends on one with this suffix.
 OUTBOUND = b">"
+# A tool whose name begins with this is for the MCP front, and is not listed.
+HIDDEN = "$"
+# A `Log` of this level goes to those who follow the log, and is written nowhere.
+UNWRITTEN = "signal"
 # A template exits with this when its libraries cannot be forked.
 UNFORKABLE = 86
 # `boot.py` exits with this when the interpreter cannot run a worker. Its last line says why.
@@ -92,6 +96,7 @@ class Load(_Message):
     data_dir: str
     bytecode_dir: str
     check_libraries: bool
+    may_fork: bool = False  # This is the very interpreter that `command` names.
 
 
 class SetUp(_Message):

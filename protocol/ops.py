@@ -57,6 +57,7 @@ class ById(Nothing):
 class Answer(ById):
     allow: bool
     ask_id: str | None = None
+    value: bytes | None = None  # Only the MCP front gives one: its client's response.
 
 
 class OpenSession(Nothing):

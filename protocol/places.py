@@ -9,8 +9,19 @@ from typing import Any
 import msgspec
 
 DEFAULT_STATE = ".genswap"
+MCP_PREFIX = "mcp-"  # `genswap mcp` keeps its state folders in the default one, under this name.
 ENDPOINT = "endpoint"
 LOG = os.path.join("logs", "genswap.log")
+
+
+def is_running(state: str) -> bool:
+    """Whether the process that last took this folder still exists. It does not touch the lock."""
+    try:
+        with open(os.path.join(state, "lock")) as file:
+            os.kill(int(file.read()), 0)
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def read_log(state: str, count: int) -> list[dict[str, Any]]:

@@ -52,6 +52,14 @@ def hash_files(files: Files) -> str:
     return hashlib.sha256("".join(lines).encode()).hexdigest()[:16]
 
 
+def differences(old: Files, new: Files) -> list[str]:
+    """The paths that were changed or added, then those that were removed."""
+    changed = [
+        path for path, file in new.items() if (was := old.get(path)) is not file and was != file
+    ]
+    return changed + [path for path in old if path not in new]
+
+
 def left_out(name: str) -> bool:
     return (
         name[0] == "."
@@ -79,9 +87,10 @@ def check_limits(root: str, count: int, size: int) -> None:
 class Scanner:
     """Reads folders, and hashes again only the files that changed since its last read."""
 
-    def __init__(self, skip: str | None = None) -> None:
+    def __init__(self, skip: str | None = None, excluded: Excluded = None) -> None:
         """`skip` is a folder that never counts: the state folder, which may lie in the bundle."""
         self._skip = _identity(os.stat(skip)) if skip else None
+        self._given = excluded  # In place of the `exclude` of a genswap.toml.
         self._hashed: dict[str, tuple[Signature, File]] = {}
         self._exclusion: tuple[bytes, Excluded] = (b"", None)
 
@@ -103,7 +112,7 @@ class Scanner:
 
     def find(self, root: str) -> dict[str, os.stat_result]:
         """Every file that counts, by relative path. Nothing but `genswap.toml` is opened."""
-        excluded = self._excluded(root)
+        excluded = self._given or self._excluded(root)
         found: dict[str, os.stat_result] = {}
         size = folder_count = 0
         folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]

@@ -22,11 +22,13 @@ class Asks:
         self._jobs = jobs
         self._new_id = new_id
 
-    def ask(self, root: Call, question: bytes, resume: Callable[[], None]) -> Callable[[], None]:
+    def ask(
+        self, root: Call, question: bytes, resume: Callable[[bytes | None], None]
+    ) -> Callable[[], None]:
         """Call `resume` once the user allows. Returns a function that withdraws the question."""
         ask = OpenAsk(self._new_id(), question, memo.next_position(root))
         if memo.recall(root, ask.position, memo.digest("", question)) is not None:
-            resume()
+            resume(None)
         elif root.on_event is None:
             begin(self._jobs.stop([root.id], verdicts.declined()))
         else:
@@ -37,7 +39,9 @@ class Asks:
                 self._show(root, ask)
         return lambda: self._withdraw(root, ask)
 
-    async def answer(self, id: str, allow: bool, ask_id: str | None) -> None:
+    async def answer(
+        self, id: str, allow: bool, ask_id: str | None, value: bytes | None = None
+    ) -> None:
         if id not in self._calls.open:
             await self._jobs.restored
         root = self._calls.open.get(id)
@@ -56,14 +60,14 @@ class Asks:
         ask.answered = True
         try:
             if allow:
-                await self._allow(root, ask)
+                await self._allow(root, ask, value)
             else:
                 await self._jobs.stop([id], verdicts.declined())
         except errors.StorageFailedError:
             ask.answered = False
             raise
 
-    async def _allow(self, root: Call, ask: OpenAsk) -> None:
+    async def _allow(self, root: Call, ask: OpenAsk, value: bytes | None) -> None:
         request = memo.digest("", ask.question)
         if root.job is not None:
             await root.job.store_notes({**memo.note(ask.position, request, ""), "ask": None})
@@ -71,7 +75,7 @@ class Asks:
         if ask in root.asks:
             self._close(root, ask)
             if ask.resume is not None:
-                ask.resume()
+                ask.resume(value)
             else:
                 self._calls.proceed(root)
 

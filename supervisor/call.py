@@ -119,5 +119,5 @@ class OpenAsk:
         self.id = id
         self.question = question
         self.position = position
-        self.resume: Callable[[], None] | None = None
+        self.resume: Callable[[bytes | None], None] | None = None
         self.answered = False

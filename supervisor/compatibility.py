@@ -22,7 +22,8 @@ def breaks(live: Generation, staged: Generation, started: list[Worker]) -> list[
     found = []
     for name, old in live.seats.items():
         new = staged.seats.get(name)
-        if new is old:
+        # A command's tools are not known before it has been started.
+        if new is old or (new and new.spec.config.command and loaded.get(new) == []):
             continue
         handlers = loaded.get(new, new.tools.values()) if new else ()
         tools = {each.key: each for each in handlers if not each.hook}

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ..protocol import errors, ops, places, values, wire
+from ..protocol.config import WRAPPED
 from ..protocol.outcomes import Reason
 from ..protocol.results import Tool
 from .core import Core
@@ -114,6 +115,12 @@ class Control:
         return await self._order(exchange, order)
 
     async def rollback(self, exchange: Exchange, given: ops.Rollback) -> object:
+        live = self._core.routing.live
+        if live and any(WRAPPED in seat.spec.config.config for seat in live.seats.values()):
+            raise errors.NotFoundError(
+                "A wrapped command runs in place, so there is no earlier copy to roll back to.",
+                "Undo the edit instead.",
+            )
         order = Order(generation=given.generation, kind="rollback", expect=given.expect)
         return await self._order(exchange, order)
 
@@ -191,7 +198,7 @@ class Control:
         return await self._core.jobs.cancel(given.id)
 
     async def answer(self, exchange: Exchange, given: ops.Answer) -> None:
-        await self._core.asks.answer(given.id, given.allow, given.ask_id)
+        await self._core.asks.answer(given.id, given.allow, given.ask_id, given.value)
 
     async def open_session(self, exchange: Exchange, given: ops.OpenSession) -> object:
         id, resumed = await self._core.sessions.start(given.id)

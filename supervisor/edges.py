@@ -35,4 +35,8 @@ class Parts:
 
 
 def attach_edges(parts: Parts) -> None:
-    pass
+    options = parts.options
+    if options.watch and options.bundle is not None:
+        from . import watch
+
+        watch.attach(parts, options.bundle)

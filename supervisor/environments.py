@@ -10,7 +10,9 @@ import sys
 from collections.abc import Callable, Collection
 
 from ..protocol.bundle import Bundle, PluginSpec
+from ..protocol.config import python_command
 from ..protocol.errors import DeployFailedError
+from .booting import boot_command
 from .children import Children
 from .output import Output
 from .promises import Promise
@@ -37,10 +39,13 @@ class Environments:
         self._root = state.folder("environments")
         self._children = children
         self._timers = timers
+        self._usable = {sys.executable: True}
 
     async def interpreter(
         self, spec: PluginSpec, bundle: str, report: Callable[[str], None]
     ) -> str | None:
+        if spec.config.command:
+            return await self._interpreter_of(spec.config.command, spec.config.env)
         if spec.config.python:
             return _users_own(spec, spec.config.python, bundle)
         # A worker always runs the supervisor's genswap. On an index the name is not ours.
@@ -67,24 +72,40 @@ class Environments:
                 shutil.rmtree(f"{self._root}/{name}/{_COMPLETE}", ignore_errors=True)
                 shutil.rmtree(f"{self._root}/{name}", ignore_errors=True)
 
+    async def _interpreter_of(self, command: list[str], env: dict[str, str]) -> str | None:
+        """For a Python command, its own interpreter, if a worker can run there and fork it."""
+        found = shutil.which(command[0], path=env.get("PATH")) if python_command(command) else None
+        if found is None:
+            return None
+        python = os.path.abspath(found)
+        if python not in self._usable:
+            code, _ = await self._run(boot_command(python, ""), env, lambda line: None)
+            self._usable[python] = code == 0
+        return python if self._usable[python] else None
+
     async def _uv(self, spec: PluginSpec, words: list[str], report: Callable[[str], None]) -> None:
         command = [_find_uv(spec), "--color=never", "--no-progress", *words]
+        code, said = await self._run(command, spec.config.env, report)
+        if code:
+            said = said or f"uv ended with code {code}."
+            raise _failure(spec, said, "Correct the plugin's requirements and deploy again.", said)
+
+    async def _run(
+        self, command: list[str], env: dict[str, str], report: Callable[[str], None]
+    ) -> tuple[int, str]:
+        """The exit code, and the last lines of output."""
         output = Output(self._children.loop, report)
         exited: Promise[int] = Promise()
         try:
-            pid = self._children.spawn(
-                command, {**os.environ, **spec.config.env}, output, exited.keep
-            )
+            pid = self._children.spawn(command, {**os.environ, **env}, output, exited.keep)
         except OSError as error:
             output.close()
-            raise _failure(spec, f"uv cannot be run: {error}.") from None
+            return 127, f"{command[0]} cannot be run: {error.strerror}."
         if not await self._timers.within(LONGEST_BUILD, exited):
             self._children.kill(pid)
         code = await exited
         output.close()
-        if code:
-            said = output.last_words() or f"uv ended with code {code}."
-            raise _failure(spec, said, "Correct the plugin's requirements and deploy again.", said)
+        return code, output.last_words()
 
 
 def _users_own(spec: PluginSpec, given: str, bundle: str) -> str:

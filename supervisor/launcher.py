@@ -89,6 +89,7 @@ class Launcher:
             data_dir=f"{self._data}/{seat.name}",
             bytecode_dir=self._bytecode,
             check_libraries=check_libraries,
+            may_fork=process.pool.forks and seat.python is not None,
         )
         self.send(worker, load)
 

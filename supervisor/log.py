@@ -20,6 +20,7 @@ from typing import Any
 import msgspec
 import structlog
 
+from ..protocol.messages import UNWRITTEN
 from ..protocol.text import printable, sendable
 
 Record = dict[str, Any]
@@ -68,8 +69,10 @@ class Log:
         record: Record = {"event": event, "level": level, "timestamp": _timestamp()}
         for key, value in fields.items():
             if value is not None:
-                record[key] = sendable(value, 128_000) if type(value) is str else value
-        for sink in self._sinks:
+                record[key] = (
+                    sendable(value, 128_000) if type(value) is str and level != UNWRITTEN else value
+                )
+        for sink in () if level == UNWRITTEN else self._sinks:
             sink.add(record)
         if not self._will_wake:
             self._will_wake = True

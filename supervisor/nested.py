@@ -19,8 +19,6 @@ from .ports import Launcher
 from .promises import Promise, begin
 from .routing import Worker
 
-_TRUE = values.pack(True)
-
 
 class Nested:
     def __init__(self, calls: Calls, jobs: Jobs, asks: Asks, launcher: Launcher) -> None:
@@ -67,7 +65,11 @@ class Nested:
                 requests[request.request] = partial(self._calls.abandon, child)
                 self._calls.advance(child)
             else:
-                withdraw = self._asks.ask(call.root, request.payload, partial(answer, _TRUE, None))
+                withdraw = self._asks.ask(
+                    call.root,
+                    request.payload,
+                    lambda value: answer(values.pack(value or True), None),
+                )
                 if request.request in requests:
                     requests[request.request] = withdraw
             self._dispatcher.pump(attempt.worker.seat)

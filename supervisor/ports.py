@@ -53,6 +53,9 @@ class Copy(Protocol):
     @property
     def bundle(self) -> Bundle: ...
 
+    @property
+    def changed(self) -> list[str]: ...
+
 
 class Store(Protocol):
     def identify(self, path: str) -> Promise[str]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..protocol.bundle import PluginSpec
 from ..protocol.config import Config
 from ..protocol.errors import NotFoundError, PluginBundleStaleError, did_you_mean, near_matches
-from ..protocol.messages import Handler
+from ..protocol.messages import HIDDEN, Handler
 from ..protocol.outcomes import Reason
 from .backlog import Backlog
 from .ports import Copy
@@ -148,6 +148,7 @@ class Generation:
             f"{name}.{tool}": handler
             for name, seat in sorted(self.seats.items())
             for tool, handler in seat.tools.items()
+            if not tool.startswith(HIDDEN)
         }
 
     def find(self, name: str) -> tuple[Seat, Handler]:

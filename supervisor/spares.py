@@ -8,8 +8,6 @@ spare is a fresh interpreter instead; nothing else changes.
 from __future__ import annotations
 
 import contextlib
-import importlib.machinery
-import importlib.util
 import itertools
 import os
 import socket
@@ -21,14 +19,13 @@ from typing import NamedTuple
 import msgspec
 
 from ..protocol import messages
+from .booting import boot_command
 from .children import Children
 from .output import Output
 from .ports import Log
 from .router import Peer
 from .routing import Seat, Worker
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LENT = ("zmq", "msgpack", "msgspec", "setproctitle")
 _MOST_LEARNED = 2000
 
 
@@ -38,6 +35,7 @@ class Kind(NamedTuple):
     libraries: tuple[str, ...]
     shadowed: tuple[str, ...]  # Standard modules that a helper replaces, which must stay unloaded.
     warm: bool
+    command: tuple[str, ...]  # Its libraries are only known once it has run.
 
 
 def kind_of(seat: Seat) -> Kind:
@@ -52,6 +50,7 @@ def kind_of(seat: Seat) -> Kind:
         # The pool of a bundle with such a helper is private to plugins with the same imports.
         (*sorted(shadowed), *spec.imports) if (shadowed := standard.intersection(helpers)) else (),
         spec.config.preload is not False,
+        tuple(spec.config.command or ()) if seat.python else (),
     )
 
 
@@ -109,7 +108,6 @@ class Spares:
         self._on_exit = on_exit
         self._forks = children.adopts and os.environ.get("GENSWAP_FORK") != "0"
         self._tokens = (f"{os.urandom(6).hex()}-{count}" for count in itertools.count())
-        self._loans = [f"{name}={folder}" for name in _LENT if (folder := _home_of(name))]
         self.pools: dict[Kind, Pool] = {}
         self.processes: dict[str, Process] = {}
 
@@ -263,10 +261,10 @@ class Spares:
     ) -> int:
         kind = pool.kind
         birth = messages.Birth(os.getpid(), self._endpoint, list(pool.imports), fd, token)
-        command = [kind.python or sys.executable, "-u", "-P", f"{_PACKAGE}/worker/boot.py"]
-        command += [msgspec.json.encode(birth).decode(), f"{_PACKAGE}/__init__.py"]
-        command += [importlib.machinery.EXTENSION_SUFFIXES[0], *self._loans]
-        foreign = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV") if kind.python else ()
+        command = boot_command(kind.python or sys.executable, msgspec.json.encode(birth).decode())
+        foreign = (
+            ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV") if kind.python and not kind.command else ()
+        )
         environment = {key: value for key, value in os.environ.items() if key not in foreign}
         return self._children.spawn(
             command, environment | dict(kind.env), output, on_exit, token or "", keep_fd=fd
@@ -291,8 +289,3 @@ def _black_box() -> int:
             fd = os.dup(file.fileno())
     os.write(fd, messages.RUNS_TAKEN.pack(-1))
     return fd
-
-
-def _home_of(name: str) -> str | None:
-    spec = importlib.util.find_spec(name)
-    return os.path.dirname(os.path.dirname(spec.origin)) if spec and spec.origin else None

@@ -85,6 +85,9 @@ class Staging:
     async def check(self) -> None:
         """Wait for the imports, and compare the tools with the live ones."""
         await self.wait(every(worker.loaded for worker in self.started))
+        self._compare_tools()
+
+    def _compare_tools(self) -> None:
         live = self._routing.live
         found = compatibility.breaks(live, self.generation, self.started) if live else []
         self.breaking = [text for _, text in found]
@@ -105,6 +108,8 @@ class Staging:
             await self._handover.clear(seats, self.generation, self._order.force, self.wait)
             await self._set_up(exclusive)
         self._check_alive()
+        if any(seat.spec.config.command for seat in self.fresh):
+            self._compare_tools()
         for worker in self.started:
             self._workers.seat(worker)
         self.generation.index_hooks()

@@ -49,6 +49,7 @@ class StateFolder:
             for name in ("clients", "workers"):
                 os.unlink(os.path.join(self._sockets, name))
             os.rmdir(self._sockets)
+        os.ftruncate(self._lock, 0)
         os.close(self.warden_lock)
         os.close(self._lock)
 

@@ -41,6 +41,7 @@ class Copy:
         self.folder = on_disk.path
         self.on_disk = on_disk
         self.contents = Contents(files, environment_keys(bundle))
+        self.changed: list[str] = []  # Some of the files that differ from the generation before.
         self.unstored = unstored  # Small files that the journal does not have yet.
 
 
@@ -67,7 +68,7 @@ class Store:
         self._spare: Folder | None = None
 
     def identify(self, path: str) -> Promise[str]:
-        return self._thread.submit(lambda: self._scanner.scan(path, time.time_ns()).generation)
+        return self._thread.submit(lambda: self._read(Order(path)).generation)
 
     def prepare(self, order: Order, live: Generation | None) -> Promise[ports.Copy]:
         return self._thread.submit(partial(self._prepare, order, live.copy if live else None))
@@ -77,7 +78,8 @@ class Store:
         return self._thread.submit(partial(self._repair, copy))
 
     def environment(self, seat: Seat, report: Callable[[str], None]) -> Promise[str | None]:
-        if seat.spec.config.python or seat.spec.requires or seat.spec.requires_python:
+        spec = seat.spec
+        if spec.config.python or spec.config.command or spec.requires or spec.requires_python:
             return begin(self._environments.interpreter(seat.spec, seat.copy.bundle.root, report))
         return kept(None)
 
@@ -136,8 +138,11 @@ class Store:
         except BaseException:
             folder.remove()
             raise
-        self._copies.append(Copy(bundle, tree.files, folder, unstored))
-        return self._copies[-1]
+        copy = Copy(bundle, tree.files, folder, unstored)
+        if isinstance(live, Copy):
+            copy.changed = trees.differences(live.contents.files, tree.files)[:10]
+        self._copies.append(copy)
+        return copy
 
     def _read(self, order: Order) -> Tree:
         if order.files is not None:

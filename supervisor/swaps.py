@@ -198,6 +198,7 @@ class Swaps:
             "info",
             "generation_live",
             **fields,
+            files=generation.copy.changed,
             started=receipt.started,
             removed=receipt.removed,
             swap_ms=receipt.swap_ms,

@@ -196,12 +196,14 @@ class Workers:
                 worker.start_time_left -= self._timers.now() - began
                 return
             stack = await self._launcher.trace(worker)
-            failure = messages.StartFailed(
-                "setup" if worker.loaded.done else "import",
-                f"it took longer than start_timeout ({generation.config.start_timeout:g} s)",
-                stack,
-                "The traceback shows where it stood. Make it faster, or raise `start_timeout`.",
-            )
+            limit = f"start_timeout ({generation.config.start_timeout:g} s)"
+            cause = f"it took longer than {limit}"
+            remedy = "The traceback shows where it stood. Make it faster, or raise `start_timeout`."
+            if worker.seat.spec.config.command:
+                cause, stack = f"its command did not answer the MCP handshake within {limit}", ""
+                remedy = "Check that it is a stdio MCP server, or raise the time-out."
+            phase = "setup" if worker.loaded.done else "import"
+            failure = messages.StartFailed(phase, cause, stack, remedy)
             self.start_failed(worker, failure)
 
         begin(limit())

@@ -35,6 +35,7 @@ class Copy:
 
     name: str
     folder: str = ""
+    changed: tuple = ()
 
     def __post_init__(self):
         plugins = {

@@ -39,6 +39,8 @@ def _boot(birth: str, package: str, tag: str, *loans: str) -> None:
     if missing:
         command = f"{sys.executable} -m pip install {' '.join(missing)}"
         _refuse(f"its environment lacks what a worker needs; run `{command}`")
+    if not birth:
+        return
     spec = importlib.util.spec_from_file_location("genswap", package)
     assert spec is not None and spec.loader is not None
     module = sys.modules["genswap"] = importlib.util.module_from_spec(spec)

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..protocol import messages, values
 from . import stacks
@@ -25,6 +25,9 @@ from .libraries import LazyImports, Libraries
 from .loader import load_plugin
 from .runner import Runner, examine
 from .signatures import Signature
+
+if TYPE_CHECKING:
+    from .mcp_plugin import CommandPlugin
 
 Then = Callable[[BaseException | None], None]
 
@@ -67,6 +70,7 @@ class Worker:
         self._setups: list[Signature] = []
         self._cleanups: list[Signature] = []
         self._is_set_up = False
+        self._command: CommandPlugin | None = None
         self._will_flush = False
         self._latest = ("", values.EMPTY_MAP)  # The generation and settings for cleanups.
 
@@ -143,7 +147,11 @@ class Worker:
         try:
             self._libraries.preload(load.imports)
             self._lazy_imports = LazyImports(load.folder)
-            plugin = load_plugin(load)
+            if load.command is not None:
+                from .mcp_plugin import CommandPlugin  # Other plugins' workers never need it.
+
+                self._command = CommandPlugin(load, self._libraries, self._link.send)
+            plugin = self._command.plugin if self._command else load_plugin(load)
             handlers, signatures = examine(plugin)
             self._setups = [Signature(function) for function in plugin._setups]
             self._cleanups = [Signature(function) for function in plugin._cleanups]
@@ -172,6 +180,10 @@ class Worker:
             else:
                 self._is_set_up = True
                 lazy = self._lazy_imports.finish(self._load.imports, self._environment)
+                if self._command is not None and self._runner is not None:
+                    # A server's tools are known only now that it is running.
+                    self._link.send(messages.Loaded(self._runner.offer(self._command.plugin)))
+                    lazy = self._command.imports
                 self._link.send(messages.Ready(lazy))
 
         step(None)

@@ -58,6 +58,12 @@ class Runner:
         self._emptied: threading.Event | None = None
         self.running: dict[int, Activity] = {}
 
+    def offer(self, plugin: Plugin) -> list[messages.Handler]:
+        """Add tools that are described already, and take their arguments as one value."""
+        for key, (_, function) in plugin._handlers.items():
+            self._signatures[key] = HookSignature(function)
+        return [handler for handler, _ in plugin._handlers.values()]
+
     def admit(self, admit: messages.Admit) -> None:
         self._admitted = {key: each for key, each in self._admitted.items() if key in admit.keep}
         if admit.revision == self._revision:

@@ -25,6 +25,7 @@ _MODULES = {
     "doctor": "doctor",
     "build": "project",
     "stop": "deploying",
+    "mcp": "mcp",
 }
 _EXIT_CODES = {"PLUGIN_BUNDLE_STALE": 3, "SUPERVISOR_UNAVAILABLE": 4}
 

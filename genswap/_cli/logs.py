@@ -11,6 +11,7 @@ import click
 
 from .._client.blocking import Client
 from .._client.logs import recent
+from ..protocol.messages import UNWRITTEN
 from ..supervisor.log import console
 from . import output
 from .options import with_client
@@ -41,5 +42,9 @@ def logs(client: Client, follow: bool, lines: int, plugin: str | None, as_json: 
         show(record)
     with contextlib.suppress(KeyboardInterrupt):
         for event in events:
-            if plugin in (None, event.plugin) and event not in past[-1000:]:
+            if (
+                event.level != UNWRITTEN
+                and plugin in (None, event.plugin)
+                and event not in past[-1000:]
+            ):
                 show(event)

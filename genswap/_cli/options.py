@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from .._client.blocking import Client
+from ..protocol import places
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
@@ -42,9 +44,25 @@ def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
             raise click.UsageError("Give --state or --endpoint, not both.")
         if endpoint and "://" not in endpoint:
             raise click.UsageError("--endpoint takes ipc://PATH or tcp://HOST:PORT.")
-        with Client(endpoint or state, generation=pinned, key=key, server_key=server_key) as client:
+        with Client(
+            endpoint or state or _mcp_state(), generation=pinned, key=key, server_key=server_key
+        ) as client:
             return command(client, **rest)
 
     for option in (as_json, *reversed(_ADDRESS)):
         option(connected)
     return connected
+
+
+def _mcp_state() -> str | None:
+    """The state folder of a `genswap mcp` that runs here, if there is no other supervisor."""
+    default = places.DEFAULT_STATE
+    if os.environ.keys() & {"GENSWAP_ENDPOINT", "GENSWAP_STATE"} or places.is_running(default):
+        return None
+    names = os.listdir(default) if os.path.isdir(default) else []
+    folders = [f"{default}/{name}" for name in sorted(names) if name.startswith(places.MCP_PREFIX)]
+    running = [folder for folder in folders if places.is_running(folder)]
+    if len(running) > 1:
+        choices = "".join(f"\n  --state {folder}" for folder in running)
+        raise click.UsageError(f"Several MCP servers are running here. Choose one:{choices}")
+    return running[0] if running else None

@@ -37,7 +37,10 @@ class TakesCommand(click.Command):
 @click.option(
     "--builtins", metavar="DIR", help="The host's own plugins, which no deploy can touch."
 )
-def run(bundle: str | None, state: str, builtins: str | None, command: list[str]) -> int:
+@click.option("--watch", is_flag=True, help="Deploy BUNDLE whenever its content changes.")
+def run(
+    bundle: str | None, state: str, builtins: str | None, watch: bool, command: list[str]
+) -> int:
     """Serve the plugins in the folder BUNDLE, until stopped.
 
     Without BUNDLE it serves what was live last, or waits for a deploy. COMMAND is the host: it is
@@ -46,10 +49,13 @@ def run(bundle: str | None, state: str, builtins: str | None, command: list[str]
     from ..supervisor.options import Options
     from ..supervisor.server import serve
 
+    if watch and bundle is None:
+        raise click.UsageError("--watch needs a BUNDLE.")
     options = Options(
         state=state,
         bundle=bundle and os.path.abspath(bundle),
         builtins=builtins and os.path.abspath(builtins),
         host=command,
+        watch=watch,
     )
     return serve(options)

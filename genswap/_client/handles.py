@@ -96,6 +96,11 @@ class BaseCall:
             self.id, self._name, done.state or "", done.reason, done.attempt or 0, error=error
         )
 
+    def _generation(self) -> str | None:
+        """The one that served it, once it has ended."""
+        header = self._exchange.header if self._exchange else None
+        return header.generation if header else None
+
     def _follow(self) -> Exchange:
         exchange = self._exchange
         if exchange is None or (self._is_job and exchange.done and _was_cut(exchange)):

@@ -1,0 +1,190 @@
+"""What an MCP request means: a call of a bundle's tool, or the same request to a wrapped server."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+from .._client.asynchronous import AsyncCall, AsyncClient
+from ..protocol import errors, values
+from ..protocol.messages import HIDDEN
+from ..protocol.text import printable
+from ..worker import jsonrpc
+from ..worker.jsonrpc import Json, RpcError
+from ..worker.mcp_child import LISTS, ClientState, read_list
+from ..worker.mcp_plugin import CLIENT_FILE
+from .sources import SERVER
+
+ADMIN_TOOLS = ("genswap_status", "genswap_reload")
+_LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
+Lists = dict[str, list[Any]]  # By the method that gives each.
+
+
+class Backend(Protocol):
+    hello: Json
+    problems: list[str]
+
+    def remember(self, client: ClientState) -> None: ...
+
+    async def refresh(self) -> Lists: ...
+
+    async def replay(self) -> None: ...
+
+    async def start(self, method: str, params: Json) -> AsyncCall | Json:
+        """A call, or the result if none is needed."""
+
+    def result(self, value: Any) -> Json: ...
+
+    def progress(self, value: Any) -> Json: ...
+
+    def question(self, question: Any) -> Json:
+        """The request that puts an ask to the client."""
+
+    def answer(self, response: Json) -> tuple[bool, bytes | None]:
+        """From the client's response: whether the call goes on, and what it is told."""
+
+
+class BundleBackend:
+    def __init__(self, client: AsyncClient) -> None:
+        self.hello: Json = {}
+        self.problems: list[str] = []
+        self._client = client
+        self._names: dict[str, str] = {}
+        self._tools: list[Json] = []
+        self._warned: set[str] = set()
+        self._steps = itertools.count(1)
+
+    def remember(self, client: ClientState) -> None:
+        pass
+
+    async def replay(self) -> None:
+        pass
+
+    async def refresh(self) -> Lists:
+        named = [(_mcp_name(tool.name), tool) for tool in await self._client.tools()]
+        counts = Counter([*ADMIN_TOOLS, *(name for name, _ in named)])
+        self.problems = [
+            f"{tool.name} is not offered, since another tool is named {name} too. Rename one."
+            for name, tool in named
+            if counts[name] > 1
+        ]
+        named = [(name, tool) for name, tool in named if counts[name] == 1]
+        long = [
+            f"{name} is over {_LONG_NAME} characters long."
+            for name, _ in named
+            if len(name) > _LONG_NAME
+        ]
+        for warning in {*self.problems, *long} - self._warned:
+            print(printable(f"genswap: {warning}"), file=sys.stderr)
+        self._warned = {*self.problems, *long}
+        self._names = {name: tool.name for name, tool in named}
+        self._tools = [
+            {"name": name, "description": tool.description, "inputSchema": _json(tool.input_schema)}
+            for name, tool in named
+        ]
+        return {"tools/list": self._tools}
+
+    async def start(self, method: str, params: Json) -> AsyncCall | Json:
+        name = params.get("name")
+        if method == "tools/list" or (method == "tools/call" and name not in self._names):
+            with contextlib.suppress(errors.SupervisorUnavailableError):
+                await self.refresh()
+        if method == "tools/list":
+            return {"tools": list(self._tools)}
+        if method != "tools/call":
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"There is no method {method}.")
+        if name not in self._names:
+            hint = errors.did_you_mean(str(name), self._names)
+            raise errors.NotFoundError(f"There is no tool {name!r}.{hint}", "List the tools again.")
+        return await self._client.start(self._names[name], params.get("arguments"))
+
+    def result(self, value: Any) -> Json:
+        text = value if isinstance(value, str) else values.for_json(value).decode()
+        structured = _json(value if isinstance(value, dict) else {"result": value})
+        return {
+            "content": [{"type": "text", "text": text}],
+            "structuredContent": structured,
+            "isError": False,
+        }
+
+    def progress(self, value: Any) -> Json:
+        if isinstance(value, dict) and type(value.get("progress")) in (int, float):
+            return {
+                key: _json(value[key]) for key in ("progress", "total", "message") if key in value
+            }
+        text = value if isinstance(value, str) else values.for_json(value).decode()
+        return {"progress": next(self._steps), "message": text}  # The number must rise.
+
+    def question(self, question: Any) -> Json:
+        text = question if isinstance(question, str) else values.for_json(question).decode()
+        params = {"message": text, "requestedSchema": {"type": "object", "properties": {}}}
+        return {"method": "elicitation/create", "params": params}
+
+    def answer(self, response: Json) -> tuple[bool, bytes | None]:
+        result = response.get("result")
+        return isinstance(result, dict) and result.get("action") == "accept", None
+
+
+class WrappedBackend:
+    def __init__(self, client: AsyncClient, state: str) -> None:
+        self.hello: Json = {}
+        self.problems: list[str] = []
+        self._client = client
+        self._file = Path(state, "data", SERVER, CLIENT_FILE)
+
+    def remember(self, client: ClientState) -> None:
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._file.with_suffix(".draft")
+        draft.write_bytes(jsonrpc.dumps(msgspec.to_builtins(client)))
+        draft.replace(self._file)
+
+    async def replay(self) -> None:
+        self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))
+
+    async def refresh(self) -> Lists:
+        async def request(method: str, params: Json) -> Json:
+            return self.result(await (await self.start(method, params)).result())
+
+        await self.replay()
+        lists: Lists = {}
+        for method in LISTS:
+            if method.partition("/")[0] in (self.hello.get("capabilities") or {}):
+                with contextlib.suppress(RpcError):
+                    lists[method] = await read_list(request, method)
+        return lists
+
+    async def start(self, method: str, params: Json) -> AsyncCall:
+        message: Any = jsonrpc.dumps([method, params])
+        return await self._client.start(f"{SERVER}.{HIDDEN}request", message)
+
+    def result(self, value: Any) -> Json:
+        response = jsonrpc.loads(value)
+        if "error" in response:
+            raise RpcError.of(response["error"])
+        result: Json = response["result"]
+        return result
+
+    def progress(self, value: Any) -> Json:
+        return dict(jsonrpc.loads(value))
+
+    def question(self, question: Any) -> Json:
+        return dict(jsonrpc.loads(question))
+
+    def answer(self, response: Json) -> tuple[bool, bytes | None]:
+        return True, jsonrpc.dumps(response)  # What a decline means is the server's to say.
+
+
+def _mcp_name(name: str) -> str:
+    safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return safe if safe[0].isalpha() else f"t{safe}"
+
+
+def _json(value: object) -> Any:
+    return jsonrpc.loads(values.for_json(value))

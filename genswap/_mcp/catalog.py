@@ -1,0 +1,96 @@
+"""What is on offer, and whether the last edit was rejected. The log keeps it current."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from .._client.asynchronous import AsyncClient
+from ..protocol.errors import GenswapError
+from ..worker import jsonrpc
+from ..worker.jsonrpc import Json
+from ..worker.mcp_plugin import SIGNAL
+from .backends import Backend, Lists
+
+_CHANGES = ("generation_live", "worker_restarted", "deploy_failed")
+_TRACEBACK_LINES = 12
+
+
+def explain(error: dict[str, Any]) -> str:
+    """An error of the wire's, with the end of its traceback, which has the file and the line."""
+    traceback = str(error["details"].get("traceback") or "").splitlines()[-_TRACEBACK_LINES:]
+    return "\n".join([f"{error['code']}: {error['message']} {error['remedy']}", *traceback])
+
+
+class Catalog:
+    def __init__(
+        self, client: AsyncClient, backend: Backend, notify: Callable[[str, Json], None]
+    ) -> None:
+        self._client = client
+        self._backend = backend
+        self._notify = notify
+        self._turn = asyncio.Lock()
+        self._stale = asyncio.Event()
+        self.lists: Lists = {}
+        self.live: str | None = None
+        self.rejection: str | None = None
+
+    async def follow(self) -> None:
+        """Until the supervisor goes away."""
+        events, refreshing = self._client.events(), asyncio.ensure_future(self._keep_fresh())
+        self._stale.set()
+        try:
+            async for event in events:
+                if event.event == SIGNAL:
+                    method, params = jsonrpc.loads(event["json"].encode())
+                    if method.endswith("/list_changed"):
+                        self._stale.set()
+                    else:
+                        self._notify(method, params)
+                elif event.event in _CHANGES:
+                    self._stale.set()
+        finally:
+            refreshing.cancel()
+
+    async def refresh(self) -> None:
+        """Announces each list that really changed."""
+        async with self._turn:
+            with contextlib.suppress(GenswapError, TimeoutError):
+                await self.check_last_deploy()
+                async with asyncio.timeout(30):
+                    before, self.lists = self.lists, await self._backend.refresh()
+                methods = [
+                    each
+                    for each in {*before, *self.lists}
+                    if before.get(each, []) != self.lists.get(each, [])
+                ]
+                for kind in sorted({method.partition("/")[0] for method in methods}):
+                    self._notify(f"notifications/{kind}/list_changed", {})
+
+    async def check_last_deploy(self) -> None:
+        status = await self._client.status()
+        last, self.live = status.last_deploy, status.generation
+        self.rejection = explain(last.error) if last and last.error else None
+
+    async def notices(self, generation: str | None) -> list[str]:
+        """What the agent must know beside a tool's result."""
+        if self.rejection is not None:
+            with contextlib.suppress(GenswapError):
+                await self.check_last_deploy()  # Undoing the edit clears it, with no event.
+        found = [f"genswap: {problem}" for problem in self._backend.problems]
+        if self.rejection is not None:
+            answered = generation or self.live
+            serving = (
+                f"generation {answered}, the old code, answered"
+                if answered
+                else "nothing is running"
+            )
+            found.append(f"genswap: the last edit was rejected, so {serving}.\n{self.rejection}")
+        return found
+
+    async def _keep_fresh(self) -> None:
+        while await self._stale.wait():
+            self._stale.clear()
+            await self.refresh()

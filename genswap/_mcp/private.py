@@ -1,0 +1,99 @@
+"""A supervisor of the front's own: started for it, kept running, and deployed to on each edit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from .._client.asynchronous import AsyncClient
+from .._client.child import Supervisor
+from ..protocol import places
+from ..protocol.errors import GenswapError
+from ..protocol.results import Receipt
+from ..protocol.text import printable
+from ..supervisor.watcher import Watcher
+from .sources import CommandSource, Source
+
+
+def claim_state(identity: str) -> str:
+    """A folder that no other copy uses. The same server gets the same one, and its data, again."""
+    name = f"{places.MCP_PREFIX}{hashlib.sha256(os.fsencode(identity)).hexdigest()[:6]}"
+    try:
+        if not os.path.isdir(places.DEFAULT_STATE):
+            os.makedirs(places.DEFAULT_STATE, mode=0o700, exist_ok=True)
+            Path(places.DEFAULT_STATE, ".gitignore").write_text("*\n")
+        for number in itertools.count(1):
+            folder = os.path.abspath(f"{places.DEFAULT_STATE}/{name}-{number}")
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            lock = os.open(f"{folder}/front.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Held until we exit.
+                if not places.is_running(folder):
+                    return folder
+            os.close(lock)
+    except OSError:
+        pass  # Some agents start their servers in `/`.
+    return tempfile.mkdtemp(prefix=f"genswap-{name}-")
+
+
+class PrivateSupervisor:
+    def __init__(self, source: Source, state: str, client: AsyncClient) -> None:
+        self._source = source
+        self._state = state
+        self._client = client
+        self._supervisor = Supervisor(state=state)
+        self._seen: dict[str, str] | None = None
+        self._turn = asyncio.Lock()
+        self._dirty = asyncio.Event()
+
+    async def start(self) -> None:
+        """Also after it has died."""
+        await asyncio.to_thread(self._supervisor.stop)
+        is_ours = Path(self._state, "front.lock").exists() and not places.is_running(self._state)
+        if isinstance(self._source, CommandSource) and is_ours:
+            # There is nothing to resume: the command runs from what is on disk.
+            for path in Path(self._state).glob("journal.sqlite*"):
+                path.unlink()
+        await asyncio.to_thread(self._supervisor.__enter__)
+        self._seen = None
+
+    def stop(self) -> None:
+        self._supervisor.stop()
+
+    async def deploy(self, force: bool = False) -> Receipt | None:
+        """None if nothing has changed."""
+        async with self._turn:
+            source, state = self._source, self._state
+            before, files = self._seen, await asyncio.to_thread(source.look, state)
+            if files == before and not force:
+                return None
+            self._seen = files
+            began = asyncio.get_running_loop().time()
+            is_command = isinstance(source, CommandSource)
+            # A command may depend on files that are not watched, so only a restart is sure.
+            receipt = await self._client.deploy(
+                source.bundle(state, files), force=force and is_command
+            )
+        if before is not None and is_command and receipt.started:
+            changed = sorted({path for path, _ in before.items() ^ files.items()})
+            took = (asyncio.get_running_loop().time() - began) * 1000
+            what = ", ".join(changed[:10]) or "no watched file"
+            print(printable(f"genswap: {what} changed; swapped in {took:.0f} ms"), file=sys.stderr)
+        return receipt
+
+    async def watch(self) -> None:
+        if not self._source.watched:
+            return
+        loop = asyncio.get_running_loop()
+        with contextlib.closing(Watcher(self._source.watched, self._state, loop, self._dirty.set)):
+            while await self._dirty.wait():
+                self._dirty.clear()
+                with contextlib.suppress(GenswapError, OSError):  # The log and the agent are told.
+                    await self.deploy()

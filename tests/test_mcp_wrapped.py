@@ -1,0 +1,221 @@
+"""`genswap mcp -- COMMAND`, around servers that others wrote and one that misbehaves."""
+
+import asyncio
+import json
+import os
+import sys
+
+import pytest
+from mcp import types
+from mcp_rig import Lines, connect, eventually, texts
+from rig import until
+
+SDK_SERVER = """
+import asyncio, os, sys
+from mcp import types
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+import words
+
+server = MCPServer("demo", instructions="Be kind.")
+
+@server.tool()
+def word() -> str: return words.WORD
+
+@server.tool()
+def place() -> str: return " ".join([os.getcwd(), os.environ["PATH"], *sys.argv, __name__])
+
+@server.tool()
+async def waits(ctx: Context) -> str:
+    await ctx.report_progress(1, 2)
+    while not os.path.exists("go"): await asyncio.sleep(0.01)
+    return words.WORD
+
+@server.tool()
+async def asks(ctx: Context) -> str | types.InputRequiredResult:
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}}
+    if ctx.protocol_version < "2026":
+        answer = await ctx.session.elicit_form("Name?", schema)
+    elif not ctx.input_responses:
+        form = types.ElicitRequestFormParams(message="Name?", requested_schema=schema)
+        asked = {"q": types.ElicitRequest(params=form)}
+        return types.InputRequiredResult(input_requests=asked, request_state="s")
+    else:
+        answer = ctx.input_responses["q"]
+    return f"{words.WORD} {answer.content['name']}"
+
+@server.tool()
+def dies() -> str: os._exit(3)
+
+@server.prompt()
+def review(code: str) -> str: return f"Review {code}"
+
+@server.resource("note://one")
+def note() -> str: return words.WORD
+
+server.run()
+"""
+# Only the handshake era, and no library.
+BARE_SERVER = """
+import json, os, sys
+told = {"pid": os.getpid(), "word": %r}
+def send(**message): print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+print("starting up...")
+for line in sys.stdin:
+    message = json.loads(line)
+    id, method, params = message.get("id"), message.get("method"), message.get("params")
+    told[method or "answer"] = params or message.get("result")
+    if method == "initialize":
+        capabilities = {"tools": {}, "logging": {}, "x-new": {}}
+        info = {"name": "bare", "version": "1"}
+        send(id=id, result={**params, "capabilities": capabilities, "serverInfo": info})
+    elif method == "notifications/initialized" or method == "notifications/roots/list_changed":
+        send(id="roots", method="roots/list")
+    elif method == "tools/list":
+        tool = {"name": "a.b", "inputSchema": {"type": "object"}, "x-new": 10**30}
+        send(id=id, result={"tools": [tool]})
+    elif method == "tools/call" and params["name"] == "huge":
+        send(id=id, result={"content": [{"type": "text", "text": "x" * 61 * 2**20}]})
+    elif method == "tools/call" and params["name"] == "torn":
+        print('{"jsonrpc": "2.0", "id": %%d, "result": {' %% id, flush=True)
+    elif method == "tools/call":
+        print("no line end", end="")
+        send(method="notifications/message", params={"level": "info", "data": "hi"})
+        send(id=id, result={"content": [{"type": "text", "text": json.dumps(told)}], "x-new": 1})
+    elif method == "server/discover":
+        send(id=id, error={"code": -32601, "message": "unknown"})
+    elif id is not None and method:
+        send(id=id, result={})
+"""
+both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@both_eras
+def test_mcp_server_time_is_the_same_wrapped_as_direct(rig, mode):
+    server = [os.path.join(os.path.dirname(sys.executable), "mcp-server-time")]
+    convert = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
+
+    async def look(*words, **options):
+        async with connect(rig, *words, mode=mode, **options) as client:
+            result = await client.call_tool("convert_time", convert)
+            tools = (await client.list_tools()).tools
+            return client.protocol_version, client.server_info, tools, result.content
+
+    assert asyncio.run(look("--no-admin-tools", "--", *server)) == asyncio.run(look(front=server))
+
+
+@both_eras
+def test_an_sdk_server_through_good_and_broken_edits_and_a_crash(rig, mode):
+    def edit(text):
+        rig.file("src/words.py", text, rig.folder)
+
+    rig.file("src/server.py", SDK_SERVER, rig.folder)
+    edit("WORD = 'one'")
+
+    async def use():
+        running = asyncio.Event()
+
+        async def elicit(context, params):
+            edit("WORD = 'two'")
+            await eventually(lambda: texts(client, "word"), ["two"].__eq__)
+            return types.ElicitResult(action="accept", content={"name": "Ada"})
+
+        async def progress(*update):
+            running.set()
+
+        words = ("--watch", "src", "--", sys.executable, "src/server.py", "-x")
+        async with connect(rig, *words, mode=mode, elicitation_callback=elicit) as client:
+            assert (client.instructions, client.server_info.name) == ("Be kind.", "demo")
+            place = f"{rig.folder.resolve()} {os.environ['PATH']} src/server.py -x __main__"
+            assert await texts(client, "place") == [place]
+            prompt = await client.get_prompt("review", {"code": "this"})
+            assert prompt.messages[0].content.text == "Review this"
+
+            old = asyncio.ensure_future(texts(client, "waits", progress_callback=progress))
+            await running.wait()
+            assert await texts(client, "asks") == ["one Ada"]
+            rig.open("go")
+            assert await old == ["one"]
+            assert (await client.read_resource("note://one")).contents[0].text == "two"
+
+            edit("\nWORD = undefined")
+            answer, notice = await eventually(lambda: texts(client, "word"), lambda got: got[1:])
+            assert answer == "two" and 'words.py", line 2' in notice and "NameError" in notice
+            edit("WORD = 'three'")
+            await eventually(lambda: texts(client, "word"), ["three"].__eq__)
+
+            assert "WORKER_CRASHED" in (await texts(client, "dies"))[0]
+            assert await texts(client, "word") == ["three"]
+            assert "runs in place" in rig.cli("rollback", state=False, code=1).stderr
+
+    asyncio.run(use())
+    assert "genswap: src/words.py changed; swapped in" in rig.stderr()
+
+
+def bare(rig, word="one"):
+    rig.file("server.py", BARE_SERVER % word, rig.folder)
+    return "--watch", "server.py", "--", sys.executable, "-S", "server.py"
+
+
+def told(front):
+    return json.loads(front.call("a.b")["content"][0]["text"])
+
+
+def test_unknown_fields_pass_and_what_the_client_said_is_replayed(rig):
+    capabilities, roots = {"roots": {}, "x-mine": {}}, {"roots": [{"uri": "file:///here"}]}
+    with Lines(rig, *bare(rig), capabilities=capabilities) as front:
+        assert "x-new" in front.hello["capabilities"]
+        assert front.ask("tools/list")["result"]["tools"][0]["x-new"] == 10**30
+        assert front.call("a.b")["x-new"] == 1
+        front.expect(lambda message: message.get("method") == "notifications/message")
+        front.send(
+            id=front.expect(lambda each: each.get("method") == "roots/list")["id"], result=roots
+        )
+        front.ask("logging/setLevel", level="debug")
+        front.ask("resources/subscribe", uri="note://one")
+        until(lambda: told(front)["answer"] == roots)
+        bare(rig, "two")
+        now = until(lambda: (now := told(front))["word"] == "two" and now)
+    assert (now["initialize"]["capabilities"], now["answer"]) == (capabilities, roots)
+    assert now["logging/setLevel"] == {"level": "debug"}
+    assert now["resources/subscribe"] == {"uri": "note://one"}
+
+
+def test_a_stateless_client_can_use_a_server_of_the_handshake_era(rig):
+    async def use():
+        async with connect(rig, *bare(rig)) as client:
+            assert client.protocol_version == "2026-07-28"
+            assert json.loads((await texts(client, "a.b"))[0])["word"] == "one"
+
+    asyncio.run(use())
+
+
+def test_what_a_server_garbles_fails_only_that_call(rig):
+    with Lines(rig, *bare(rig)) as front:
+        pid = told(front)["pid"]
+        assert "60 MiB" in front.ask("tools/call", name="huge")["error"]["message"]
+        assert "not JSON" in front.ask("tools/call", name="torn")["error"]["message"]
+        assert told(front)["pid"] == pid
+    assert "starting up..." in rig.stderr() and "print to stderr" in rig.stderr()
+
+
+def test_a_server_that_never_shakes_hands_is_reported_and_can_be_mended(rig):
+    words = bare(rig)
+    rig.file("server.py", "import time; time.sleep(600)", rig.folder)
+    with Lines(rig, "--start-timeout", "3", *words) as front:
+        assert len(front.ask("tools/list")["result"]["tools"]) == 2
+        assert "handshake" in front.call("genswap_status")["content"][-1]["text"]
+        bare(rig)
+        front.expect(lambda message: message.get("method") == "notifications/tools/list_changed")
+        assert told(front)["word"] == "one"
+
+
+def test_exclusive_ends_the_old_server_before_the_new_one_starts(rig):
+    locks = (
+        "import fcntl\nlock = open('lock', 'w')\nfcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+    )
+    words = bare(rig)
+    rig.file("server.py", locks + BARE_SERVER % "one", rig.folder)
+    with Lines(rig, "--exclusive", *words) as front:
+        rig.file("server.py", locks + BARE_SERVER % "two", rig.folder)
+        until(lambda: told(front)["word"] == "two")  # A failed call would not parse.

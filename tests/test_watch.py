@@ -1,0 +1,56 @@
+"""`run --watch`."""
+
+import os
+import shutil
+
+from load import Load
+from rig import until, version
+
+WRITES = """
+@plugin.tool
+def write(ctx: Context):
+    ctx.write_atomic("output", "x")
+    open(os.path.dirname(__file__) + "/output", "w").close()
+"""
+
+
+def test_a_storm_of_saves_becomes_a_few_swaps_and_ends_on_the_last(rig):
+    rig.state = rig.bundle / "state"
+    rig.client = type(rig.client)(rig.state)
+    rig.plugin("app", version(0, WRITES))
+    client = rig.start("--watch")
+    os.utime(rig.bundle / "app.py")
+    (rig.bundle / "app.py").read_text()
+    rig.file(".app.py.swp", "")
+    client.call("app.write")
+    with Load(rig.state, "app.version", callers=1) as load:
+        for number in range(1, 201):
+            rig.plugin("app", version(number))
+        until(lambda: client.call("app.version") == 200)
+    assert load.failures == []
+    assert 2 <= len(client.history()) < 30
+    swap = rig.logged("generation_live", 2)
+    assert swap["files"] == ["app.py"] and swap["swap_ms"] > 0
+
+
+def test_a_folder_that_is_deleted_and_written_slowly_is_still_watched(rig):
+    rig.plugin("app", version(1))
+    client = rig.start("--watch")
+    shutil.rmtree(rig.bundle)
+    rig.file("app.py", "")
+    until(lambda: any("no longer has" in each["error"] for each in rig.log("deploy_failed")))
+    assert client.call("app.version") == 1
+    for number in (2, 3):
+        rig.plugin("app", version(number))
+        until(lambda number=number: client.call("app.version") == number)
+
+
+def test_a_link_that_is_pointed_elsewhere_is_followed(rig):
+    for number in (1, 2):
+        rig.plugin("app", version(number), rig.folder / f"release-{number}")
+    rig.bundle.rmdir()
+    rig.bundle.symlink_to("release-1")
+    client = rig.start("--watch")
+    (rig.folder / "next").symlink_to("release-2")
+    (rig.folder / "next").replace(rig.bundle)
+    until(lambda: client.call("app.version") == 2)
