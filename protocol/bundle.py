@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 import tomllib
 import traceback
 from collections.abc import Callable, Collection
@@ -116,12 +117,13 @@ class _Reading:
     ) -> tuple[dict[str, str], list[str]]:
         """The entry file of each plugin by name, and the names of the helpers."""
         entries: dict[str, str] = {}
-        helpers = []
+        helpers, folders = [], set()
         for path in self._tree.files:
             if not path.endswith(".py"):
                 continue
             name = path.removesuffix("/__init__.py") if "/" in path else path[:-3]
             if "/" in name:
+                folders.add(name.partition("/")[0])
                 continue
             if self._is_plugin(name, path, config.plugins.get(name, _DEFAULTS)):
                 if name in entries:
@@ -136,7 +138,9 @@ class _Reading:
                 )
             else:
                 helpers.append(name)
-        return entries, helpers
+        # A folder of modules with no __init__.py would lose to a standard one, in silence.
+        clashes = (folders & sys.stdlib_module_names) - {*entries, *helpers, "test"}
+        return entries, helpers + sorted(clashes)
 
     def _is_plugin(self, name: str, path: str, table: PluginConfig) -> bool:
         try:

@@ -155,6 +155,8 @@ class Trace(_Message):
 class Stop(_Message):
     reason: CleanupReason
     budget: float
+    generation: str
+    settings: bytes
 
 
 class Hello(_Message):

@@ -23,12 +23,14 @@ class Asks:
         self._new_id = new_id
 
     def ask(
-        self, root: Call, question: bytes, resume: Callable[[bytes | None], None]
+        self, call: Call, question: bytes, resume: Callable[[bytes | None], None]
     ) -> Callable[[], None]:
         """Call `resume` once the user allows. Returns a function that withdraws the question."""
-        ask = OpenAsk(self._new_id(), question, memo.next_position(root))
+        root, ask = call.root, OpenAsk(self._new_id(), question, memo.next_position(call))
         if memo.recall(root, ask.position, memo.digest("", question)) is not None:
             resume(None)
+        elif root.is_own:  # Only the hook that asked ends. The other plugins are owed theirs.
+            self._calls.end([*call.lineage()][-2], verdicts.declined())
         elif root.on_event is None:
             begin(self._jobs.stop([root.id], verdicts.declined()))
         else:

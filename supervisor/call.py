@@ -8,7 +8,7 @@ call's handler in one worker, and may outlast its call if the handler ignores a 
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ..protocol.errors import GenswapError
@@ -31,12 +31,14 @@ class Call:
     parent: Call | None = None
     session: str | None = None
     pinned: str | None = None
+    began = 0.0
     deadline = math.inf  # For the whole call, waiting included.
     plan: Plan | None = None  # What a transform or an emit does in place of a handler.
     target: Target | None = None  # A hook's part.
     job: Job | None = None
     on_event: Callable[[CallEvent], None] | None = None  # Without it, an ask is declined.
     skips_hooks = False
+    is_own = False  # The supervisor made it, so no user stands behind it.
 
     state = State.QUEUED
     generation: Generation | None = None
@@ -58,7 +60,11 @@ class Call:
     gated: tuple[str, bytes] | None = None  # The generation that passed it, and the new arguments.
     checkpoint: bytes | None = None
     memo: dict[str, tuple[bytes, str]] | None = None  # Position: (request's digest, answer).
+    path = ""  # The position of this call among its callers' requests.
     position = ("run", 0)
+    has_run = False  # Its handler has returned a result.
+    unwinding = 0  # Handlers below it that were told to stop, and still run.
+    awaits_unwinding = False
     has_spawned = False
 
     def __init__(
@@ -98,6 +104,7 @@ class Call:
 class Attempt:
     position = 0  # Among the runs sent to its worker; 0 until it is sent.
     halted = False
+    holds_up: Sequence[Call] = ()  # Once halted: the callers whose next attempt waits for it.
     has_slot = True
     deadline = math.inf
     heard_at = 0.0

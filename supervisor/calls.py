@@ -19,7 +19,7 @@ from ..protocol.errors import GenswapError
 from ..protocol.messages import Handler
 from ..protocol.outcomes import Outcome, Reason, State, completed, failed
 from ..protocol.results import CallEvent
-from . import admission, hooks, verdicts
+from . import admission, hooks, memo, verdicts
 from .call import Call, Plan
 from .dispatch import Dispatcher
 from .ports import Launcher, Log
@@ -49,7 +49,7 @@ class Calls:
 
     def submit(self, call: Call, delay: float = 0) -> None:
         """Take a top-level call. Its `on_end` is called exactly once, perhaps before we return."""
-        self.open[call.id] = call
+        self.open[call.id], call.began = call, self._timers.now()
         if call.deadline != math.inf:
             call.expiry = self._timers.at(call.deadline, self._expire, call)
         self.proceed(call, delay)
@@ -60,7 +60,7 @@ class Calls:
         """Run hooks on the supervisor's own behalf."""
         ended: Promise[Outcome] = Promise()
         call = Call(f"{name}-{next(self._serials)}", name, value, _keeper(ended))
-        call.plan = plan
+        call.plan, call.is_own = plan, True
         prepare(call)
         self.submit(call)
         return ended
@@ -70,9 +70,9 @@ class Calls:
     ) -> Call:
         """A call below `parent`, for the caller to `advance`."""
         child = Call(f"{parent.root.id}/{next(self._serials)}", name, payload, on_end)
-        child.parent, child.generation = parent, parent.generation
+        child.parent, child.generation, child.began = parent, parent.generation, self._timers.now()
         child.session, child.deadline = parent.session, parent.deadline
-        child.skips_hooks = parent.skips_hooks
+        child.skips_hooks, child.path = parent.skips_hooks, f"{memo.next_position(parent)}/"
         if parent.children is None:
             parent.children = {}
         parent.children[child] = None
@@ -82,7 +82,9 @@ class Calls:
         """Go on toward the next attempt, if nothing stands in its way."""
         if call.ending or call.attempt or call.backoff or call.asks or call.children:
             return
-        if delay:
+        if call.unwinding:
+            call.awaits_unwinding = True
+        elif delay:
             call.backoff = self._timers.after(delay, self._end_backoff, call)
         else:
             self.advance(call)
@@ -108,6 +110,7 @@ class Calls:
     def returned(self, call: Call, payload: bytes) -> None:
         assert call.generation is not None
         if call.generation.hooks and hooks.applying("after_call", call):
+            call.has_run = True
             self._follow(call, hooks.after_call(payload), self.end)
         else:
             self.end(call, completed(payload))
@@ -117,6 +120,7 @@ class Calls:
     ) -> None:
         if call.ending:
             return
+        call = verdicts.bearer(call, reason)
         verdict = verdicts.decide(call, reason, error, retry_after, self._random)
         if isinstance(verdict, Outcome):
             self.end(call, verdict)
@@ -126,6 +130,7 @@ class Calls:
             call.asks[0].resume = None  # The question stays open for a later attempt.
         self._let_go(call, reason)
         if call.job is not None:
+            call.has_run = False
             self._unbind(call)
         if isinstance(verdict, verdicts.Retry):
             self._schedule_retry(call, reason, error, verdict.delay)
@@ -196,11 +201,12 @@ class Calls:
         waiting, self._unrouted = list(self._unrouted), {}
         if previous is not None:
             # Each attempt of a job runs on the live generation.
-            waiting += [
-                call
-                for call in previous.calls
-                if call.job and call.seat and call in call.seat.backlog.waiting
-            ]
+            for call in [each for each in previous.calls if each.job and not each.has_run]:
+                below = list(call.family())
+                is_queued = any(each.seat and each in each.seat.backlog.waiting for each in below)
+                if is_queued and not any(each.attempt for each in below):
+                    self._let_go(call, Reason.SWAP)
+                    waiting.append(call)
         self.reroute(waiting)
 
     def seat_is_down(self, seat: Seat) -> None:
@@ -231,7 +237,7 @@ class Calls:
             if call.gated is not None and call.gated[0] != generation.id:
                 call.gated = None  # Another generation may have another policy.
             if generation.hooks and call.gated is None and hooks.applying("before_call", call):
-                call.position = ("gate", 0)
+                call.handler, call.position = handler, ("gate", 0)
                 self._follow(call, hooks.before_call, self._pass_gate)
                 return
         if seat.worker is None and (stopping := self._routing.stopping):
@@ -304,7 +310,9 @@ class Calls:
 
     def _expire(self, call: Call) -> None:
         error = verdicts.timed_out(call, "its caller's time-out")
-        self.end(call, failed(error, Reason.TIMEOUT))
+        self.end(
+            call, failed(errors.amended(error, ran=True) if call.has_run else error, Reason.TIMEOUT)
+        )
 
     def _let_go(self, call: Call, reason: Reason) -> None:
         """Drop the call's place in any queue, its attempt, and the calls below it."""

@@ -46,8 +46,12 @@ class Dispatcher:
     def enqueue(self, call: Call, seat: Seat, handler: messages.Handler) -> None:
         call.seat, call.handler = seat, handler
         worker, kind = seat.worker, handler.coroutine
-        has_room = worker is not None and worker.busy[kind] < seat.slots[kind]
-        if worker and has_room and not (seat.backlog.waiting or seat.holds or call.crashes):
+        has_room = worker is not None and worker.has_room(kind)
+        is_next = has_room and not (seat.backlog.waiting or seat.holds or call.crashes)
+        # A deploy must not wait for a busy plugin's calls to get its settings.
+        if worker and (
+            is_next or (handler.name == "settings" and handler.hook and seat.slots[0] > 1)
+        ):
             self._start(call, worker, handler)
         else:
             seat.backlog.add(call, kind)
@@ -60,7 +64,7 @@ class Dispatcher:
             while (
                 seat.backlog.waiting
                 and (worker := seat.worker) is not None
-                and worker.busy[kind] < seat.slots[kind]
+                and worker.has_room(kind)
                 and (call := seat.backlog.take(kind, seat.holds > 0, worker.suspect is not None))
             ):
                 assert call.handler is not None
@@ -111,6 +115,9 @@ class Dispatcher:
             cause = f"{attempt.call.name} ignored a stop for {STOP_GRACE:g} s"
             attempt.timer = self._timers.after(STOP_GRACE, worker.unfit.keep, cause)
             self.lend_slot(attempt)
+            attempt.holds_up = [*attempt.call.lineage()][1:]
+            for above in attempt.holds_up:
+                above.unwinding += 1
         # Later, since our caller is in the middle of ending calls that may be next in the queue.
         self._timers.after(0, self._make_use_of, worker)
 
@@ -138,6 +145,9 @@ class Dispatcher:
             if attempt and attempt.position and not attempt.halted and attempt.paused_at is None:
                 attempt.paused_at = self._timers.now()
                 self._timers.cancel(attempt.timer)
+                if attempt.worker.suspect is attempt:
+                    attempt.worker.suspect = None
+                    self._timers.after(0, self._make_use_of, attempt.worker)
 
     def unpause(self, root: Call) -> None:
         for call in root.family():
@@ -189,7 +199,7 @@ class Dispatcher:
             self._launcher.send(worker, admit)
         call.attempts += 1
         call.state = State.RUNNING
-        if call.memo is not None or call.position[1]:
+        if call.position[1]:
             call.position = ("run", 0)
         worker.runs_sent += 1
         attempt.position = worker.runs_sent
@@ -249,6 +259,11 @@ class Dispatcher:
             worker.suspect = None
         if attempt.halted:
             self._timers.cancel(attempt.timer)
+            for above in attempt.holds_up:
+                above.unwinding -= 1
+                if above.awaits_unwinding and not above.unwinding:
+                    above.awaits_unwinding = False
+                    self._timers.after(0, self._listener.proceed, above)
         else:
             self._deactivate(attempt)
 

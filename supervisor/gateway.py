@@ -48,7 +48,6 @@ class Gateway:
         self._control = control
         self._authorize = authorize
         self._call_ids = map(f"{core.new_id()[:8]}-{{}}".format, itertools.count(1))
-        self.on_refusal: Callable[[GenswapError], None] = lambda error: None
         socket.maxmsgsize = _LARGEST_FRAME
         socket.sndhwm = 128  # Beyond this, replies wait where we can count their bytes.
         socket.backlog = 1024
@@ -141,12 +140,7 @@ class Gateway:
         )
 
     def _check_serving(self) -> None:
-        if self._routing.stopping:
-            raise errors.SupervisorUnavailableError(
-                "The supervisor is stopping.",
-                "Try again once it has been started.",
-                {"sent": False},
-            )
+        self._routing.check_running()
         if self._routing.live is None and self._core.started.done:
             raise errors.PluginUnavailableError(
                 "Nothing has been deployed yet.", "Run `genswap deploy BUNDLE`."
@@ -183,7 +177,6 @@ class Gateway:
 
     def _refuse(self, exchange: Exchange, error: GenswapError) -> None:
         exchange.refuse(error, self._live_id())
-        self.on_refusal(error)
 
     def _live_id(self) -> str | None:
         return self._routing.live.id if self._routing.live else None

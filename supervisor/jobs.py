@@ -147,11 +147,16 @@ class Jobs:
         now, calls = self._timers.wall(), self._calls.open
         events = {id: list(job.events) for id in ids if id in calls and (job := calls[id].job)}
 
+        plain = {id for id in ids if id in calls and calls[id].job is None}
+
+        def is_open(db: Connection, id: str) -> bool:
+            stored = job_tables.find(db, id, ())
+            return id in plain if stored is None else stored[0].ended is None
+
         def transaction(db: Connection) -> dict[str, Outcome]:
             roots = ids + (also(db) if also else [])
-            # A cancel that comes after a job's end changes nothing, not even below it.
-            ended = {id for id in ids if (it := job_tables.find(db, id, ())) and it[0].ended}
-            family = job_tables.open_family(db, [id for id in roots if id not in ended])
+            # A cancel that comes after the end changes nothing, not even below it.
+            family = job_tables.open_family(db, [id for id in roots if is_open(db, id)])
             outcomes = {id: outcome if id in ids else below for id in family}
             for id, each in outcomes.items():
                 ending(id, each, events.get(id, []), now)(db)

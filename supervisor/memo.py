@@ -1,7 +1,7 @@
 """What earlier attempts were granted: approvals and child jobs.
 
 A later attempt gets the same answer only for an equal request at the same position since the
-checkpoint. The memo belongs to the top-level call, and nested calls and hooks count into it.
+checkpoint. The memo belongs to the top-level call, and holds its nested calls' and hooks' too.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import msgspec
 from .call import Call
 
 
-def next_position(root: Call) -> str:
-    stage, count = root.position
-    root.position = (stage, count + 1)
-    return f"{stage}:{count}"
+def next_position(call: Call) -> str:
+    """Each call counts its own requests, so a nested one that is retried finds them again."""
+    stage, count = call.position
+    call.position = (stage, count + 1)
+    return f"{call.path}{stage}:{count}"
 
 
 def digest(name: str, payload: bytes) -> bytes:

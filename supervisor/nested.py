@@ -66,7 +66,7 @@ class Nested:
                 self._calls.advance(child)
             else:
                 withdraw = self._asks.ask(
-                    call.root,
+                    call,
                     request.payload,
                     lambda value: answer(values.pack(value or True), None),
                 )
@@ -84,7 +84,7 @@ class Nested:
 
     async def _spawn(self, call: Call, name: str, args: bytes) -> bytes:
         root, request = call.root, memo.digest(name, args)
-        position = memo.next_position(root)
+        position = memo.next_position(call)
         id = memo.recall(root, position, request)
         if id is None:
             assert call.generation is not None

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from .ports import Launcher, Log
-from .promises import Promise, every
-from .routing import Worker
+from .promises import Promise, every, kept
+from .routing import Generation, Seat, Worker
 
 
 class Overruns:
     def __init__(self, launcher: Launcher, log: Log) -> None:
         self._launcher = launcher
         self._log = log
-        self._noted: dict[str, list[tuple[Worker, str, Promise[str]]]] = {}
+        self._noted: dict[str, list[tuple[str, str, Promise[str]]]] = {}  # Generation, what, stack.
 
     def note(self, worker: Worker, what: str) -> Promise[str]:
         """Call this before cutting, while the stack still shows the cause."""
         stack = self._launcher.trace(worker)
-        self._noted.setdefault(worker.seat.name, []).append((worker, what, stack))
+        self._noted.setdefault(worker.seat.name, []).append((worker.generation, what, stack))
         return stack
+
+    def note_absence(self, seat: Seat, generation: Generation, what: str) -> None:
+        self._noted.setdefault(seat.name, []).append((generation.id, what, kept("")))
 
     async def report(self, budget: float) -> None:
         noted, self._noted = self._noted, {}
@@ -27,7 +30,7 @@ class Overruns:
                 "warning",
                 "drain_budget_exceeded",
                 plugin=plugin,
-                generation=cuts[0][0].generation,
+                generation=cuts[0][0],
                 budget=budget,
                 cut=list(dict.fromkeys(what for _, what, _ in cuts)),
                 stack="".join(dict.fromkeys(stack.value for _, _, stack in cuts)),

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING
 
 from ..protocol.bundle import PluginSpec
 from ..protocol.config import Config
-from ..protocol.errors import NotFoundError, PluginBundleStaleError, did_you_mean, near_matches
+from ..protocol.errors import (
+    NotFoundError,
+    PluginBundleStaleError,
+    SupervisorUnavailableError,
+    did_you_mean,
+    near_matches,
+)
 from ..protocol.messages import HIDDEN, Handler
 from ..protocol.outcomes import Reason
 from .backlog import Backlog
@@ -74,6 +80,11 @@ class Worker:
         self.runs_sent = 0
         self.admitted: set[int] = set()
 
+    def has_room(self, coroutine: bool) -> bool:
+        slots = self.seat.slots
+        # With one thread, a plain function holds up the event loop too.
+        return self.busy[coroutine] < slots[coroutine] and not (slots[0] == 1 and self.busy[0])
+
     def idle(self) -> Promise[None]:
         """Kept once the supervisor holds every reply that anybody waits for."""
         promise = self.on_idle or Promise()
@@ -100,6 +111,8 @@ class Seat:
         self.slots = (spec.config.threads, MOST_COROUTINES)
         self.backlog = Backlog()
         self.holds = 0  # While there is one, only nested calls and hooks get through.
+        self.served = ("", b"")  # The ID and settings that its cleanups see.
+        self.is_rejected = False
         self.restarts = 0
         self.quick_deaths = 0
         self.failures: dict[str, int] = {}  # In a row, by tool; 0 after a success.
@@ -176,12 +189,22 @@ class Routing:
         self.builtins: dict[str, Seat] = {}
         self.stopping: Reason | None = None
         self.was_live = was_live
+        self.refusals = 0
+
+    def check_running(self) -> None:
+        if self.stopping:
+            raise SupervisorUnavailableError(
+                "The supervisor is stopping.",
+                "Try again once it has been started.",
+                {"sent": False},
+            )
 
     def check(self, pinned: str | None) -> None:
         """Refuse a request that names another generation than the live one."""
         deployed = self.live.id if self.live else None
         if pinned is None or pinned == deployed:
             return
+        self.refusals += 1
         if pinned in self.was_live:
             remedy = f"Restart the host, or re-pin it to {deployed}."
         else:

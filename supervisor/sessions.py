@@ -54,6 +54,7 @@ class Sessions:
     async def start(self, id: str | None) -> tuple[str, bool]:
         """The session's ID, and whether it was open before."""
         await self._recovered
+        self._routing.check_running()
         if len(self.open) >= MOST_OPEN:
             raise errors.OverloadedError(f"{MOST_OPEN:,} sessions are open.", "End some of them.")
         id = id or self._new_id()
@@ -69,6 +70,7 @@ class Sessions:
                 + errors.did_you_mean(reason, SESSION_END_REASONS),
                 f"Give one of {', '.join(SESSION_END_REASONS)}.",
             )
+        self._routing.check_running()
         self.check(id)
         del self.open[id]  # At once, so that no call slips in behind the cancellation.
         close = partial(_close, ids=[id], now=self._timers.wall())

@@ -5,6 +5,7 @@ Nothing here is visible to callers, apart from the handover of exclusive plugins
 
 from __future__ import annotations
 
+import math
 from typing import Any, TypeVar
 
 from ..protocol import errors, values
@@ -40,6 +41,7 @@ class Staging:
         self._routing = routing
         self._workers = workers
         self._calls = calls
+        self._timers = timers
         self._abandoned: Promise[None] = Promise()
         self._handover = Handover(routing, workers, calls, timers)
         self.fresh: list[Seat] = []
@@ -70,7 +72,11 @@ class Staging:
             settings = seat.copy.bundle.config.settings
         generation.set_settings(values.pack(_merged(settings, bundle.config.settings)))
 
-    async def find_interpreters(self, store: Store) -> None:
+    async def get_ready(self, store: Store) -> None:
+        # A rejected worker of the same plugin may still hold a port or a lock.
+        names = {seat.name for seat in self.fresh}
+        rejected = [w for w in self._workers.alive if w.seat.is_rejected and w.seat.name in names]
+        await self.wait(every(worker.exited for worker in rejected))
         for seat in self.fresh:
             seat.python = await self.wait(store.environment(seat, self._order.report))
 
@@ -119,11 +125,15 @@ class Staging:
         await self.wait(stored)
 
     def went_live(self) -> None:
+        for seat in self.generation.seats.values():
+            seat.served = (self.generation.id, self.generation.settings)
         self._handover.complete(self.generation)
 
     async def undo(self) -> None:
         generation = self.generation
         generation.enter(Phase.REJECTED)
+        for seat in self.fresh:
+            seat.is_rejected = True
         for call in list(generation.calls):
             self._calls.abandon(call)
         self._workers.release(generation, CleanupReason.REJECTED)
@@ -145,12 +155,21 @@ class Staging:
         generation = self.generation
 
         def prepare(call: Call) -> None:
-            call.generation = generation
+            # Time in a queue counts too: a plugin's only thread may be waiting for a user.
+            limits = [hook.timeout or math.inf for _, hook in generation.hooks["settings"]]
+            call.generation, call.deadline = generation, self._timers.now() + sum(limits) + 1
 
         ended = self._calls.run("settings", generation.settings, hooks.transform, prepare)
         outcome = await self.wait(ended)
         if (error := outcome.error) is not None:
-            plugin = error.details.get("plugin")
+            busy = [
+                name
+                for name, _ in generation.hooks["settings"]
+                if generation.seats[name].slots[0] == 1
+            ]
+            plugin = (
+                error.details.get("plugin") or (busy or [generation.hooks["settings"][0][0]])[0]
+            )
             raise errors.DeployFailedError(
                 f"{plugin} failed in settings: {error.message}",
                 details={**error.details, "plugin": plugin, "phase": "settings"},

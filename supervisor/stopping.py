@@ -74,8 +74,12 @@ class Stop:
                 self._launcher.send(worker, messages.Hurry(self._until(1 / 4)))
         self._timers.after(self._until(1 / 4), self._cut_calls, calls)
         sessions = list(self._sessions.open)
-        seats = dict.fromkeys(worker.seat for worker in self._workers.alive)
-        drained = every([begin(self._drain(seat, sessions, reason)) for seat in seats])
+        live, workers = self._routing.live, self._workers.alive
+        seats = dict.fromkeys(
+            [*(each.seat for each in workers), *(live.seats.values() if live else ())]
+        )
+        calls_over = every([worker.idle() for worker in workers])
+        drained = every([begin(self._drain(seat, calls_over, sessions, reason)) for seat in seats])
         if not await self._timers.within(self._until(1), drained):
             cuts = [begin(self._workers.cut_off(worker)) for worker in list(self._workers.alive)]
             await self._timers.within(_LAST_WORDS, every([*cuts, drained]))
@@ -84,26 +88,26 @@ class Stop:
         await self._workers.overruns.report(self.budget)
         await self._timers.within(_LAST_WORDS / 2, begin(self._swaps.in_turn(_nothing)))
 
-    async def _drain(self, seat: Seat, sessions: list[str], reason: Reason) -> None:
-        await every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
+    async def _drain(
+        self, seat: Seat, calls_over: Promise[None], sessions: list[str], reason: Reason
+    ) -> None:
         if any(hook.name == "after_call" for hook in seat.hooks):
-            # Other plugins' running calls cannot complete without this one.
-            await every([worker.idle() for worker in self._workers.alive])
-            await every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
+            await calls_over  # Other plugins' running calls cannot complete without this one.
+        await every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
         live = self._routing.live
-        if live is not None and live.seats.get(seat.name) is seat and seat.worker is not None:
-            await self._end_sessions(live, seat.worker, sessions, reason)
+        if live is not None and live.seats.get(seat.name) is seat:
+            await self._end_sessions(live, seat, sessions, reason)
         await self._workers.close(seat, CleanupReason(reason.value), self._until(1))
 
     async def _end_sessions(
-        self, live: Generation, worker: Worker, sessions: list[str], reason: Reason
+        self, live: Generation, seat: Seat, sessions: list[str], reason: Reason
     ) -> None:
-        seat = worker.seat
         hooks = [hook for hook in seat.hooks if hook.name == "session_end"]
         left = [(id, hook) for id in reversed(sessions) for hook in reversed(hooks)]
         if not left:
             return
         parent = Call(f"session_end-{seat.name}", "session_end", b"", None)
+        parent.is_own = True
         parent.generation, parent.deadline = live, self._began + self.budget * 3 / 4
         done: Promise[None] = Promise()
 
@@ -120,11 +124,13 @@ class Stop:
         # The parent only holds the hooks together, so it is open without being submitted.
         self._calls.open[parent.id] = parent
         top_up()
-        if not await self._timers.within(self._until(3 / 4), done):
-            count = len({id for id, _ in left} | {each.session for each in parent.children or ()})
-            self._workers.overruns.note(
-                worker, f"session_end for {count} of {len(sessions)} sessions"
-            )
+        await self._timers.within(self._until(3 / 4), done)
+        if missed := {id for id, _ in left} | {each.session for each in parent.children or ()}:
+            what = f"session_end for {len(missed)} of {len(sessions)} sessions"
+            if seat.worker is not None:
+                self._workers.overruns.note(seat.worker, what)
+            else:
+                self._workers.overruns.note_absence(seat, live, f"{what}, as its worker was down")
         self._calls.interrupt(parent, reason)
 
     def _cut_calls(self, calls: list[Call]) -> None:

@@ -106,7 +106,7 @@ class Swaps:
         """Carry out an order. The caller has the turn."""
         began = self._timers.now()
         self._stopped = Promise()
-        self._refuse_if_stopping()
+        self._routing.check_running()
         self._routing.check(order.expect)
         back = order.kind == "rollback" and order.generation is None
         if order.kind == "rollback":
@@ -116,7 +116,7 @@ class Swaps:
         try:
             prepared = self._store.prepare(order, self._routing.live)
             await first(prepared, self._stopped)
-            self._refuse_if_stopping()
+            self._routing.check_running()
             copy = await prepared
             return await self._swap(order, copy, back, began)
         except GenswapError as error:
@@ -148,7 +148,7 @@ class Swaps:
         self.staging = staging
         try:
             staging.take_seats()
-            await staging.find_interpreters(self._store)
+            await staging.get_ready(self._store)
             if order.kind in ("deploy", "rollback") and not order.dry_run:
                 # The commit overlaps the workers' start. If they fail, it is taken back.
                 entry = self._history.draft(id, order.kind, order.source, self._timers.wall(), back)
@@ -312,10 +312,6 @@ class Swaps:
                 **shown,
             )
         return error
-
-    def _refuse_if_stopping(self) -> None:
-        if self._routing.stopping:
-            raise _stopping()
 
     def _now(self) -> datetime:
         return datetime.fromtimestamp(self._timers.wall(), UTC)

@@ -33,6 +33,15 @@ class Resume(Struct, frozen=True):
     pass
 
 
+def bearer(call: Call, reason: Reason) -> Call:
+    """Whose loss it is. A job must not fail because a worker died under its gate or its ask."""
+    if reason is not Reason.CRASH or call.parent is None:
+        return call
+    root = call.root
+    is_gate = call.parent is root and call.target is not None and not root.has_run
+    return root if root.job is not None and (root.asks or is_gate) else call
+
+
 def decide(
     call: Call,
     reason: Reason,

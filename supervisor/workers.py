@@ -47,6 +47,8 @@ class Workers:
         """`loaded` and `ready` fail with `DEPLOY_FAILED`, and the worker is then killed."""
         worker = Worker(seat, generation)
         self.alive[worker] = None
+        if not seat.served[0]:
+            seat.served = (generation.id, generation.settings)
         self._launcher.launch(worker)
         if set_up:
             self.set_up(worker, generation)
@@ -168,7 +170,7 @@ class Workers:
 
     async def _clean_up(self, worker: Worker, reason: CleanupReason, budget: float) -> None:
         worker.cleaning_up = True
-        self._launcher.send(worker, messages.Stop(reason, budget))
+        self._launcher.send(worker, messages.Stop(reason, budget, *worker.seat.served))
         if not await self._timers.within(budget, worker.exited):
             await self.cut_off(worker)
             if not self._routing.stopping:  # A stop reports each plugin once, at its end.

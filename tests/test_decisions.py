@@ -131,3 +131,63 @@ def test_a_plain_call_never_touches_the_journal(world):
     world.wait(1)
     world.finish(*world.running()[0])
     assert (call.state, len(world.transactions)) == ("completed", 0)
+
+
+def test_a_retry_waits_for_the_nested_calls_of_the_attempt_before(world):
+    world.call("a.watched")
+    outer = world.running()[0]
+    world.request(*outer, "call", "a.work")
+    world.wait(3)
+    world.finish(*outer)
+    (inner,) = world.running()
+    world.finish(*inner)
+    world.wait(0)
+    assert [(run.key, run.number) for _, run in world.running()] == [("watched", 2)]
+
+
+def test_a_nested_call_that_is_retried_finds_its_child_job_again(world):
+    world.call("a.work")
+    world.request(*world.running()[0], "call", "a.watched")
+    for _ in range(3):
+        inner = next(each for each in world.running() if each[1].key == "watched")
+        world.request(*inner, "spawn", "a.work")
+        world.settle()
+        world.finish(*inner, Reason.ABORT)
+        world.wait(1)
+    assert len(world.stored_jobs()) == 1
+
+
+def test_a_cancel_after_a_plain_calls_end_leaves_its_child_job_alone(world):
+    call = world.call("a.work")
+    world.request(*world.running()[0], "spawn", "a.work")
+    world.settle()
+    world.finish(*world.running()[0])
+    begin(world.core.jobs.cancel(call.id))
+    world.settle()
+    assert list(world.stored_jobs().values()) == ["running"]
+
+
+def test_a_job_outlives_the_death_of_its_gate_and_moves_to_a_mended_one(world):
+    world.deploy("a1 h1")
+    world.settle()
+    job = world.job("a.work")
+    world.commit()
+    for _ in range(9):
+        gate = next((each for each in world.processes if each.seat.name == "h"), None)
+        world.exit(gate, 1) if gate else world.wait(0.1)
+    world.deploy("a1 h2")
+    world.settle()
+    assert [(run.call_id, run.generation) for _, run in world.running()] == [(job.value, "a1 h2")]
+
+
+def test_the_next_deploy_waits_for_a_rejected_worker_of_the_same_plugin(world):
+    world.deploy("a2 b1")
+    _, a, b = world.processes
+    world.step(a), world.step(a), world.commit()
+    world.exit(b, 1)
+    world.commit()
+    world.deploy("a3")
+    world.wait(0)
+    assert [worker.seat.spec.revision for worker in world.processes] == ["a1", "a2"]
+    world.settle()
+    assert world.core.routing.live.id == "a3"

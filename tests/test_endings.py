@@ -44,8 +44,9 @@ def overdue(ctx: Context): ctx.sleep(600)
 def waits(ctx: Context):
     if ctx.restored is None:
         ctx.checkpoint("half")
-    note("waiting")
     try:
+        note("waiting")
+        ctx.progress("begun")
         gate("go", ctx.sleep)
     except BaseException:
         note(f"stopped: {ctx.cancelled} {ctx.reason}")
@@ -288,7 +289,7 @@ def test_the_command_puts_asks_to_a_terminal_and_ctrl_c_cancels(rig):
     command = [*GENSWAP, "call", "--state", rig.state]
     assert b"allowed" in subprocess.check_output([*command, "app.asks"], stdin=terminal)
     with subprocess.Popen([*command, "app.waits"], stderr=subprocess.PIPE, text=True) as process:
-        rig.noted("waiting")
+        assert "progress" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert process.stderr.read().startswith("CANCELLED")
     rig.noted("stopped: True user")

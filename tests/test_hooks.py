@@ -187,3 +187,24 @@ def test_wrong_hooks_get_clear_errors(rig):
             rig.deploy(app=source)
     with pytest.raises(genswap.BadRequestError, match="Only the supervisor"):
         client.emit("session_end", {})
+
+
+def test_a_busy_plugin_holds_up_no_deploy_and_a_rejection_never_reaches_its_cleanup(rig):
+    policy = """
+    @plugin.hook("settings")
+    def check(given): assert given["n"] != "bad"
+    @plugin.tool
+    def busy(ctx): note("busy"); ctx.sleep(600)
+    @plugin.cleanup
+    def down(ctx): note(ctx.settings)
+    """
+    rig.config("[settings]\nn = 1\n[plugins.policy]\nthreads = 2")
+    client = rig.serve(policy=policy)
+    calls = [client.start("policy.busy") for _ in range(2)]
+    rig.noted("busy", 2)
+    rig.config("[settings]\nn = 'bad'\n[plugins.policy]\nthreads = 2")
+    with pytest.raises(genswap.DeployFailedError, match="AssertionError"):
+        rig.deploy()
+    assert all(call.cancel() for call in calls)
+    rig.stop()
+    assert rig.notes()[-1] == "{'n': 1}"

@@ -118,10 +118,12 @@ def test_a_request_to_an_absent_supervisor_is_never_delivered_later(rig):
     client = rig.serve(app=version(1))
     rig.plugin("app", version(2), rig.folder / "next")
     for end in (rig.stop, rig.kill):
+        client.events()  # An open request must not hide the loss.
         end()
         assert rig.json("deploy", "next", code=4)["error"]["details"] == {"sent": False}
-        with pytest.raises(genswap.SupervisorUnavailableError):
+        with pytest.raises(genswap.SupervisorUnavailableError) as caught:
             client.deploy(rig.folder / "next")
+        assert caught.value.details == {"sent": False}
         assert rig.start().call("app.version") == 1
 
 

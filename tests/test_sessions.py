@@ -146,3 +146,22 @@ def test_the_pytest_plugin_covers_a_swap_a_stop_and_a_kill(serve_bundle):
     served.client.open_session("s").emit("message", "lost")
     served.kill()
     assert (len(saved()), served.log("stopping")[0].reason) == (2, "restart")
+
+
+def test_no_plugins_trouble_costs_another_its_session_end_or_itself_its_cleanups(rig):
+    blocks_loop = """
+    @plugin.hook("session_end")
+    async def block(value): time.sleep(600)
+    @plugin.cleanup
+    async def down(): note("cleanup ran")
+    """
+    client = rig.serve(
+        asks="@plugin.hook('session_end')\ndef ask(value, ctx): ctx.ask('Sure?')",
+        blocks=blocks_loop,
+        watches=version(1, WATCHES + "@plugin.hook('after_call')\ndef audit(call): pass"),
+    )
+    client.open_session("s")
+    rig.stop()
+    assert rig.notes()[1:] == ["end s shutdown", "cleanup ran"]
+    assert [each["plugin"] for each in rig.log("drain_budget_exceeded")] == ["blocks"]
+    assert [each["plugin"] for each in rig.log("hook_failed")] == ["asks"]

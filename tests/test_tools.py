@@ -40,6 +40,23 @@ def greet(name: str, ctx: Context, times: int = 1) -> str:
 def echo(value): return value
 
 @plugin.tool
+def loose(
+    who: Address | Point | str = "",
+    n: typing.Annotated[int, pydantic.Field(gt=0)] = 1,
+    tags: list[int] = None,
+    **more: int,
+):
+    return type(who).__name__
+
+@plugin.tool
+def leaves_thread(ctx: Context):
+    def late():
+        gate("returned")
+        try: ctx.call("app.echo", {"value": 1})
+        except RuntimeError: note("refused")
+    threading.Thread(target=late).start()
+
+@plugin.tool
 def first(shape: Shape) -> Point:
     assert type(shape["points"][0]) is Point
     return shape["points"][0]
@@ -176,6 +193,9 @@ def test_schemas_come_from_the_annotations(client):
         ("greet", ["Ada"], "must be a map"),
         ("first", {"shape": {"points": [{"x": "1"}]}}, r"shape.points\[0\].x"),
         ("move", {"user": {"name": "A"}, "city": "B"}, "address"),
+        ("loose", {"who": 5}, "'who' is wrong"),
+        ("loose", {"n": 0}, "greater than 0"),
+        ("loose", {"other": "x"}, "'other' is wrong"),
         ("echo", {"value": object()}, "type object"),
         ("echo", {"value": datetime.datetime(2030, 1, 1)}, "time zone"),
         ("echo", {"value": {(1, 2): 3}}, "key"),
@@ -286,3 +306,15 @@ def test_the_async_client_has_the_same_methods(client, shared_rig):
 
     assert asyncio.run(use()) == client.tools()
     assert {n for n in dir(AsyncClient) if n[0] != "_"} == {n for n in dir(client) if n[0] != "_"}
+
+
+def test_a_union_takes_the_first_member_that_fits(client):
+    given = [{"city": "Turin"}, {"x": 1}, "text"]
+    kinds = [client.call("app.loose", {"who": who, "tags": None, "other": 1}) for who in given]
+    assert kinds == ["Address", "Point", "str"]
+
+
+def test_a_context_that_outlives_its_handler_refuses_instead_of_hanging(client, shared_rig):
+    client.call("app.leaves_thread")
+    shared_rig.open("returned")
+    shared_rig.noted("refused")

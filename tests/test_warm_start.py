@@ -61,8 +61,8 @@ def test_a_library_is_imported_once_for_many_swaps(rig, start):
 def test_a_library_that_changed_is_never_served_stale(rig, start):
     start(LIBRARY.format("a"))
     until(lambda: titled(rig, "spare"))
-    rig.file("library.py", LIBRARY.format("newer"), rig.folder / "libs")
-    assert redeploy(rig, 1)[:2] == [1, "newer"]
+    rig.file("library.py", LIBRARY.format("b"), rig.folder / "libs")
+    assert redeploy(rig, 1)[:2] == [1, "b"]
 
 
 def test_a_library_that_starts_a_thread_gets_a_fresh_interpreter(rig, start):

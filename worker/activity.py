@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -75,6 +76,13 @@ class Activity:
         for wake in list(self.waiters.values()):
             wake(None)
 
+    def end(self) -> None:
+        """A thread that the handler left behind must not wait for answers that will not come."""
+        self.isolated = True
+        for key, wake in list(self.waiters.items()):
+            if key > 0:
+                wake(None)
+
     def answer(self, answer: messages.Answer) -> None:
         if answer.remaining is not None:
             self.deadline = time.monotonic() + answer.remaining
@@ -86,12 +94,13 @@ class Activity:
             raise Halted(self.reason) if self.task is None else asyncio.CancelledError(self.reason)
 
     def sleep(self, seconds: float) -> None:
-        self._wait(next(_request_ids), None, max(seconds, 0))
+        self._wait(-next(_request_ids), None, min(max(seconds, 0), threading.TIMEOUT_MAX / 2))
 
     def request(self, kind: RequestKind, name: str, value: object) -> Any:
         request = self._compose(kind, name, value)
         answer = self._wait(request.request, request, None)
-        assert answer is not None
+        if answer is None:
+            raise RuntimeError(f"ctx.{kind} was cut off, because its handler has returned.")
         return self._open(answer)
 
     async def request_async(self, kind: RequestKind, name: str, value: object) -> Any:
@@ -123,7 +132,7 @@ class Activity:
         if self.isolated or self.run is None:
             raise RuntimeError(
                 f"ctx.{kind} cannot be used in setup, cleanup or a `settings` hook, "
-                "which run outside any call. Use it in a tool or another hook."
+                "or after its handler has returned. Use it in a running tool or another hook."
             )
         if not isinstance(name, str):
             raise TypeError(f"ctx.{kind} takes a tool's name, such as 'greeter.greet'")

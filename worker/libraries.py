@@ -5,6 +5,7 @@ each fork.
 """
 
 import contextlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -61,7 +62,12 @@ class Libraries:
                     use(sys.modules[name])
 
     def outdated(self) -> bool:
-        return any(_signature(path) != seen for path, seen in self._watched.items())
+        changed = [path for path, seen in self._watched.items() if _signature(path) != seen]
+        for path in changed:
+            # Python would trust the old bytecode after an edit of the same size and second.
+            with contextlib.suppress(OSError):
+                os.unlink(importlib.util.cache_from_source(path))
+        return bool(changed)
 
     def _watch(self) -> None:
         for name in sys.modules.keys() - self._ours:

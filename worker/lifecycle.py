@@ -72,7 +72,6 @@ class Worker:
         self._is_set_up = False
         self._command: CommandPlugin | None = None
         self._will_flush = False
-        self._latest = ("", values.EMPTY_MAP)  # The generation and settings for cleanups.
 
     def serve(self) -> None:
         """Run on the main thread until the worker should exit."""
@@ -120,7 +119,6 @@ class Worker:
             case messages.SetUp():
                 self._main.submit(lambda: self._set_up(message))
             case messages.Admit() if runner:
-                self._latest = (message.generation, message.settings)
                 runner.admit(message)
             case messages.Halt() if runner and (activity := runner.running.get(message.attempt)):
                 activity.halt(message.reason.value)
@@ -168,8 +166,7 @@ class Worker:
     def _set_up(self, order: messages.SetUp) -> None:
         if self._runner is None:
             return
-        self._latest = (self._load.generation, order.settings)
-        activity = Activity(self._home, *self._latest, order.timeout)
+        activity = Activity(self._home, self._load.generation, order.settings, order.timeout)
         remaining = iter(self._setups)
 
         def step(error: BaseException | None) -> None:
@@ -191,7 +188,13 @@ class Worker:
     def _stop(self, order: messages.Stop, deadline: float) -> None:
         if self._runner is not None:
             self._runner.settle(order.budget / 10)
-        activity = Activity(self._home, *self._latest, deadline - time.monotonic())
+        if self._coroutines not in (None, self._main) and any(
+            each.coroutine for each in self._cleanups
+        ):
+            self._replace_blocked_loop(order.budget / 10)
+        activity = Activity(
+            self._home, order.generation, order.settings, deadline - time.monotonic()
+        )
         activity.reason = order.reason.value
         remaining = reversed(self._cleanups if self._is_set_up else [])
 
@@ -210,6 +213,16 @@ class Worker:
                 self._main.submit(None)
 
         step()
+
+    def _replace_blocked_loop(self, patience: float) -> None:
+        turned = threading.Event()
+
+        async def probe() -> None:
+            turned.set()
+
+        self._spawn(probe())
+        if not turned.wait(patience):
+            self._coroutines = None
 
     def _run(self, signature: Signature, activity: Activity, then: Then) -> None:
         """Run a setup or a cleanup on its lane, and tell `then` what it raised."""

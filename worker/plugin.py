@@ -20,6 +20,8 @@ class Abort(Exception):
     The next attempt starts no sooner than `retry_after` seconds from now.
     """
 
+    retry_after: float | None = None
+
     def __init__(self, *args: object, retry_after: float | None = None) -> None:
         if retry_after is None and len(args) == 1 and isinstance(args[0], int | float):
             retry_after, args = args[0], ()

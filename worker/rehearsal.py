@@ -54,7 +54,7 @@ _LOAD = messages.Load(
     check_libraries=True,
 )
 _RUN = messages.Run(1, 1, "", "simple", values.pack({"name": ""}), "", 1, 1)
-_STOP = messages.Stop(CleanupReason.SWAP, 0)
+_STOP = messages.Stop(CleanupReason.SWAP, 0, "", values.EMPTY_MAP)
 
 
 class Rehearsal:

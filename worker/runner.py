@@ -163,7 +163,7 @@ class Runner:
         )
 
     def _finish(self, reply: messages.Returned | messages.Raised) -> None:
-        del self.running[reply.attempt]
+        self.running.pop(reply.attempt).end()
         self._reply(reply)
         if self._emptied is not None and not self.running:
             self._emptied.set()

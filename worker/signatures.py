@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import pathlib
-import sys
 import typing
-from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
@@ -15,12 +12,12 @@ import msgspec
 from ..protocol.errors import InvalidArgumentsError, did_you_mean
 from ..protocol.text import sendable
 from .activity import Activity
+from .checks import Convert, Schema, compile_check, standalone
 from .context import AsyncContext, Context
 from .plugin import Function, is_coroutine
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_LEFT_OUT: Any = object()
 
 
 class Signature:
@@ -114,42 +111,39 @@ class HookSignature(Signature):
 
 
 class ToolSignature(Signature):
-    input_schema: dict[str, Any]
-    output_schema: dict[str, Any] | None
+    input_schema: Schema
+    output_schema: Schema | None
 
     def _inspect(self) -> None:
-        named = [each for each in self._parameters if each.kind in _BY_NAME]
-        self._names = [each.name for each in named]
-        self._takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in self._parameters)
-        self._known = frozenset(self._names)
         self._mandatory = [each.name for each in self._required()]
+        self._checks: dict[str, tuple[Any, Convert]] = {}
+        self._others: tuple[Any, Convert] | None = None  # For `**kwargs`.
         try:
-            self._types = {each.name: self._parameter_type(each) for each in named}
-            self.input_schema = self._input_schema(named)
+            self.input_schema = self._read_parameters()
         except (TypeError, NameError) as error:
             raise TypeError(f"the parameters of {self.name} cannot be checked: {error}") from None
         try:
-            returns = self._resolve(self._signature.return_annotation)
-            self.output_schema = None if returns is Any else _whole(*_schemas([returns]))
+            returns, definitions = self._resolve(self._signature.return_annotation), Schema()
+            schema = None if returns is Any else compile_check(returns, definitions)[1]
+            self.output_schema = schema and standalone(schema, definitions)
         except (TypeError, NameError):
             self.output_schema = None  # Results are not checked, so nothing depends on this.
 
-    def _parameter_type(self, parameter: Parameter) -> Any:
-        hint = self._resolve(parameter.annotation)
-        return hint | None if parameter.default is None and isinstance(hint, type) else hint
-
-    def _input_schema(self, named: list[Parameter]) -> dict[str, Any]:
-        schemas, definitions = _schemas(list(self._types.values()))
-        properties = dict(zip(self._names, schemas, strict=True))
-        for each in named:
-            if each.default is not Parameter.empty:
-                default = _as_json(each.default)
-                if default is not _LEFT_OUT:
-                    properties[each.name] = {**properties[each.name], "default": default}
-        schema = {"type": "object", "properties": properties, "required": self._mandatory}
-        if not self._takes_any:
-            schema["additionalProperties"] = False  # type: ignore[assignment]
-        return _whole([schema], definitions)
+    def _read_parameters(self) -> Schema:
+        definitions, properties = Schema(), Schema()
+        others: Schema | bool = False
+        for each in self._parameters:
+            hint = self._resolve(each.annotation)
+            if each.default is None and hint is not Any:
+                hint = typing.Optional[hint]  # noqa: UP045
+            convert, schema = compile_check(hint, definitions)
+            if each.kind is Parameter.VAR_KEYWORD:
+                self._others, others = (hint, convert), schema
+            elif each.kind in _BY_NAME:
+                self._checks[each.name] = (hint, convert)
+                properties[each.name] = schema | _default_of(each)
+        whole = {"type": "object", "properties": properties, "required": self._mandatory}
+        return standalone({**whole, "additionalProperties": others}, definitions)
 
     def _arguments(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
@@ -158,87 +152,35 @@ class ToolSignature(Signature):
             value = {}
         arguments = {}
         for name, given in value.items():
-            hint = self._types.get(name)
-            if hint is None:
-                if not (self._takes_any and type(name) is str and name != self._context_name):
-                    near = did_you_mean(str(name), self._names)
-                    raise self._refusal(f"it has no parameter {name!r}.{near}", name)
-            elif type(given) is not hint and hint is not Any:
-                given = self._convert(name, given, hint)
-            arguments[name] = given
+            check = self._checks.get(name, self._others)
+            if check is None or type(name) is not str or name == self._context_name:
+                near = did_you_mean(str(name), self._checks)
+                raise self._refusal(f"it has no parameter {name!r}.{near}", name)
+            hint, convert = check
+            try:
+                arguments[name] = given if type(given) is hint or hint is Any else convert(given)
+            except (ValueError, msgspec.ValidationError) as error:
+                problem = str(error).replace("`$", f"`{name}")
+                raise self._refusal(f"the parameter {name!r} is wrong: {problem}.", name) from None
         for name in self._mandatory:
             if name not in arguments:
                 raise self._refusal(f"the parameter {name!r} is missing.", name)
         return arguments
 
-    def _convert(self, name: str, given: object, hint: Any) -> object:
-        try:
-            # JSON callers can only give a map's int keys as strings.
-            return msgspec.convert(given, hint, dec_hook=_build, str_keys=_has_str_keys(given))
-        except msgspec.ValidationError as error:
-            problem = str(error).replace("`$", f"`{name}")
-            raise self._refusal(f"the parameter {name!r} is wrong: {problem}.", name) from None
-
     def _refusal(self, problem: str, parameter: object = None) -> InvalidArgumentsError:
         return InvalidArgumentsError(
             sendable(f"{self.name} was not called: {problem}", 2000),
-            f"It takes {', '.join(self._names) or 'no arguments'}; `genswap tools` has the types.",
+            f"It takes {', '.join(self._checks) or 'no arguments'}; `genswap tools` has the types.",
             {"parameter": parameter},
         )
 
 
-_PLAIN: dict[object, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
-
-
-def _schemas(hints: list[Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """A schema for each type, and the definitions that they refer to."""
-    if all(type(hint) is type and hint in _PLAIN for hint in hints):
-        return [{"type": _PLAIN[hint]} for hint in hints], {}  # Spares a swap 0.1 ms per tool.
-    models: dict[str, Any] = {}
-
-    def custom(kind: type) -> dict[str, Any]:
-        if kind is object:
-            return {"description": "any value"}
-        if issubclass(kind, pathlib.PurePath):
-            return {"type": "string", "format": "path"}
-        if not _is_model(kind):
-            raise TypeError(f"{kind.__name__} is no dataclass, TypedDict, enum or pydantic model")
-        schema: dict[str, Any] = kind.model_json_schema()  # type: ignore[attr-defined]
-        models.update(schema.pop("$defs", {}))
-        return schema
-
-    schemas, definitions = msgspec.json.schema_components(hints, schema_hook=custom)
-    return list(schemas), {**models, **definitions}
-
-
-def _whole(schemas: list[dict[str, Any]], definitions: dict[str, Any]) -> dict[str, Any]:
-    """One schema that stands alone, with its top level written out."""
-    (schema,) = schemas
-    if "$ref" in schema:
-        name = schema["$ref"].rpartition("/")[2]
-        schema = definitions[name]
-        if f"#/$defs/{name}'" not in repr(definitions):
-            definitions = {key: each for key, each in definitions.items() if key != name}
-    return {**schema, "$defs": definitions} if definitions else schema
-
-
-def _as_json(default: object) -> object:
+def _default_of(parameter: Parameter) -> Schema:
+    if parameter.default is Parameter.empty:
+        return {}
     try:
-        return msgspec.json.decode(msgspec.json.encode(default))
-    except (TypeError, ValueError, msgspec.MsgspecError):
-        return _LEFT_OUT
-
-
-def _has_str_keys(given: object) -> bool:
-    return type(given) is dict and all(type(key) is str for key in given)
-
-
-def _is_model(kind: type) -> bool:
-    return "pydantic" in sys.modules and hasattr(kind, "model_validate")
-
-
-def _build(kind: type, given: Any) -> object:
-    if kind is object:
-        return given
-    build: Callable[[Any], object] = getattr(kind, "model_validate", kind)
-    return build(given)
+        default = msgspec.json.decode(msgspec.json.encode(parameter.default))
+        msgspec.msgpack.encode(default)
+    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+        return {}
+    return {"default": default}

@@ -41,14 +41,19 @@ def call(
     file or from stdin. Progress goes to stderr, asks are put to the terminal, and Ctrl-C cancels.
     """
     args = _parse(client, tool, arguments)
-    started = client.start(tool, args, timeout=timeout, durable=durable, key=job_key)
-    if durable:
-        output.json({"id": started.id}) if as_json else output.say(started.id)
-        return
+    started = None
     try:
+        started = client.start(tool, args, timeout=timeout, durable=durable, key=job_key)
+        if durable:
+            output.json({"id": started.id}) if as_json else output.say(started.id)
+            return
         _attend(started)
     except (KeyboardInterrupt, click.Abort):
-        started.cancel()
+        if durable:
+            raise
+        # Without a handle it is our leaving that cancels it.
+        if started is None or started.cancel() or started.info().state != "completed":
+            raise errors.CallCancelledError("The user cancelled the call.") from None
     result = started.result()
     output.json(result) if as_json else output.say(readable(result))
 

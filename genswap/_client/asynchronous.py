@@ -29,7 +29,7 @@ class _Driver:
         if loop is not self._loop:
             self.close()  # As when `asyncio.run` is called a second time.
             self._loop, self._will_pump = loop, False
-        if not connection.open:
+        if not self._will_pump:
             connection.check_link()  # The loop may have been blocked while the supervisor changed.
         exchange = connection.submit(request, payload)
         if not self._will_pump:

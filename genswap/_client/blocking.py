@@ -45,9 +45,9 @@ class _Driver:
             self._reset()  # What a fork inherits belongs to its parent.
         connection = self._connection
         with self._lock:
-            if not self._is_polled and len(connection.open) % 64 == 0:
+            if not self._is_polled:
                 connection.check_link()  # Nobody has been watching; the supervisor may be new.
-                if connection.open:
+                if len(connection.open) % 256 == 255:
                     connection.pump()
             exchange = connection.submit(request, payload)
             if self._is_polled:
@@ -100,7 +100,7 @@ class _Driver:
         self._sleepers[sleeper] = None
         exchange.wakers.append(sleeper.notify)
         try:
-            sleeper.wait(seconds)
+            sleeper.wait(None if seconds is None else min(seconds, 3600))
         finally:
             exchange.unwatch(sleeper.notify)
             del self._sleepers[sleeper]

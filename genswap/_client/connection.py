@@ -117,6 +117,9 @@ class Connection:
                 exchange.wake()
         except zmq.Again:
             pass
+        except BaseException:
+            self.close()  # Ctrl-C may have come between two frames, or taken a reply with it.
+            raise
 
     def check_link(self) -> None:
         """Notice a finished handshake or a lost supervisor."""
@@ -166,8 +169,12 @@ class Connection:
     def _transmit(self, exchange: Exchange, header: bytes, payload: bytes) -> None:
         assert self._socket is not None
         exchange.sent = True
-        _send(self._socket, header, _MORE)
-        _send(self._socket, payload, 0, len(payload) < _LARGE)
+        try:
+            _send(self._socket, header, _MORE)
+            _send(self._socket, payload, 0, len(payload) < _LARGE)
+        except BaseException:
+            self.close()  # Or the next request would be taken for this one's payload.
+            raise
 
     def _connect(self) -> None:
         endpoint = self._address.endpoint()
