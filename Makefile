@@ -2,14 +2,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FUZZ_SECONDS ?= 300
 
-.PHONY: demo test lint bench
+.PHONY: demo test interop chaos fuzz lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/genswap demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 $(ARGS)
+
+interop: $(VENV)/.test examples/node/node_modules tests/interop/node_modules
+	$(BIN)/pytest -m interop $(ARGS)
+
+chaos: $(VENV)/.test
+	$(BIN)/python tests/chaos.py $(ARGS)
+
+fuzz: $(VENV)/.test
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python tests/fuzz.py wire -max_total_time=$(FUZZ_SECONDS)
+	$(BIN)/python tests/fuzz.py bundle -max_total_time=$(FUZZ_SECONDS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -21,7 +33,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "genswap needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "genswap needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: pyproject.toml | $(BIN)/python
@@ -34,4 +46,8 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 
 $(VENV)/.bench: bench/requirements.txt $(VENV)/.test
 	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+%/node_modules: %/package.json
+	cd $* && npm install --silent --no-package-lock --no-audit --no-fund
 	touch $@

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from .gateway import Gateway
 from .log import Log
 from .options import Options
 from .promises import Promise
+from .sidecar import Sidecar
 from .store import Store
 
 
@@ -29,6 +31,7 @@ class Parts:
     store: Store
     control: Control
     log: Log
+    chores: Sidecar
     gateways: list[Gateway]
     stop_asked: Promise[Reason]
     closers: list[Callable[[], object]] = field(default_factory=list)
@@ -40,3 +43,16 @@ def attach_edges(parts: Parts) -> None:
         from . import watch
 
         watch.attach(parts, options.bundle)
+    if options.listen is not None:
+        from . import remote
+
+        remote.attach(parts, options.listen, options.keys or "")
+    if options.http is not None:
+        from . import probes
+
+        probes.attach(parts, options.http)
+    # Taken out of the environment, or a plugin or the host could speak in our name.
+    if address := os.environ.pop("NOTIFY_SOCKET", None):
+        from . import systemd
+
+        systemd.attach(parts, address)

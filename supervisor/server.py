@@ -105,7 +105,7 @@ class _Server:
         control = Control(core, store, state, log, reporter, chores, self._stop)
         gateway = Gateway(context.socket(zmq.ROUTER), state.endpoint, loop, core, control)
         self._parts = Parts(
-            options, loop, context, core, store, control, log, [gateway], self._asked
+            options, loop, context, core, store, control, log, chores, [gateway], self._asked
         )
         state.publish_endpoint()
         if owner is not None:

@@ -76,8 +76,8 @@ class Rig:
     def config(self, text):
         self.file("genswap.toml", text)
 
-    def launch(self, *words, bundle=True, env=None, prefix=()):
-        command = [*prefix, *GENSWAP, "run", *([self.bundle] if bundle else [])]
+    def launch(self, *words, bundle=True, env=None, program=GENSWAP, prefix=()):
+        command = [*prefix, *program, "run", *([self.bundle] if bundle else [])]
         with open(self._log, "ab") as log:
             self.process = subprocess.Popen(
                 [*command, "--state", self.state, *words],

@@ -38,8 +38,20 @@ class TakesCommand(click.Command):
     "--builtins", metavar="DIR", help="The host's own plugins, which no deploy can touch."
 )
 @click.option("--watch", is_flag=True, help="Deploy BUNDLE whenever its content changes.")
+@click.option(
+    "--listen", metavar="tcp://HOST:PORT", help="Also serve remote clients. Needs --keys."
+)
+@click.option("--keys", metavar="DIR", help="The folder that `genswap keygen` made.")
+@click.option("--http", metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz.")
 def run(
-    bundle: str | None, state: str, builtins: str | None, watch: bool, command: list[str]
+    bundle: str | None,
+    state: str,
+    builtins: str | None,
+    watch: bool,
+    listen: str | None,
+    keys: str | None,
+    http: str | None,
+    command: list[str],
 ) -> int:
     """Serve the plugins in the folder BUNDLE, until stopped.
 
@@ -51,11 +63,18 @@ def run(
 
     if watch and bundle is None:
         raise click.UsageError("--watch needs a BUNDLE.")
+    if bool(listen) != bool(keys) or not (listen or "tcp://").startswith("tcp://"):
+        raise click.UsageError(
+            "Give --listen tcp://HOST:PORT and --keys DIR together; see `genswap keygen`."
+        )
     options = Options(
         state=state,
         bundle=bundle and os.path.abspath(bundle),
         builtins=builtins and os.path.abspath(builtins),
         host=command,
         watch=watch,
+        listen=listen,
+        keys=keys and os.path.abspath(keys),
+        http=http,
     )
     return serve(options)
