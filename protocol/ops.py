@@ -5,12 +5,15 @@ An unknown field is refused, unlike in a header: a misspelt `dry_run` must not d
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
 
+from .errors import BadRequestError
 from .tree import Files
-from .wire import Name
+from .values import EMPTY_MAP, NIL
+from .wire import UNREADABLE, Name
 
 
 class Nothing(Struct, forbid_unknown_fields=True):
@@ -72,3 +75,16 @@ class Withdraw(Nothing):
     """`id` is that of an earlier `events` or `result` request."""
 
     id: str | int
+
+
+_Arguments = TypeVar("_Arguments", bound=Nothing)
+
+
+def decode(op: str, payload: bytes, kind: type[_Arguments]) -> _Arguments:
+    try:
+        return msgspec.msgpack.decode(EMPTY_MAP if payload in (NIL, b"") else payload, type=kind)
+    except UNREADABLE as error:
+        fields = ", ".join(kind.__struct_fields__) or "nothing"
+        raise BadRequestError(
+            f"The payload of {op!r} cannot be read: {error}.", f"Send a map of: {fields}."
+        ) from None

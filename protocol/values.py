@@ -34,6 +34,8 @@ def pack(value: object) -> bytes:
         data: bytes = msgpack.packb(plain(value), datetime=True)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidArgumentsError(f"The value cannot be sent: {error}.", _REMEDY) from None
+    except MemoryError:
+        raise TooLargeError("The value does not fit in memory, and the limit is 64 MiB.") from None
     check_size(data)
     return data
 

@@ -78,14 +78,7 @@ class Control:
                 f"There is no op {op!r}.{errors.did_you_mean(op, known)}",
                 f"The ops are {', '.join(known)}.",
             )
-        try:
-            given = values.EMPTY_MAP if payload in (values.NIL, b"") else payload
-            arguments = msgspec.msgpack.decode(given, type=kind)
-        except wire.UNREADABLE as error:
-            fields = ", ".join(kind.__struct_fields__) or "nothing"
-            raise errors.BadRequestError(
-                f"The payload of {op!r} cannot be read: {error}.", f"Send a map of: {fields}."
-            ) from None
+        arguments = ops.decode(op, payload, kind)
         if remote and isinstance(arguments, ops.Deploy) and arguments.path is not None:
             raise errors.UnauthorizedError(
                 "A remote peer cannot name a path on the supervisor's machine.",

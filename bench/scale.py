@@ -1,0 +1,128 @@
+"""Many plugins, many files and many swaps."""
+
+import contextlib
+import os
+import time
+from statistics import median
+
+import psutil
+
+from .production import swap
+from .report import Goals, Table, alternate
+from .serving import median_seconds, supervisor, versioned, write_plugin
+
+
+def family(client):
+    process = psutil.Process(client.status().pid)
+    return [process, *process.children(recursive=True)]
+
+
+def pss(process):
+    with contextlib.suppress(psutil.Error):
+        info = process.memory_full_info()
+        return getattr(info, "pss", info.uss) / 2**20  # macOS has no PSS.
+    return 0
+
+
+def stat_all(bundle):
+    for folder, _, names in os.walk(bundle):
+        for name in names:
+            os.stat(f"{folder}/{name}")
+
+
+def sizes(folder, goals, quick):
+    clients, started, memory = {}, {}, {}
+    with contextlib.ExitStack() as stack:
+        for name, plugins, files in (
+            ("one", 1, 0),
+            ("ten", 10, 0),
+            ("hundred", 100, 0),
+            ("files", 1, 1999),
+        ):
+            bundle = folder / name / "plugins"
+            for number in range(plugins):
+                write_plugin(bundle, f"p{number}", versioned(0))
+            for number in range(files):
+                (bundle / f"data{number // 100}").mkdir(exist_ok=True)
+                (bundle / f"data{number // 100}/{number}.txt").write_text(str(number) * 100)
+            began = time.perf_counter()
+            clients[name] = stack.enter_context(supervisor(folder / name))
+            started[name] = time.perf_counter() - began
+            time.sleep(1)
+            memory[name] = sum(map(pss, family(clients[name])))
+        workers = {
+            name: median(
+                pss(psutil.Process(each.pid)) for each in clients[name].status().plugins.values()
+            )
+            for name in ("one", "ten", "hundred")
+        }
+        process = family(clients["hundred"])[0]
+        process.cpu_percent()
+        time.sleep(2 if quick else 10)
+        idle = process.cpu_percent()
+        got = alternate(
+            {
+                name: lambda name=name: swap(clients[name], folder / name / "plugins", "p0")
+                for name in ("one", "hundred", "files")
+            },
+            5 if quick else 15,
+        )
+    for name, what in (("hundred", "1 plugin of 100"), ("files", "1 file of 2,000")):
+        allowed = 2 * got["one"] + median_seconds(
+            lambda name=name: stat_all(folder / name / "plugins"), 9
+        )
+        measured = f"{got[name] * 1000:.1f} ms against {allowed * 1000:.1f} ms"
+        goals.add(
+            f"swapping {what}: 2x one plugin's, plus the stats", measured, got[name] <= allowed
+        )
+    measured = "{hundred:.1f} MiB as one of 100, {ten:.1f} of 10, {one:.1f} alone".format(**workers)
+    goals.add("an idle tiny worker, as one of 100: 5 MiB PSS", measured, workers["hundred"] <= 5)
+    goals.add("an idle supervisor with 100 plugins: under 1% of a core", f"{idle:.1f}%", idle < 1)
+    for what, figures, unit in (("start-up", started, "s"), ("memory", memory, "MiB")):
+        measured = f"{figures['ten']:.1f} to {figures['hundred']:.1f} {unit}"
+        goals.add(
+            f"{what} from 10 to 100 plugins: linear at worst",
+            measured,
+            figures["hundred"] <= 10 * figures["ten"],
+        )
+
+
+def endurance(folder, total, goals):
+    table = Table(
+        ["after swaps", "supervisor MiB", "descriptors", "threads", "processes", "state folder KiB"]
+    )
+    bundle = folder / "plugins"
+    write_plugin(bundle, "app", versioned(0))
+    with supervisor(folder) as client:
+        for number in range(1, total + 1):
+            write_plugin(bundle, "app", versioned(number))
+            client.deploy(bundle)
+            assert client.call("app.version") == number
+            if number % (total // 5) == 0:
+                time.sleep(1)
+                process, *others = family(client)
+                paths = [path for path in (folder / "state").rglob("*") if "logs" not in path.parts]
+                disk = sum(path.lstat().st_size for path in paths) // 1024
+                used = [
+                    round(process.memory_info().rss / 2**20, 1),
+                    process.num_fds(),
+                    process.num_threads(),
+                ]
+                table.rows.append([number, *used, len(others) + 1, disk])
+    growth = (
+        max(last / first for first, last in zip(table.rows[0][1:], table.rows[-1][1:], strict=True))
+        - 1
+    )
+    goals.add(
+        f"all of the above flat over {total:,} swaps, within 5%",
+        f"{growth:.1%} at most",
+        growth <= 0.05,
+    )
+    return table
+
+
+def run(folder, quick):
+    goals = Goals()
+    sizes(folder, goals, quick)
+    yield endurance(folder / "endurance", 250 if quick else 5000, goals)
+    yield goals
