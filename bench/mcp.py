@@ -36,9 +36,11 @@ class Server:
         self._ids, self._buffer = itertools.count(1), b""
         folder.mkdir(parents=True)
         self.write(0)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self._log = folder.with_suffix(".log")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log.open("w")}
         # Python would take a same-second edit for its cached bytecode.
         env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "FASTMCP_CHECK_FOR_UPDATES": "off"}
+        env["PATH"] = f"{BIN}:{env['PATH']}"
         self._process = subprocess.Popen(command, cwd=folder, env=env, bufsize=0, **pipes)
         self._greet(60)
 
@@ -91,7 +93,7 @@ class Server:
             while b"\n" not in self._buffer:
                 if not select.select([self._process.stdout], [], [], patience)[0]:
                     return {}
-                self._buffer += self._process.stdout.read(65536) or sys.exit("The server exited.")
+                self._buffer += self._process.stdout.read(65536) or sys.exit(self._log.read_text())
             line, _, self._buffer = self._buffer.partition(b"\n")
             if line.startswith(b"{") and (message := json.loads(line)).get("id") == id:
                 return message

@@ -177,17 +177,20 @@ def digests(files: Files) -> dict[str, str]:
 
 
 def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:
-    names = os.listdir(folder)
-    if not is_root and ("pyvenv.cfg" in names or "conda-meta" in names):
-        return []
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # Spares each stat the walk down the path.
     entries = []
-    for name in names:
-        if not left_out(name):
+    try:
+        names = os.listdir(fd)
+        is_environment = not is_root and ("pyvenv.cfg" in names or "conda-meta" in names)
+        for name in () if is_environment else names:
             try:
-                entries.append((name, os.stat(folder + name)))
+                if not left_out(name):
+                    entries.append((name, os.stat(name, dir_fd=fd)))
             except FileNotFoundError:
                 if os.path.islink(folder + name):  # Otherwise it was an editor's passing file.
                     entries.append((name, _BROKEN_LINK))
+    finally:
+        os.close(fd)
     return entries
 
 

@@ -32,7 +32,11 @@ class Folder:
 
     def sync(self, files: Files, fetch: Fetch) -> None:
         have = self._files
-        new = {path: file for path, file in files.items() if have.get(path) != file}
+        new = {
+            path: file
+            for path, file in files.items()
+            if (was := have.get(path)) is not file and was != file
+        }
         gone = [path for path in have if path not in files]
         for path in gone:
             self._unlink(path)

@@ -1,5 +1,6 @@
 """The swap, with real processes: guarantees 1 to 4."""
 
+import gzip
 import os
 import shutil
 import signal
@@ -368,3 +369,20 @@ def test_a_client_is_safe_on_many_threads(rig):
     for thread in threads:
         thread.join()
     assert results == {number: [[number, n] for n in range(200)] for number in range(8)}
+
+
+def test_a_workers_exit_closes_its_files_and_runs_its_exit_handlers(rig):
+    leaves_open = """
+    import atexit, gzip
+    text, packed = open("text", "w"), gzip.open("packed", "wt")
+    sys.held_by_a_library = open("held", "w")
+    for file in (text, packed, sys.held_by_a_library):
+        file.write("whole")
+    del file
+    atexit.register(note, "at exit")
+    """
+    rig.serve(app=leaves_open)
+    rig.stop()
+    assert (rig.folder / "text").read_text() == (rig.folder / "held").read_text() == "whole"
+    assert gzip.decompress((rig.folder / "packed").read_bytes()) == b"whole"
+    assert rig.notes() == ["at exit"]

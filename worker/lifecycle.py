@@ -73,6 +73,10 @@ class Worker:
         self._command: CommandPlugin | None = None
         self._will_flush = False
 
+    @property
+    def folder(self) -> str:
+        return self._load.folder
+
     def serve(self) -> None:
         """Run on the main thread until the worker should exit."""
         self._main.serve()

@@ -6,7 +6,6 @@ one, with the program's leading libraries imported by its template, so it forks 
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import faulthandler
 import importlib.util
@@ -23,6 +22,7 @@ from typing import NamedTuple, NoReturn
 
 from ..protocol import source as sources
 from ..protocol.config import PythonCommand, python_command
+from .ending import wind_up
 from .libraries import Libraries, reseed
 
 
@@ -96,10 +96,7 @@ def _run(program: PythonCommand, stdin: int, stdout: int) -> NoReturn:
     finally:
         if not isinstance(code, int):
             print(code, file=sys.stderr)
-        with contextlib.suppress(BaseException):
-            threading._shutdown()  # type: ignore[attr-defined]
-            atexit._run_exitfuncs()
-            sys.stdout.flush()
+        wind_up(os.path.dirname(os.path.abspath(sys.argv[0])))
         os._exit(code if isinstance(code, int) else 1)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import mmap
 import os
 import signal
-import sys
+import traceback
 
 from ..protocol import messages
+from .ending import wind_up
 from .lanes import Pool, start_thread
 from .libraries import Libraries
 from .lifecycle import Worker, set_title
@@ -24,8 +24,6 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     faulthandler.enable(black_box_fd)
     faulthandler.register(signal.SIGUSR2, black_box_fd)
     link, pool = Link(endpoint, token), Pool()
-    # Runs after the plugin's threads have been joined, so one that hangs can still be traced.
-    atexit.register(_close, link, os.getpid())
     worker = Worker(link, pool, mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size), libraries)
     rehearsal = Rehearsal(pool, libraries)
 
@@ -37,10 +35,13 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     rehearsal.perform()
     set_title("spare")
     link.greet()
-    worker.serve()
-
-
-def _close(link: Link, pid: int) -> None:
-    if os.getpid() == pid:  # A plugin's own fork has no ZeroMQ threads to wait for.
-        sys.stdout.flush()
-        link.close()
+    pid = os.getpid()
+    try:
+        worker.serve()
+        wind_up(worker.folder)  # The link is still open, so a thread that hangs can be traced.
+        if os.getpid() == pid:  # A plugin's own fork has no ZeroMQ threads to wait for.
+            link.close()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

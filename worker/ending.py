@@ -1,0 +1,37 @@
+"""Ends a forked process as Python would, without taking its libraries apart.
+
+A normal exit frees every module, which copies each page that the template shares and takes
+longer than a swap. Only what the user's own code holds has to be let go.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import sys
+import threading
+
+
+def wind_up(folder: str) -> None:
+    """Join threads, run exit handlers and close files. `folder` holds the user's own modules."""
+    with contextlib.suppress(BaseException):
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+    for name, module in list(sys.modules.items()):
+        with contextlib.suppress(Exception):
+            if object.__getattribute__(module, "__dict__")["__file__"].startswith(f"{folder}/"):
+                names = vars(sys.modules.pop(name))
+                # Data goes first, while finalizers can still use modules, classes and functions.
+                for key in [k for k, value in names.items() if _is_data(k, value)]:
+                    names[key] = None
+    gc.collect()
+    for each in (*gc.get_objects(), sys.stdout, sys.stderr):
+        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(Exception):
+                each.flush()
+
+
+def _is_data(name: str, value: object) -> bool:
+    return not (name.startswith("__") or callable(value) or type(value) is type(sys))
