@@ -28,6 +28,7 @@ class Deploy(Nothing):
     force: bool = False
     probation: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     allow_breaking: bool = True
+    provisional: bool = False
 
 
 class Rollback(Nothing):

@@ -87,20 +87,25 @@ def check_limits(root: str, count: int, size: int) -> None:
 class Scanner:
     """Reads folders, and hashes again only the files that changed since its last read."""
 
-    def __init__(self, skip: str | None = None, excluded: Excluded = None) -> None:
+    def __init__(self, skip: str | None = None) -> None:
         """`skip` is a folder that never counts: the state folder, which may lie in the bundle."""
         self._skip = _identity(os.stat(skip)) if skip else None
-        self._given = excluded  # In place of the `exclude` of a genswap.toml.
         self._hashed: dict[str, tuple[Signature, File]] = {}
         self._exclusion: tuple[bytes, Excluded] = (b"", None)
 
-    def scan(self, path: str, now_ns: int) -> Tree:
-        """`now_ns` is the wall clock, which tells how recently each file changed."""
+    def scan(self, path: str, now_ns: int, ignored: Excluded = None) -> Tree:
+        """`now_ns` is the wall clock, which tells how recently each file changed.
+
+        `ignored` is for a folder that is no bundle: it replaces `exclude`, and broken links pass.
+        """
         root = os.path.realpath(path)
         try:
             if not stat.S_ISDIR(os.stat(root).st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
-            tree = self._hash(root, self.find(root), now_ns)
+            found = _find(root, ignored or self._excluded(root), self._skip)
+            if ignored:
+                found = {path: each for path, each in found.items() if each is not _BROKEN_LINK}
+            tree = self._hash(root, found, now_ns)
         except OSError as error:
             culprit = error.filename or path
             raise BundleInvalidError(
@@ -109,32 +114,6 @@ class Scanner:
                 {"path": culprit},
             ) from None
         return tree
-
-    def find(self, root: str) -> dict[str, os.stat_result]:
-        """Every file that counts, by relative path. Nothing but `genswap.toml` is opened."""
-        excluded = self._given or self._excluded(root)
-        found: dict[str, os.stat_result] = {}
-        size = folder_count = 0
-        folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
-        while folders:
-            prefix, above = folders.pop()
-            for name, status in _entries(f"{root}/{prefix}", is_root=not prefix):
-                relative = prefix + name
-                if stat.S_ISREG(status.st_mode):
-                    if not (excluded and relative != config.FILE and excluded(relative)):
-                        found[relative] = status
-                        size += status.st_size
-                elif stat.S_ISDIR(status.st_mode):
-                    identity = _identity(status)
-                    if identity == self._skip or (excluded and excluded(f"{relative}/")):
-                        continue
-                    if identity in above:
-                        raise OSError(errno.ELOOP, "it links to its parent", f"{root}/{relative}")
-                    folders.append((f"{relative}/", (*above, identity)))
-                    folder_count += 1
-            # Links can multiply folders without adding one file.
-            check_limits(root, max(len(found), folder_count), size)
-        return found
 
     def _excluded(self, root: str) -> Excluded:
         path = f"{root}/{config.FILE}"
@@ -174,6 +153,32 @@ def check_manifest(tree: Tree) -> None:
 
 def digests(files: Files) -> dict[str, str]:
     return {unicodedata.normalize("NFC", path): file.digest for path, file in files.items()}
+
+
+def _find(root: str, excluded: Excluded, skip: object) -> dict[str, os.stat_result]:
+    """Every file that counts, by relative path. None is opened."""
+    found: dict[str, os.stat_result] = {}
+    size = folder_count = 0
+    folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
+    while folders:
+        prefix, above = folders.pop()
+        for name, status in _entries(f"{root}/{prefix}", is_root=not prefix):
+            relative = prefix + name
+            if stat.S_ISREG(status.st_mode):
+                if not (excluded and relative != config.FILE and excluded(relative)):
+                    found[relative] = status
+                    size += status.st_size
+            elif stat.S_ISDIR(status.st_mode):
+                identity = _identity(status)
+                if identity == skip or (excluded and excluded(f"{relative}/")):
+                    continue
+                if identity in above:
+                    raise OSError(errno.ELOOP, "it links to its parent", f"{root}/{relative}")
+                folders.append((f"{relative}/", (*above, identity)))
+                folder_count += 1
+        # Links can multiply folders without adding one file.
+        check_limits(root, max(len(found), folder_count), size)
+    return found
 
 
 def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:

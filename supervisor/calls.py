@@ -170,8 +170,8 @@ class Calls:
             del self.open[call.id]
         elif call.parent.children:
             call.parent.children.pop(call, None)
-        if call.seat is not None and call.target is None:
-            _count_failures(call, call.seat, outcome)
+        if call.attempts and call.target is None and verdicts.speaks_for_tool(outcome):
+            self._routing.worked[call.name] = outcome.error is None
         if call.on_end is not None:
             call.on_end(call)
             call.on_end = None
@@ -346,15 +346,3 @@ def _keeper(promise: Promise[Outcome]) -> Callable[[Call], None]:
         promise.keep(call.outcome)
 
     return keep
-
-
-def _count_failures(call: Call, seat: Seat, outcome: Outcome) -> None:
-    assert call.handler is not None
-    tool = call.handler.key
-    if outcome.error is None:
-        seat.failures[tool] = 0
-    elif outcome.state is State.FAILED and not isinstance(outcome.error, _NOT_THE_TOOLS_FAULT):
-        seat.failures[tool] = seat.failures.get(tool, 0) + 1
-
-
-_NOT_THE_TOOLS_FAULT = (errors.CallInterruptedError, errors.DeniedError)

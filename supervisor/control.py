@@ -104,6 +104,7 @@ class Control:
             force=given.force,
             probation=given.probation or 0,
             allow_breaking=given.allow_breaking,
+            provisional=given.provisional,
         )
         return await self._order(exchange, order)
 

@@ -110,7 +110,8 @@ class Environments:
 
 def _users_own(spec: PluginSpec, given: str, bundle: str) -> str:
     # Links stay as they are: a virtual environment is known by the link, not by its target.
-    path = os.path.join(bundle, os.path.expanduser(given)) if "/" in given else shutil.which(given)
+    here = os.path.join(bundle, os.path.expanduser(given))
+    path = here if "/" in given or os.path.exists(here) else shutil.which(given)
     if path and os.path.isdir(path):
         path = os.path.join(path, "bin", "python")
     if not path or not os.access(path, os.X_OK):

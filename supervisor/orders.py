@@ -26,4 +26,5 @@ class Order(Struct):
     force: bool = False
     probation: float = 0
     allow_breaking: bool = True
+    provisional: bool = False  # If it is slow to start, it gives way to any later order.
     report: Callable[[str], None] = _unheard  # Progress, for people.

@@ -8,8 +8,10 @@ from .call import Call
 from .calls import Calls
 from .dispatch import describe_exit
 from .promises import Promise
-from .routing import Generation, Worker
+from .routing import Worker
+from .staging import Staging
 from .timers import Timers
+from .verdicts import speaks_for_tool
 
 MOST_FAILURES = 5
 
@@ -19,24 +21,19 @@ class Probation:
 
     def __init__(
         self,
-        generation: Generation,
-        previous: Generation | None,
-        started: list[Worker],
+        staging: Staging,
+        worked: dict[str, bool],
         seconds: float,
         calls: Calls,
         timers: Timers,
     ) -> None:
         self.verdict: Promise[None] = Promise()
-        self._generation = generation
-        self._healthy = {
-            f"{seat.name}.{tool}"
-            for seat in (previous.seats.values() if previous else ())
-            for tool, failures in seat.failures.items()
-            if not failures
-        }
+        self._generation = staging.generation
+        self._failures = {tool: 0 for tool, ok in worked.items() if ok}  # In a row.
+        self._broken = {change.partition(":")[0] for change in staging.breaking}
         timer = timers.after(seconds, self.verdict.keep, None)
         calls.observers = [*calls.observers, self._observe]
-        for worker in started:
+        for worker in staging.started:
             worker.exited.then(lambda _, worker=worker: self._exited(worker))  # type: ignore[misc]
 
         def end(_: object) -> None:
@@ -46,12 +43,18 @@ class Probation:
         self.verdict.then(end)
 
     def _observe(self, call: Call, outcome: Outcome) -> None:
-        if call.generation is not self._generation or call.name not in self._healthy:
+        if call.generation is not self._generation or call.name not in self._failures:
             return
-        seat, handler, error = call.seat, call.handler, outcome.error
-        if seat and handler and error and seat.failures.get(handler.key, 0) >= MOST_FAILURES:
+        error = outcome.error
+        # Refused arguments are the caller's fault, unless this deploy changed what the tool takes.
+        is_new_refusal = (
+            isinstance(error, errors.InvalidArgumentsError) and call.name in self._broken
+        )
+        if call.attempts and (speaks_for_tool(outcome) or is_new_refusal):
+            self._failures[call.name] = self._failures[call.name] + 1 if error else 0
+        if error and self._failures[call.name] >= MOST_FAILURES:
             cause = f"{call.name} failed {MOST_FAILURES} times in a row. {error.message}"
-            self._fail(seat.name, cause, error.details.get("traceback", ""))
+            self._fail(call.name.partition(".")[0], cause, error.details.get("traceback", ""))
 
     def _exited(self, worker: Worker) -> None:
         if not worker.dismissed:

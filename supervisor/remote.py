@@ -78,7 +78,7 @@ class _Keys:
             raise UnauthorizedError("This client key is not allowed.")
         if role != "deploy" and op not in _FOR_CALLERS:
             raise UnauthorizedError(
-                f"This client key may only call, and {op!r} needs more.",
+                "This client key may only call, not deploy or administer.",
                 "Use a key whose public file is in the `deploy` folder of the supervisor's keys.",
             )
 

@@ -115,7 +115,6 @@ class Seat:
         self.is_rejected = False
         self.restarts = 0
         self.quick_deaths = 0
-        self.failures: dict[str, int] = {}  # In a row, by tool; 0 after a success.
 
 
 class Generation:
@@ -190,6 +189,7 @@ class Routing:
         self.stopping: Reason | None = None
         self.was_live = was_live
         self.refusals = 0
+        self.worked: dict[str, bool] = {}  # By tool, across swaps: whether its last call succeeded.
 
     def check_running(self) -> None:
         if self.stopping:

@@ -38,6 +38,7 @@ MOST_WAITING = 1000
 # Old workers clean up this long after the switch at the earliest, so that their exit does not
 # compete with the new generation's first calls.
 SETTLE = 0.01
+_PROVISIONAL = 1.0
 
 
 class Swaps:
@@ -146,6 +147,8 @@ class Swaps:
         entry: Entry | None = None
         stored = kept(None)
         self.staging = staging
+        if order.provisional:
+            self._timers.after(_PROVISIONAL, self._give_way, staging)
         try:
             staging.take_seats()
             await staging.get_ready(self._store)
@@ -189,7 +192,7 @@ class Swaps:
         earlier, self._probation = self._probation, None
         if order.probation:
             self._probation = Probation(
-                generation, previous, staging.started, order.probation, self._calls, self._timers
+                staging, routing.worked, order.probation, self._calls, self._timers
             )
         staging.went_live()
         self._calls.went_live(previous)
@@ -210,6 +213,14 @@ class Swaps:
         if earlier is not None:
             earlier.verdict.keep(None)
         return receipt, self._probation
+
+    def _give_way(self, staging: Staging) -> None:
+        """An edit that hangs must not hold up the edit that mends it."""
+        if self.staging is staging and len(self._turns) > 1:
+            cause = "The deploy was still starting when a later one came."
+            staging.abandon(errors.CallCancelledError(cause, "The later one takes its place."))
+        elif self.staging is staging:
+            self._timers.after(_PROVISIONAL / 10, self._give_way, staging)
 
     async def _drain(self, generation: Generation) -> None:
         if not generation.calls:
@@ -296,7 +307,7 @@ class Swaps:
         if isinstance(error, errors.DeployFailedError):
             traceback = error.details.get("traceback", "")
             error = errors.amended(error, serving=serving, traceback=traceback)
-        if record and not self._routing.stopping:
+        if record and not (self._routing.stopping or isinstance(error, errors.CallCancelledError)):
             self.last_deploy = LastDeploy(False, generation, self._now(), errors.to_wire(error))
             shown = {
                 k: v for k, v in error.details.items() if k in ("plugin", "phase", "traceback")

@@ -23,6 +23,7 @@ from .call import Call
 FIRST_DELAY = 0.1
 LONGEST_DELAY = 10.0
 INTERRUPTIONS = (Reason.SWAP, Reason.SHUTDOWN, Reason.RESTART)
+_NOT_ITS_FAULT = (errors.CallInterruptedError, errors.DeniedError, errors.InvalidArgumentsError)
 
 
 class Retry(Struct, frozen=True):
@@ -93,3 +94,10 @@ def cancelled(reason: Reason) -> Outcome:
 def declined() -> Outcome:
     error = errors.DeclinedError("The call asked for permission, and was declined.")
     return Outcome(State.DECLINED, Reason.USER, error=error)
+
+
+def speaks_for_tool(outcome: Outcome) -> bool:
+    """Whether an outcome says anything about the tool's health."""
+    return outcome.error is None or (
+        outcome.state is State.FAILED and not isinstance(outcome.error, _NOT_ITS_FAULT)
+    )

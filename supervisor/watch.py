@@ -36,7 +36,5 @@ class _Watch:
             await first(now)
             self._seen = now
             if (now.value, str(now.error)) != (before.value, str(before.error)):
-                await first(
-                    begin(self._core.swaps.deploy(Order(self._bundle)))
-                )  # It logs the rest.
+                begin(self._core.swaps.deploy(Order(self._bundle, provisional=True)))
         self._is_busy = False

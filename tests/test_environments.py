@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from rig import until, version
+from rig import PRELUDE, until, version
 from uv import find_uv_bin
 
 import genswap
@@ -92,7 +92,8 @@ def test_a_users_environment_is_seen_through_its_link_and_its_upgrades_too(rig, 
     assert f"'sample' for {python}" in caught.value.remedy
     for number in (1, 2):
         uv("pip", "install", "--python", python, f"sample=={number}", env=offline)
-        rig.deploy(a=version(number, USES))
+        rig.file("a.py", "import sample\n" + PRELUDE + version(number, USES))  # So it is preloaded.
+        rig.deploy()
         assert client.call("a.which") == number
 
 

@@ -86,20 +86,20 @@ WORKS = "@plugin.tool\ndef work(): {}\n@plugin.tool\ndef never_worked(): 1 / 0\n
 def test_probation_rolls_back_a_generation_that_crashes_or_keeps_failing(rig, body, calls):
     client = rig.serve(app=version(1, WORKS.format("pass")))
     client.call("app.work")
-    old = client.status().generation
+    old = rig.deploy(app=version("1", WORKS.format("pass"))).generation  # It is never called.
     rig.plugin("app", version(2, WORKS.format(body)))
     with ThreadPoolExecutor() as pool:
         deploy = pool.submit(client.deploy, rig.bundle, probation=60)
         until(lambda: client.call("app.version") == 2)
-        for tool in ["never_worked"] * 6 + ["work"] * calls:
+        for tool, args in [("never_worked", {}), ("work", {"bad": 1})] * 6 + [("work", {})] * calls:
             assert client.call("app.version") == 2
             with pytest.raises(genswap.GenswapError):
-                client.call(f"app.{tool}")
+                client.call(f"app.{tool}", args)
         details = deploy.exception().details
     assert (details["phase"], details["serving"]) == ("probation", old)
     assert rig.logged("rolled_back")["generation"] == old
     rig.kill()
-    assert rig.start().call("app.version") == 1
+    assert rig.start().call("app.version") == "1"
 
 
 def test_probation_passes_with_time_or_with_a_later_deploy(rig):

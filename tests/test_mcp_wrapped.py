@@ -23,7 +23,7 @@ server = MCPServer("demo", instructions="Be kind.")
 def word() -> str: return words.WORD
 
 @server.tool()
-def place() -> str: return " ".join([os.getcwd(), os.environ["PATH"], *sys.argv, __name__])
+def place() -> str: return " ".join([os.getcwd(), os.environ["PATH"], *sys.argv, __file__[0]])
 
 @server.tool()
 async def waits(ctx: Context) -> str:
@@ -78,8 +78,18 @@ for line in sys.stdin:
         send(id=id, result={"content": [{"type": "text", "text": "x" * 61 * 2**20}]})
     elif method == "tools/call" and params["name"] == "torn":
         print('{"jsonrpc": "2.0", "id": %%d, "result": {' %% id, flush=True)
+    elif method == "tools/call" and params["name"] == "asker":
+        asker = id
+    elif method == "tools/call" and params["name"] == "bystander":
+        bystander = id
+        send(id="ask", method="elicitation/create", params={"message": "?"})
+    elif method == "tools/call" and params["name"] == "release":
+        send(id=id, result={"content": []})
+        send(id=bystander, result={"content": []})
+    elif id == "ask":
+        send(id=asker, result={"content": [], "got": message["result"]})
     elif method == "tools/call":
-        print("no line end", end="")
+        print('[debug] {"no": "line end"}', end="")
         send(method="notifications/message", params={"level": "info", "data": "hi"})
         send(id=id, result={"content": [{"type": "text", "text": json.dumps(told)}], "x-new": 1})
     elif method == "server/discover":
@@ -126,7 +136,7 @@ def test_an_sdk_server_through_good_and_broken_edits_and_a_crash(rig, mode):
         words = ("--watch", "src", "--", sys.executable, "src/server.py", "-x")
         async with connect(rig, *words, mode=mode, elicitation_callback=elicit) as client:
             assert (client.instructions, client.server_info.name) == ("Be kind.", "demo")
-            place = f"{rig.folder.resolve()} {os.environ['PATH']} src/server.py -x __main__"
+            place = f"{rig.folder.resolve()} {os.environ['PATH']} src/server.py -x /"
             assert await texts(client, "place") == [place]
             prompt = await client.get_prompt("review", {"code": "this"})
             assert prompt.messages[0].content.text == "Review this"
@@ -219,3 +229,34 @@ def test_exclusive_ends_the_old_server_before_the_new_one_starts(rig):
     with Lines(rig, "--exclusive", *words) as front:
         rig.file("server.py", locks + BARE_SERVER % "two", rig.folder)
         until(lambda: told(front)["word"] == "two")  # A failed call would not parse.
+
+
+def test_an_ask_is_not_lost_with_the_call_that_it_was_taken_to_belong_to(rig):
+    def is_ask(message):
+        return message.get("method") == "elicitation/create"
+
+    with Lines(rig, *bare(rig), capabilities={"elicitation": {}}) as front:
+        for name in ("asker", "bystander"):
+            front.send(id=name, method="tools/call", params={"name": name})
+        front.expect(is_ask)
+        front.call("release")
+        front.send(id=front.expect(is_ask)["id"], result={"action": "accept"})
+        assert front.expect(lambda each: each.get("id") == "asker")["result"]["got"] == {
+            "action": "accept"
+        }
+
+
+def test_an_edit_of_the_same_size_and_second_is_not_served_from_old_bytecode(rig, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+    def edit(word):
+        os.utime(draft := rig.file("src/.draft", f"WORD = {word!r}", rig.folder), (1e9, 1e9))
+        draft.replace(rig.folder / "src/words.py")
+
+    source = "import words\n" + BARE_SERVER.replace("%r", "words.WORD") % ()
+    rig.file("src/server.py", source, rig.folder)
+    (rig.folder / "src/dangling").symlink_to("nowhere")
+    edit("one")
+    with Lines(rig, "--watch", "src", "--", sys.executable, "src/server.py") as front:
+        edit("two")
+        until(lambda: told(front)["word"] == "two")

@@ -114,8 +114,9 @@ def test_killing_templates_and_spares_costs_nothing(rig):
 @pytest.mark.skipif(not FORKS, reason="needs templates")
 def test_plugins_share_a_template_and_an_unused_one_exits(rig):
     rig.serve(a=version(1), b="import csv\n" + version(1))
-    (template,) = titled(rig, "template")
+    # A fork has its template's title for a moment.
+    (template,) = until(lambda: titled(rig, "spare") and titled(rig, "template"))
     rig.config('[plugins.a]\nenv = { X = "1" }\n[plugins.b]\nenv = { X = "1" }')
     rig.deploy()
     until(lambda: not alive(template))
-    assert len(titled(rig, "template")) == 1
+    until(lambda: len(titled(rig, "template")) == 1)

@@ -54,3 +54,13 @@ def test_a_link_that_is_pointed_elsewhere_is_followed(rig):
     (rig.folder / "next").symlink_to("release-2")
     (rig.folder / "next").replace(rig.bundle)
     until(lambda: client.call("app.version") == 2)
+
+
+def test_an_edit_that_hangs_gives_way_to_the_one_that_mends_it(rig):
+    rig.config("start_timeout = 600")
+    rig.plugin("app", version(1))
+    client = rig.start("--watch")
+    rig.plugin("app", "note('hanging'); time.sleep(600)")
+    rig.noted("hanging")
+    rig.plugin("app", version(2))
+    until(lambda: client.call("app.version") == 2)

@@ -145,16 +145,21 @@ class Peer:
         try:
             message = loads(line)
         except (ValueError, RecursionError):
-            start = line.find(b'{"jsonrpc"')
-            if start > 0 and not line.startswith((b"{", b"[")):  # A print with no line end.
-                self._listener.unreadable("is not JSON", line[:start], None)
-                self._parse(line[start:])
-            else:
+            if not self._parse_after_print(line):
                 self._reject("is not JSON", line)
             return
         for each in message if isinstance(message, list) and message else [message]:
             if not (isinstance(each, dict) and self._dispatch(each)):
                 self._reject("is not a JSON-RPC message", line)
+
+    def _parse_after_print(self, line: bytes) -> bool:
+        """A print with no line end puts its text in front of the next message."""
+        for brace in itertools.islice(re.finditer(rb'\{"', line), 20):
+            with contextlib.suppress(ValueError, RecursionError):
+                if "jsonrpc" in (message := loads(line[brace.start() :])):
+                    self._listener.unreadable("is not JSON", line[: brace.start()][:_ENDS], None)
+                    return self._dispatch(message)
+        return False
 
     def _dispatch(self, message: Json) -> bool:
         id, method, params = message.get("id"), message.get("method"), message.get("params") or {}

@@ -145,7 +145,7 @@ class Worker:
         if load.check_libraries and self._libraries.outdated():
             self._link.send(messages.Outdated())
             return
-        set_title(f"worker {load.plugin} {load.generation}")
+        set_title(f"worker {load.plugin} {load.generation}" if load.generation else "spare")
         try:
             self._libraries.preload(load.imports)
             self._lazy_imports = LazyImports(load.folder)

@@ -26,6 +26,7 @@ _ENVELOPE = [
     META + key for key in ("protocolVersion", "clientInfo", "clientCapabilities", "logLevel")
 ]
 _MOST_PAGES = 1000
+_ROOTS_PATIENCE = 2
 Relay = Callable[[str, Json], Awaitable[Json]]  # Puts a request of the server's to the client.
 
 
@@ -35,7 +36,7 @@ class ClientState(Struct):
     version: str = jsonrpc.HANDSHAKE_VERSIONS[-1]
     info: Json = {}
     capabilities: Json = {}
-    roots: list[Any] = []
+    roots: list[Any] | None = None  # Until the client has been asked, after its handshake.
     log_level: str | None = None
     subscriptions: list[str] = []
 
@@ -66,6 +67,7 @@ class Child:
         self._on_notification = on_notification
         self._on_noise = on_noise
         self._is_stateless = False
+        self._has_roots = asyncio.Event()
         self._tokens = itertools.count(1)
         self._running: dict[int, tuple[Relay | None, Callable[[Json], object] | None]] = {}
         self._listening: asyncio.Task[Json] | None = None
@@ -82,6 +84,8 @@ class Child:
 
     async def replay(self, now: ClientState, before: ClientState | None = None) -> None:
         before, self._client = before or self._client, now
+        if now.roots is not None:
+            self._has_roots.set()
         if self._is_stateless:
             if self._listening is None or now.subscriptions != before.subscriptions:
                 self._listen()
@@ -132,9 +136,17 @@ class Child:
             del self._running[token]
 
     async def requested(self, method: str, params: Json, id: str | int) -> Json:
-        # The handshake era does not say which call a request belongs to. The newest is likeliest.
-        relays = [relay for relay, _ in self._running.values() if relay]
-        return await self._answer(method, params, relays[-1] if relays else None)
+        # The handshake era does not say which call a request belongs to. The newest is likeliest,
+        # and if that one ends first, it was another.
+        tried: list[Relay] = []
+        while relays := [each for each, _ in self._running.values() if each and each not in tried]:
+            tried.append(relays[-1])
+            try:
+                return await self._answer(method, params, relays[-1])
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) is None or task.cancelling():
+                    raise
+        return await self._answer(method, params, None)
 
     def notified(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
@@ -202,7 +214,10 @@ class Child:
             return {}
         is_stateless_client = self._client.version == jsonrpc.STATELESS_VERSION
         if method == "roots/list" and not (relay and is_stateless_client):
-            return {"roots": self._client.roots}
+            if self._client.roots is None and "roots" in self._client.capabilities:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_roots.wait(), _ROOTS_PATIENCE)
+            return {"roots": self._client.roots or []}
         if relay is not None:
             return await relay(method, params)
         if method == "elicitation/create":

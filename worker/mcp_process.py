@@ -16,6 +16,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import types
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
@@ -68,6 +69,7 @@ def _home(program: PythonCommand) -> str:
 
 def _run(program: PythonCommand, stdin: int, stdout: int) -> NoReturn:
     code: object = 1
+    home = _home(program)
     try:
         os.dup2(stdin, 0)
         os.dup2(stdout, 1)
@@ -78,13 +80,13 @@ def _run(program: PythonCommand, stdin: int, stdout: int) -> NoReturn:
         sys.meta_path[:] = [
             each for each in sys.meta_path if not type(each).__module__.startswith("genswap")
         ]
-        sys.path.insert(0, _home(program))
+        sys.path.insert(0, home)
         sys.argv = [program.target, *program.arguments]
         reseed()
         if program.is_module:
             runpy.run_module(program.target, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(program.target, run_name="__main__")
+            _run_file(os.path.abspath(program.target))
         code = 0
     except SystemExit as exit:
         code = exit.code or 0
@@ -96,8 +98,17 @@ def _run(program: PythonCommand, stdin: int, stdout: int) -> NoReturn:
     finally:
         if not isinstance(code, int):
             print(code, file=sys.stderr)
-        wind_up(os.path.dirname(os.path.abspath(sys.argv[0])))
+        wind_up(home)
         os._exit(code if isinstance(code, int) else 1)
+
+
+def _run_file(path: str) -> None:
+    """Unlike `runpy`, Python makes `__file__` absolute and leaves `sys.argv[0]` as it was typed."""
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = path
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(module))
 
 
 class _Leading:

@@ -18,6 +18,7 @@ from .rehearsal import Rehearsal
 
 
 def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) -> None:
+    set_title("spare")
     os.environ[messages.FAMILY_VARIABLE] = token
     os.set_inheritable(black_box_fd, False)
     # These two work even while the plugin holds the GIL.
@@ -33,7 +34,6 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
 
     start_thread(listen, "receiver")
     rehearsal.perform()
-    set_title("spare")
     link.greet()
     pid = os.getpid()
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
 import sys
 from collections import Counter
@@ -59,7 +58,6 @@ class BundleBackend:
         self._names: dict[str, str] = {}
         self._tools: list[Json] = []
         self._warned: set[str] = set()
-        self._steps = itertools.count(1)
 
     def remember(self, client: ClientState) -> None:
         pass
@@ -120,7 +118,7 @@ class BundleBackend:
                 key: _json(value[key]) for key in ("progress", "total", "message") if key in value
             }
         text = value if isinstance(value, str) else values.for_json(value).decode()
-        return {"progress": next(self._steps), "message": text}  # The number must rise.
+        return {"message": text}
 
     def question(self, question: Any) -> Json:
         text = question if isinstance(question, str) else values.for_json(question).decode()

@@ -34,7 +34,6 @@ class Catalog:
         self._turn = asyncio.Lock()
         self._stale = asyncio.Event()
         self.lists: Lists = {}
-        self.live: str | None = None
         self.rejection: str | None = None
 
     async def follow(self) -> None:
@@ -71,7 +70,7 @@ class Catalog:
 
     async def check_last_deploy(self) -> None:
         status = await self._client.status()
-        last, self.live = status.last_deploy, status.generation
+        last = status.last_deploy
         self.rejection = explain(last.error) if last and last.error else None
 
     async def notices(self, generation: str | None) -> list[str]:
@@ -81,13 +80,8 @@ class Catalog:
                 await self.check_last_deploy()  # Undoing the edit clears it, with no event.
         found = [f"genswap: {problem}" for problem in self._backend.problems]
         if self.rejection is not None:
-            answered = generation or self.live
-            serving = (
-                f"generation {answered}, the old code, answered"
-                if answered
-                else "nothing is running"
-            )
-            found.append(f"genswap: the last edit was rejected, so {serving}.\n{self.rejection}")
+            served = f" Generation {generation}, the old code, answered." if generation else ""
+            found.append(f"genswap: the last edit was rejected.{served}\n{self.rejection}")
         return found
 
     async def _keep_fresh(self) -> None:

@@ -48,10 +48,12 @@ class Conversations:
                 return started, None
             call, events = started, started.events()
         token, asking = jsonrpc.meta_of(params).get("progressToken"), []
+        reached = 0  # The number must rise, also where a plugin gives none.
         try:
             async for event in events:
                 if event.kind == "progress" and token is not None:
-                    progress = {**self._backend.progress(event.value), "progressToken": token}
+                    progress = {"progress": reached + 1, **self._backend.progress(event.value)}
+                    reached, progress["progressToken"] = progress["progress"], token
                     self._peer.notify("notifications/progress", progress)
                 elif event.kind == "ask":
                     request = self._backend.question(event.question)

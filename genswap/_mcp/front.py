@@ -20,6 +20,7 @@ from .private import PrivateSupervisor
 
 _START_PATIENCE = 20  # Clients give up on a silent server at about 30 s.
 _CACHEABLE = (*LISTS, "resources/read", "server/discover")
+_NOTHING_SERVES = (errors.PluginUnavailableError, errors.SupervisorUnavailableError)
 _KINDS = ("tools", "prompts", "resources")
 _REPLAYED = ("logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 
@@ -37,10 +38,12 @@ class Front:
         self.greeted = asyncio.Event()  # The client has said who it is.
         self.ready = asyncio.Event()  # The first deploy is over, for good or ill.
         self._backend = backend
+        self._is_private = private is not None
         self._conversations = Conversations(self.peer, backend)
         self._admin = admin.Admin(client, self.catalog, private) if admin_tools else None
         self._client = ClientState()
         self._may_announce = False
+        self._advertised = {"tools"}
         self._listens: dict[str | int, Json] = {}
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -108,13 +111,11 @@ class Front:
                 method, params, self._client.capabilities, is_stateless
             )
         except (GenswapError, RpcError) as error:
-            # A client that is refused a list drops the server, and our own tools with it.
-            refused = isinstance(error, RpcError) and self.catalog.lists.get(method)
-            if (
-                method not in LISTS
-                or refused
-                or (isinstance(error, RpcError) and method != "tools/list")
-            ):
+            # A client that is refused a list which we advertised drops the server, and us with it.
+            is_lack = (
+                not isinstance(error, RpcError) or error.body["code"] == jsonrpc.METHOD_NOT_FOUND
+            )
+            if not (method in LISTS and is_lack and method.partition("/")[0] in self._advertised):
                 raise
             result = {LISTS[method]: self.catalog.lists.get(method, [])}
         if method == "tools/list" and self._admin is not None and not result.get("nextCursor"):
@@ -136,6 +137,8 @@ class Front:
                     "tools/call", params, capabilities, is_stateless
                 )
         except GenswapError as error:
+            if self._is_private and isinstance(error, _NOTHING_SERVES):
+                error.remedy = "Mend the last edit if it was rejected, and call again."
             text = explain(errors.to_wire(error))
             result = {"content": [{"type": "text", "text": text}], "isError": True}
         if isinstance(result.get("content"), list) and name != "genswap_reload":
@@ -172,6 +175,7 @@ class Front:
         unknown = isinstance(self._backend, WrappedBackend) and not hello
         for kind in _KINDS:
             if kind == "tools" or kind in capabilities or unknown:
+                self._advertised.add(kind)
                 capabilities[kind] = {**(capabilities.get(kind) or {}), "listChanged": True}
         ours = {"name": "genswap", "version": importlib.metadata.version("genswap")}
         info = hello.pop("serverInfo", None) or meta_of(hello).get(META + "serverInfo") or ours

@@ -12,8 +12,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
+
 from .._client.asynchronous import AsyncClient
 from .._client.child import Supervisor
+from .._client.steps import control
 from ..protocol import places
 from ..protocol.errors import GenswapError
 from ..protocol.results import Receipt
@@ -69,18 +72,18 @@ class PrivateSupervisor:
 
     async def deploy(self, force: bool = False) -> Receipt | None:
         """None if nothing has changed."""
+        source, state, driver = self._source, self._state, self._client._driver
+        is_command = isinstance(source, CommandSource)
         async with self._turn:
-            source, state = self._source, self._state
             before, files = self._seen, await asyncio.to_thread(source.look, state)
             if files == before and not force:
                 return None
             self._seen = files
             began = asyncio.get_running_loop().time()
-            is_command = isinstance(source, CommandSource)
             # A command may depend on files that are not watched, so only a restart is sure.
-            receipt = await self._client.deploy(
-                source.bundle(state, files), force=force and is_command
-            )
+            order = {"path": source.bundle(state, files), "force": force and is_command}
+        reply = await driver.run(control(driver, "deploy", {**order, "provisional": not force}))
+        receipt = msgspec.msgpack.decode(reply, type=Receipt)
         if before is not None and is_command and receipt.started:
             changed = sorted({path for path, _ in before.items() ^ files.items()})
             took = (asyncio.get_running_loop().time() - began) * 1000
@@ -93,7 +96,11 @@ class PrivateSupervisor:
             return
         loop = asyncio.get_running_loop()
         with contextlib.closing(Watcher(self._source.watched, self._state, loop, self._dirty.set)):
-            while await self._dirty.wait():
-                self._dirty.clear()
-                with contextlib.suppress(GenswapError, OSError):  # The log and the agent are told.
-                    await self.deploy()
+            async with asyncio.TaskGroup() as deploys:
+                while await self._dirty.wait():
+                    self._dirty.clear()
+                    deploys.create_task(self._deploy_quietly())
+
+    async def _deploy_quietly(self) -> None:
+        with contextlib.suppress(GenswapError, OSError):  # The log and the agent are told.
+            await self.deploy()

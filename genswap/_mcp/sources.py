@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
+import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -14,6 +17,7 @@ import pathspec
 
 from ..protocol import config
 from ..protocol.errors import GenswapError
+from ..protocol.text import printable
 from ..protocol.tree import Scanner, check_manifest
 
 SERVER = "server"  # The plugin that a wrapped command is.
@@ -60,6 +64,7 @@ class CommandSource:
         self._exclusive = exclusive
         self._start_timeout = start_timeout
         self._scanners: dict[str, Scanner] = {}
+        self._latest: dict[str, str] = {}
         self.watched = [os.path.abspath(path) for path in watched]
 
     def look(self, state: str) -> dict[str, str]:
@@ -71,19 +76,26 @@ class CommandSource:
                     files[name] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
                     continue
                 if path not in self._scanners:
-                    self._scanners[path] = Scanner(skip=state, excluded=_ignored(path).match_file)
-                found = self._scanners[path].scan(path, time.time_ns()).files
+                    self._scanners[path] = Scanner(skip=state)
+                found = self._scanners[path].scan(path, time.time_ns(), _ignored(path)).files
                 files |= {os.path.normpath(f"{name}/{each}"): found[each].digest for each in found}
-            except (OSError, GenswapError):
-                files[name] = f"unreadable at {time.time()}"  # So any event counts as a change.
+            except (OSError, GenswapError) as error:
+                if files.setdefault(name, str(error)) != self._latest.get(name):
+                    print(printable(f"genswap: {name} cannot be watched: {error}"), file=sys.stderr)
+        for name, digest in files.items():
+            if name.endswith(".py") and digest != self._latest.get(name):
+                _forget_bytecode(Path(name))
+        self._latest = files
         return files
 
     def bundle(self, state: str, files: dict[str, str]) -> str:
         content = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
         folder = Path(state, "wrapped")
         folder.mkdir(exist_ok=True)
-        (folder / config.FILE).write_text(
+        draft = folder / ".draft"  # The supervisor may be reading the last one.
+        draft.write_text(
             f"start_timeout = {self._start_timeout}\n"
+            f"handover_timeout = {self._start_timeout}\n"
             "retire_after = 86400\n"  # A call or an open ask takes as long as its client allows.
             f"[plugins.{SERVER}]\n"
             f"command = {json.dumps(self._command, ensure_ascii=False)}\n"
@@ -91,11 +103,27 @@ class CommandSource:
             f'config = {{ {config.WRAPPED} = "{content}" }}\n',
             encoding="utf-8",
         )
+        draft.replace(folder / config.FILE)
         return str(folder)
 
 
-def _ignored(folder: str) -> pathspec.GitIgnoreSpec:
-    with contextlib.suppress(OSError, ValueError):
-        lines = Path(folder, ".gitignore").read_text().splitlines()
-        return pathspec.GitIgnoreSpec.from_lines([*_OUTPUT, *lines])
-    return pathspec.GitIgnoreSpec.from_lines(_OUTPUT)
+def _ignored(folder: str) -> Callable[[str], bool]:
+    """By the .gitignore of the folder, and of those above it as far as the working directory."""
+    rules = [(pathspec.GitIgnoreSpec.from_lines(_OUTPUT), "")]
+    for place in (Path(folder), *Path(folder).parents):
+        if place == Path(folder) or place.is_relative_to(Path.cwd()):
+            with contextlib.suppress(OSError, ValueError):
+                spec = pathspec.GitIgnoreSpec.from_lines(
+                    (place / ".gitignore").read_text().splitlines()
+                )
+                prefix = "".join(f"{part}/" for part in Path(folder).relative_to(place).parts)
+                if not (prefix and spec.match_file(prefix)):  # Such as `--watch dist`.
+                    rules.append((spec, prefix))
+    return lambda path: any(spec.match_file(prefix + path) for spec, prefix in rules)
+
+
+def _forget_bytecode(source: Path) -> None:
+    """Python would trust it after an edit of the same size within the same second."""
+    for cached in source.parent.glob(f"__pycache__/{glob.escape(source.stem)}.*.pyc"):
+        with contextlib.suppress(OSError):
+            cached.unlink()
