@@ -4,7 +4,7 @@ Waking a thread costs more than a call does, so whatever is ready travels togeth
 Both sides always run the same copy of this package, so the messages carry no version. Payloads
 are packed values, which the supervisor passes on without reading them.
 
-    worker      Hello ─ Loaded ──── Ready ─ Returned | Raised ... ─ (exit)
+    worker      Hello ─ Loaded ──── Ready ─ Returned | Raised ... ─ Cleaned
     supervisor      Load      SetUp      Admit, Run ...        Stop
 """
 

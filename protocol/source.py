@@ -47,10 +47,10 @@ def analyse(data: bytes, path: str) -> Source:
         raise SyntaxError(str(error) or "the file is nested too deeply") from None
     leading, only_imports = _leading(module.body)
     compiled = MAGIC_NUMBER + marshal.dumps(code) if code else None
-    return Source(is_plugin, leading, only_imports, compiled, metadata(data))
+    return Source(is_plugin, leading, only_imports, compiled, _metadata(data))
 
 
-def metadata(data: bytes) -> bytes:
+def _metadata(data: bytes) -> bytes:
     block = _METADATA.search(data) if b"# /// script" in data else None
     return b"\n".join(line[2:] for line in block[1].splitlines()) if block else b""
 

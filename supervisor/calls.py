@@ -16,7 +16,6 @@ from collections.abc import Callable
 
 from ..protocol import errors
 from ..protocol.errors import GenswapError
-from ..protocol.messages import Handler
 from ..protocol.outcomes import Outcome, Reason, State, completed, failed
 from ..protocol.results import CallEvent
 from . import admission, hooks, memo, verdicts
@@ -54,16 +53,12 @@ class Calls:
             call.expiry = self._timers.at(call.deadline, self._expire, call)
         self.proceed(call, delay)
 
-    def run(
-        self, name: str, value: bytes, plan: Plan, prepare: Callable[[Call], None]
-    ) -> Promise[Outcome]:
-        """Run hooks on the supervisor's own behalf."""
+    def own(self, name: str, value: bytes, plan: Plan) -> tuple[Call, Promise[Outcome]]:
+        """A call, not yet submitted, that runs hooks on the supervisor's own behalf."""
         ended: Promise[Outcome] = Promise()
         call = Call(f"{name}-{next(self._serials)}", name, value, _keeper(ended))
         call.plan, call.is_own = plan, True
-        prepare(call)
-        self.submit(call)
-        return ended
+        return call, ended
 
     def child(
         self, parent: Call, name: str, payload: bytes, on_end: Callable[[Call], None]
@@ -229,7 +224,6 @@ class Calls:
         return generation
 
     def _route(self, call: Call, generation: Generation) -> None:
-        handler: Handler
         if call.target is not None:
             seat, handler = hooks.locate(generation, call.target)
         else:
@@ -310,9 +304,9 @@ class Calls:
 
     def _expire(self, call: Call) -> None:
         error = verdicts.timed_out(call, "its caller's time-out")
-        self.end(
-            call, failed(errors.amended(error, ran=True) if call.has_run else error, Reason.TIMEOUT)
-        )
+        if call.has_run:
+            error = errors.amended(error, ran=True)
+        self.end(call, failed(error, Reason.TIMEOUT))
 
     def _let_go(self, call: Call, reason: Reason) -> None:
         """Drop the call's place in any queue, its attempt, and the calls below it."""

@@ -57,7 +57,7 @@ class Core:
         begin(self.jobs.restore(self.started))
         begin(self.sessions.recover(self.started))
         start = partial(self._start_up, bundle, builtins)
-        begin(self.swaps.in_turn(start)).then(self.started.follow)
+        self.swaps.turns.take(start).then(self.started.follow)
 
     def receive(self, worker: Worker, message: messages.FromWorker) -> None:
         match message:

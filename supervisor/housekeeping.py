@@ -44,7 +44,7 @@ class Housekeeping:
     def _run(self) -> None:
         self._timer = None
         core, routing = self._core, self._core.routing
-        if core.swaps.busy or routing.stopping:
+        if core.swaps.turns or routing.stopping:
             return  # The end of the deploy calls us again.
         seats = (
             [each for each in routing.live.seats.values() if not each.builtin]

@@ -7,23 +7,22 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from sqlite3 import Connection
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 from msgspec.msgpack import decode, encode
 
 from ..protocol import errors, values
-from ..protocol.errors import StorageFailedError
 from ..protocol.outcomes import Outcome, Reason, State
 from ..protocol.results import Ask, CallEvent, CallInfo
 from . import job_tables
 from .call import Call, OpenAsk
+from .insisting import insist
 from .job_tables import Notes, Row
 from .ports import Journal
 from .promises import Promise, begin
 from .timers import Timers
 
-T = TypeVar("T")
 MOST_EVENTS = 1000
 MOST_EVENT_BYTES = 1024 * 1024
 
@@ -32,15 +31,6 @@ class Follower(Protocol):
     def event(self, event: bytes, /) -> None: ...
 
     def end(self, outcome: Outcome, generation: str | None, attempts: int, /) -> None: ...
-
-
-async def insist(journal: Journal, timers: Timers, transaction: Callable[[Connection], T]) -> T:
-    """Write what has already happened, however long the disk takes to have room."""
-    while True:
-        try:
-            return await journal.write(transaction)
-        except StorageFailedError:
-            await timers.sleep(1)
 
 
 class Job:

@@ -15,7 +15,8 @@ from ..protocol.results import Ask, CallInfo
 from . import job_tables, verdicts
 from .call import Call
 from .calls import Calls
-from .job import Follower, Job, ending, insist, revive, stored_info, stored_outcome
+from .insisting import insist
+from .job import Follower, Job, ending, revive, stored_info, stored_outcome
 from .job_tables import Notes, Row
 from .ports import Journal, Log
 from .promises import Promise

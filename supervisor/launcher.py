@@ -12,11 +12,12 @@ import zmq
 
 from ..protocol import messages, values
 from .children import Children
+from .pools import Process
 from .ports import Log
 from .promises import Promise
 from .router import Peer, Router
 from .routing import Worker
-from .spares import Process, Spares
+from .spares import Spares
 from .state import StateFolder
 from .timers import Timers
 

@@ -193,11 +193,7 @@ class Routing:
 
     def check_running(self) -> None:
         if self.stopping:
-            raise SupervisorUnavailableError(
-                "The supervisor is stopping.",
-                "Try again once it has been started.",
-                {"sent": False},
-            )
+            raise stopping_error()
 
     def check(self, pinned: str | None) -> None:
         """Refuse a request that names another generation than the live one."""
@@ -214,3 +210,9 @@ class Routing:
             remedy,
             {"loaded": pinned, "deployed": deployed},
         )
+
+
+def stopping_error() -> SupervisorUnavailableError:
+    return SupervisorUnavailableError(
+        "The supervisor is stopping.", "Try again once it has been started.", {"sent": False}
+    )

@@ -98,7 +98,7 @@ class _Server:
             history, timers, launcher, store, journal, log, random.random, _new_id
         )
         housekeeping = Housekeeping(core, store, launcher.spares, journal, options.bundle)
-        launcher.on_change, core.swaps.on_turn_over = housekeeping.soon, housekeeping.turn_over
+        launcher.on_change, core.swaps.turns.on_over = housekeeping.soon, housekeeping.turn_over
         core.swaps.on_retired = housekeeping.soon
         chores = Sidecar(loop, "chores")
         reporter = StatusReporter(core, chores, options.bundle)

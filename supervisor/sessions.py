@@ -110,11 +110,10 @@ class Sessions:
         live = self._routing.live
         if live is None or hook not in live.hooks:
             return kept(None)
-
-        def prepare(call: Call) -> None:
-            call.session = id
-
-        return self._calls.run(hook, values.pack({"session": id, **value}), hooks.emit, prepare)
+        call, ended = self._calls.own(hook, values.pack({"session": id, **value}), hooks.emit)
+        call.session = id
+        self._calls.submit(call)
+        return ended
 
     def _report_failure(self, call: Call, outcome: Outcome) -> None:
         """No caller sees how these hooks end."""

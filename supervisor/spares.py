@@ -1,8 +1,7 @@
 """Keeps a process ready for each kind of plugin, so that a swap starts nothing.
 
-Plugins that share an interpreter, an `env` and their leading libraries share a pool. A pool has
-one spare, and on Linux a template to fork the next from. Where forking is unsafe or fails, the
-spare is a fresh interpreter instead; nothing else changes.
+A spare is forked from its pool's template. Where forking is unsafe or fails, it is a fresh
+interpreter instead, and nothing else changes.
 """
 
 from __future__ import annotations
@@ -12,9 +11,7 @@ import itertools
 import os
 import socket
 import sys
-import tempfile
 from collections.abc import Callable
-from typing import NamedTuple
 
 import msgspec
 
@@ -22,76 +19,11 @@ from ..protocol import messages
 from .booting import boot_command
 from .children import Children
 from .output import Output
+from .pools import Kind, Pool, Process, kind_of
 from .ports import Log
-from .router import Peer
-from .routing import Seat, Worker
+from .routing import Seat
 
 _MOST_LEARNED = 2000
-
-
-class Kind(NamedTuple):
-    python: str | None
-    env: tuple[tuple[str, str], ...]
-    libraries: tuple[str, ...]
-    shadowed: tuple[str, ...]  # Standard modules that a helper replaces, which must stay unloaded.
-    warm: bool
-    command: tuple[str, ...]  # Its libraries are only known once it has run.
-
-
-def kind_of(seat: Seat) -> Kind:
-    spec, standard = seat.spec, sys.stdlib_module_names
-    helpers = seat.copy.bundle.helpers
-    return Kind(
-        seat.python,
-        tuple(sorted(spec.config.env.items())),
-        tuple(
-            each for each in spec.imports if ":" not in each and each.split(".")[0] not in standard
-        ),
-        # The pool of a bundle with such a helper is private to plugins with the same imports.
-        (*sorted(shadowed), *spec.imports) if (shadowed := standard.intersection(helpers)) else (),
-        spec.config.preload is not False,
-        tuple(spec.config.command or ()) if seat.python else (),
-    )
-
-
-class Process:
-    """A spare, and later the process of a worker."""
-
-    def __init__(self, token: str, pool: Pool, output: Output) -> None:
-        self.token = token
-        self.pool = pool
-        self.output = output
-        self.black_box = _black_box()
-        self.pid: int | None = None
-        self.peer: Peer | None = None  # Set by its hello.
-        self.worker: Worker | None = None
-        self.unsent: list[messages.ToWorker] = []
-        self.set_up: messages.SetUp | None = None  # To send again, should it prove outdated.
-        self.unwanted = False
-        self.has_exited = False
-
-    def read_black_box(self) -> tuple[int, str]:
-        size = messages.RUNS_TAKEN.size
-        end = os.fstat(self.black_box).st_size
-        (taken,) = messages.RUNS_TAKEN.unpack(os.pread(self.black_box, size, 0))
-        return taken, os.pread(self.black_box, 16_000, max(size, end - 16_000)).decode(
-            errors="replace"
-        )
-
-    def close(self) -> None:
-        self.output.close()
-        os.close(self.black_box)
-
-
-class Pool:
-    def __init__(self, kind: Kind, imports: tuple[str, ...], forks: bool) -> None:
-        self.kind = kind
-        self.imports = dict.fromkeys(imports)
-        self.forks = forks
-        self.template: tuple[int, socket.socket] | None = None
-        self.spare: Process | None = None
-        self.has_learned = False
-        self.unused_since: float | None = None
 
 
 class Spares:
@@ -108,12 +40,12 @@ class Spares:
         self._on_exit = on_exit
         self._forks = children.adopts and os.environ.get("GENSWAP_FORK") != "0"
         self._tokens = (f"{os.urandom(6).hex()}-{count}" for count in itertools.count())
-        self.pools: dict[Kind, Pool] = {}
+        self._pools: dict[Kind, Pool] = {}
         self.processes: dict[str, Process] = {}
 
     def take(self, seat: Seat) -> Process:
         kind = kind_of(seat)
-        pool = self.pools.get(kind) or self._open(kind, seat)
+        pool = self._pools.get(kind) or self._open(kind, seat)
         spare, pool.spare = pool.spare, None
         return spare or self._make(pool)
 
@@ -128,7 +60,7 @@ class Spares:
         """Give each kind in use a spare, and close the rest. True if some pool still lingers."""
         used = {kind_of(seat): seat for seat in seats}
         for kind, seat in used.items():
-            pool = self.pools.get(kind) or self._open(kind, seat)
+            pool = self._pools.get(kind) or self._open(kind, seat)
             pool.unused_since = None
             if pool.has_learned:
                 pool.has_learned = False
@@ -137,15 +69,15 @@ class Spares:
             if pool.spare is None:
                 with contextlib.suppress(OSError):  # The deploy that needs it will report this.
                     pool.spare = self._make(pool)
-        for pool in [pool for kind, pool in self.pools.items() if kind not in used]:
+        for pool in [pool for kind, pool in self._pools.items() if kind not in used]:
             pool.unused_since = pool.unused_since or now
             if now - pool.unused_since >= linger:
                 self.close(pool)
-        return len(self.pools) > len(used)
+        return len(self._pools) > len(used)
 
     def close(self, pool: Pool) -> None:
-        if self.pools.get(pool.kind) is pool:
-            del self.pools[pool.kind]
+        if self._pools.get(pool.kind) is pool:
+            del self._pools[pool.kind]
         self._drop_spare(pool)
         if pool.template is not None:
             self._children.kill(pool.template[0])
@@ -174,8 +106,8 @@ class Spares:
             self._children.loop.call_soon(self._exited, process, -9)
 
     def _open(self, kind: Kind, seat: Seat) -> Pool:
-        self.pools[kind] = Pool(kind, seat.spec.imports, self._forks and kind.warm)
-        return self.pools[kind]
+        self._pools[kind] = Pool(kind, seat.spec.imports, self._forks and kind.warm)
+        return self._pools[kind]
 
     def _drop_spare(self, pool: Pool) -> None:
         spare, pool.spare = pool.spare, None
@@ -279,13 +211,3 @@ class Spares:
         if not process.has_exited:
             process.has_exited = True
             self._on_exit(process, code)
-
-
-def _black_box() -> int:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("genswap-black-box")
-    else:
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
-    os.write(fd, messages.RUNS_TAKEN.pack(-1))
-    return fd

@@ -12,7 +12,6 @@ from ..protocol import errors, values
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import CleanupReason
 from . import compatibility, hooks
-from .call import Call
 from .calls import Calls
 from .dispatch import describe_exit
 from .handover import Handover
@@ -153,28 +152,17 @@ class Staging:
 
     async def _work_out_settings(self) -> None:
         generation = self.generation
-
-        def prepare(call: Call) -> None:
-            # Time in a queue counts too: a plugin's only thread may be waiting for a user.
-            limits = [hook.timeout or math.inf for _, hook in generation.hooks["settings"]]
-            call.generation, call.deadline = generation, self._timers.now() + sum(limits) + 1
-
-        ended = self._calls.run("settings", generation.settings, hooks.transform, prepare)
-        outcome = await self.wait(ended)
-        if (error := outcome.error) is not None:
-            busy = [
-                name
-                for name, _ in generation.hooks["settings"]
-                if generation.seats[name].slots[0] == 1
-            ]
-            plugin = (
-                error.details.get("plugin") or (busy or [generation.hooks["settings"][0][0]])[0]
-            )
-            raise errors.DeployFailedError(
-                f"{plugin} failed in settings: {error.message}",
-                details={**error.details, "plugin": plugin, "phase": "settings"},
-            )
-        generation.set_settings(outcome.value)
+        call, ended = self._calls.own("settings", generation.settings, hooks.transform)
+        call.generation = generation
+        self._calls.submit(call)
+        # Time in a queue counts too: a plugin's only thread may be waiting for a user.
+        limit = sum(hook.timeout or math.inf for _, hook in generation.hooks["settings"]) + 1
+        if not await self.wait(self._timers.within(limit, ended)):
+            plugin = next(each.target[0] for each in call.family() if each.target)
+            raise _settings_failure("It stayed too busy to run its hook.", {"plugin": plugin})
+        if (error := ended.value.error) is not None:
+            raise _settings_failure(error.message, error.details)
+        generation.set_settings(ended.value.value)
 
     def _check_alive(self) -> None:
         for worker in self.started:
@@ -185,6 +173,11 @@ class Staging:
                     f"{seat.name} failed in setup: its process {how} just after it was set up.",
                     details={"plugin": seat.name, "phase": "setup"},
                 )
+
+
+def _settings_failure(cause: str, details: dict[str, Any]) -> GenswapError:
+    message = f"{details.get('plugin')} failed in settings: {cause}"
+    return errors.DeployFailedError(message, details={**details, "phase": "settings"})
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class StatusReporter:
         ]
         for source, stated in await self._chores.submit(partial(_manifests, sources)):
             if stated not in routing.was_live:
-                if stated != self._warned and not self._core.swaps.busy:
+                if stated != self._warned and not self._core.swaps.turns:
                     self._warned = stated
                     remedy = f"Run `genswap deploy {source}`."
                     self._core.log("warning", "undeployed", generation=stated, remedy=remedy)

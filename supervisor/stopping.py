@@ -12,6 +12,7 @@ from ..protocol.config import Config
 from ..protocol.outcomes import CleanupReason, Reason
 from .call import Call
 from .calls import Calls
+from .hooks import emit
 from .ports import Launcher, Log
 from .promises import Promise, begin, every
 from .routing import Generation, Routing, Seat, Worker
@@ -86,7 +87,7 @@ class Stop:
         self._interrupt(list(self._calls.open.values()))
         self._sessions.forget(sessions)
         await self._workers.overruns.report(self.budget)
-        await self._timers.within(_LAST_WORDS / 2, begin(self._swaps.in_turn(_nothing)))
+        await self._timers.within(_LAST_WORDS / 2, self._swaps.turns.emptied())
 
     async def _drain(
         self, seat: Seat, calls_over: Promise[None], sessions: list[str], reason: Reason
@@ -106,8 +107,7 @@ class Stop:
         left = [(id, hook) for id in reversed(sessions) for hook in reversed(hooks)]
         if not left:
             return
-        parent = Call(f"session_end-{seat.name}", "session_end", b"", None)
-        parent.is_own = True
+        parent, _ = self._calls.own("session_end", b"", emit)
         parent.generation, parent.deadline = live, self._began + self.budget * 3 / 4
         done: Promise[None] = Promise()
 
@@ -158,7 +158,3 @@ class Stop:
 
 def _is_under_way(call: Call) -> bool:
     return not call.asks and bool(call.children or (call.attempt and not call.attempt.halted))
-
-
-async def _nothing() -> None:
-    pass

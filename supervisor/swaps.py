@@ -9,11 +9,9 @@ before it, and all that old code does comes after it.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import TypeVar
 
 from ..protocol import errors
 from ..protocol.errors import GenswapError
@@ -22,23 +20,22 @@ from ..protocol.results import LastDeploy, Receipt
 from . import deploy_tables
 from .calls import Calls
 from .history import Entry, History
-from .job import insist
+from .insisting import insist
 from .orders import Order
 from .ports import Copy, Journal, Log, Store
 from .probation import Probation
 from .promises import Promise, begin, first, kept
-from .routing import Generation, Phase, Routing
+from .routing import Generation, Phase, Routing, stopping_error
 from .staging import Staging
 from .timers import Timers
+from .turns import Turns
 from .workers import Workers
-
-T = TypeVar("T")
 
 MOST_WAITING = 1000
 # Old workers clean up this long after the switch at the earliest, so that their exit does not
 # compete with the new generation's first calls.
 SETTLE = 0.01
-_PROVISIONAL = 1.0
+_PROVISIONAL = 1.0  # How long a provisional deploy may keep a later one waiting.
 
 
 class Swaps:
@@ -61,47 +58,25 @@ class Swaps:
         self._store = store
         self._journal = journal
         self._log = log
-        self._turns: deque[Promise[None]] = deque()
+        self.turns = Turns(timers)
         self._probation: Probation | None = None
-        self._stopped: Promise[None] = Promise()  # The present deploy's; fails at a stop.
+        self._stopped: Promise[None] = Promise()  # The present deploy's; kept at a stop.
         self.staging: Staging | None = None
         self.last_deploy: LastDeploy | None = None
-        self.on_turn_over: Callable[[], None] = lambda: None
         self.on_retired: Callable[[], None] = lambda: None
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._turns)
-
     async def deploy(self, order: Order) -> Receipt:
-        if len(self._turns) >= MOST_WAITING:
+        if len(self.turns) >= MOST_WAITING:
             raise errors.OverloadedError(f"{MOST_WAITING} deploys are waiting already.")
-        if self._turns:
+        if self.turns:
             order.report("waiting for an earlier deploy")
-        receipt, probation = await self.in_turn(partial(self.perform, order))
+        receipt, probation = await self.turns.take(partial(self.perform, order))
         if probation is not None:
             order.report(f"live, on probation for {order.probation:g} s")
             await first(probation.verdict)
             if probation.verdict.error is not None:
                 raise await self._take_back(receipt, probation.verdict.error)
         return receipt
-
-    async def in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Run `work` after all that came before it."""
-        turn: Promise[None] = Promise() if self._turns else kept(None)
-        self._turns.append(turn)
-        try:
-            await turn
-            return await work()
-        except GeneratorExit:
-            turn = Promise()  # The process is ending, so there is nothing to pass on.
-            raise
-        finally:
-            if self._turns and self._turns[0] is turn:
-                self._turns.popleft()
-                self.on_turn_over()
-                if self._turns:  # By a timer, so that our own answer goes out first.
-                    self._timers.after(0, self._turns[0].keep, None)
 
     async def perform(self, order: Order) -> tuple[Receipt, Probation | None]:
         """Carry out an order. The caller has the turn."""
@@ -129,7 +104,7 @@ class Swaps:
         if self._probation is not None:
             self._probation.verdict.keep(None)
         if self.staging is not None:
-            self.staging.abandon(_stopping())
+            self.staging.abandon(stopping_error())
         self._stopped.keep(None)
 
     async def _swap(
@@ -216,7 +191,7 @@ class Swaps:
 
     def _give_way(self, staging: Staging) -> None:
         """An edit that hangs must not hold up the edit that mends it."""
-        if self.staging is staging and len(self._turns) > 1:
+        if self.staging is staging and len(self.turns) > 1:
             cause = "The deploy was still starting when a later one came."
             staging.abandon(errors.CallCancelledError(cause, "The later one takes its place."))
         elif self.staging is staging:
@@ -256,7 +231,7 @@ class Swaps:
         if receipt.previous not in (None, receipt.generation):
             order = Order(kind="rollback", expect=receipt.generation)
             # If a later deploy is live by now, or the old code no longer starts, `serving` tells.
-            await first(begin(self.in_turn(partial(self.perform, order))))
+            await first(self.turns.take(partial(self.perform, order)))
         return self._failure(error, receipt.generation, record=True)
 
     def _rollback_target(self, generation: str | None) -> str:
@@ -326,11 +301,3 @@ class Swaps:
 
     def _now(self) -> datetime:
         return datetime.fromtimestamp(self._timers.wall(), UTC)
-
-
-def _stopping() -> GenswapError:
-    return errors.SupervisorUnavailableError(
-        "The supervisor is stopping, so nothing was deployed.",
-        "Deploy again once it has been started.",
-        {"sent": False},
-    )

@@ -208,3 +208,20 @@ def test_a_busy_plugin_holds_up_no_deploy_and_a_rejection_never_reaches_its_clea
     assert all(call.cancel() for call in calls)
     rig.stop()
     assert rig.notes()[-1] == "{'n': 1}"
+
+
+def test_a_plugin_whose_only_thread_is_taken_fails_the_deploy_in_settings(rig):
+    policy = """
+    @plugin.hook("settings", timeout=1)
+    def check(given): pass
+    @plugin.tool
+    def asks(ctx): ctx.ask("Sure?")
+    """
+    rig.config("[plugins.policy]\nthreads = 1")
+    waiting = rig.serve(policy=policy).start("policy.asks")
+    next(waiting.events())
+    with pytest.raises(genswap.DeployFailedError, match="policy failed in settings: It stayed"):
+        rig.deploy(app=version(1))
+    waiting.answer(True)
+    waiting.result()
+    assert rig.deploy().started == ["app"]

@@ -195,7 +195,7 @@ class Swapping(RuleBasedStateMachine):
             if running := world.running():
                 world.finish(*running[-1])
             elif not (
-                world.core.calls.open or world.core.swaps.busy or world.core.routing.draining
+                world.core.calls.open or world.core.swaps.turns or world.core.routing.draining
             ):
                 break
             else:
