@@ -216,3 +216,21 @@ def test_long_paths_with_spaces_and_accents(rig):
     rig.stop()
     rig.start()
     assert (client.call(f"{name}.version"), (rig.state / "endpoint").read_text()) == (2, endpoint)
+
+
+def test_a_plugin_file_is_read_as_people_save_it(rig):
+    source = PRELUDE + version("café")
+    forms = {
+        "bom": source.encode("utf-8-sig"),
+        "crlf": source.replace("\n", "\r\n").encode(),
+        "cr": source.replace("\n", "\r").encode(),
+        "déclaré à part": f"# coding: cp1252\n{source}".encode("cp1252"),
+    }
+    for name, data in forms.items():
+        (rig.bundle / f"{name}.py").write_bytes(data)
+    client = rig.start()
+    assert {client.call(f"{name}.version") for name in forms} == {"café"}
+    for encoding, said in (("utf-16", "save it as UTF-8"), ("cp1252", "utf-8")):
+        (rig.bundle / "bom.py").write_bytes(source.encode(encoding))
+        with pytest.raises(genswap.DeployFailedError, match=said):
+            rig.deploy()

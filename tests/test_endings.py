@@ -293,3 +293,19 @@ def test_the_command_puts_asks_to_a_terminal_and_ctrl_c_cancels(rig):
         process.send_signal(signal.SIGINT)
         assert process.stderr.read().startswith("CANCELLED")
     rig.noted("stopped: True user")
+
+
+def test_a_base_exception_is_never_taken_for_a_cancel_and_spares_a_slow_neighbour(rig):
+    raises = "@plugin.tool(retries=0)\nasync def raises(how): raise eval(how)"
+    client = rig.serve(app=version(1, APP + raises))
+    slow = [client.start("app.waits"), client.start("app.awaits")]
+    rig.noted("waiting", 2)
+    for how, reason in (
+        ("SystemExit", "error"),
+        ("KeyboardInterrupt", "error"),
+        ("asyncio.CancelledError", "abort"),
+    ):
+        ends(client.start("app.raises", {"how": how}), genswap.GenswapError, "failed", reason)
+    rig.open("go")
+    assert (slow[0].result(), slow[1].info().state) == ([1, 1, None], "running")
+    slow[1].cancel()

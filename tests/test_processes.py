@@ -295,3 +295,48 @@ def test_a_log_that_nobody_reads_holds_nothing_up(rig):
         assert all(rig.client.call("app.chatter") <= time.time() for _ in range(3000))
         rig.client.stop()
         assert process.wait(20) == 0
+
+
+def test_a_job_never_runs_twice_at_once_across_a_kill(rig):
+    locks = """
+    @plugin.tool(retries=0)
+    def alone(ctx: Context):
+        import fcntl, subprocess
+        lock = open("lock", "w")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if ctx.attempt < 4:
+            subprocess.Popen(["sleep", "600"], pass_fds=[lock.fileno()], start_new_session=True)
+            note("running")
+            __import__("ctypes").PyDLL(None).sleep(600)
+        return ctx.attempt
+    """
+    job = rig.serve(app=locks).start("app.alone", durable=True)
+    for count in (1, 2, 3):
+        rig.noted("running", count)
+        rig.kill()
+        rig.start()
+    assert job.result() == 4
+
+
+def test_disk_use_stays_bounded_through_failed_deploys_and_kills(rig):
+    for name in (".venv/lib", ".git/pack", "env/pyvenv.cfg"):
+        os.truncate(rig.file(name, ""), 2**30)
+    rig.serve(app=version(0))
+    for number in range(30):
+        # One file that rides in the journal and one that does not, both new each time.
+        (rig.bundle / "small").write_bytes(os.urandom(1_000_000))
+        (rig.bundle / "large").write_bytes(os.urandom(4_000_000))
+        if number % 3:
+            rig.deploy(app=version(number))
+        else:
+            with pytest.raises(genswap.DeployFailedError):
+                rig.deploy(app="raise ValueError")
+        if number % 7 == 6:
+            rig.kill()
+            rig.start(bundle=False)
+
+    def used():
+        return int(subprocess.run(["du", "-sk", rig.state], capture_output=True).stdout.split()[0])
+
+    until(lambda: used() * 1024 < 13 * 5_000_000)  # Ten stored, the live copy, the spare, the log.
+    assert rig.client.call("app.version") == 29

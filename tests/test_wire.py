@@ -1,12 +1,14 @@
 """The raw wire, as a deploy hook in any language sees it."""
 
 import stat
+from pathlib import Path
 
 import msgpack
+import psutil
 import pytest
 import zmq
 from raw import Raw
-from rig import version
+from rig import until, version
 
 ECHO = "@plugin.tool\ndef echo(value): return value\n@plugin.tool\ndef big(): return b'x' * 2**20"
 STATUS = msgpack.packb({"v": 1, "id": 7, "op": "status"})
@@ -94,14 +96,14 @@ def test_a_client_that_does_not_read_loses_no_reply(state, shared_rig, tool, arg
             raw.send("call", args, name=f"app.{tool}", id=id)
         for _ in range(20):
             assert shared_rig.client.call("app.version") == 1
+        until(lambda: not (it := shared_rig.client.status().plugins["app"]).queued + it.in_flight)
+        assert psutil.Process(shared_rig.process.pid).memory_info().rss < 600 * 2**20
         headers = [raw.receive()[0] for _ in range(count)]
     assert sorted(header["id"] for header in headers) == list(range(count))
     assert {header["error"]["code"] for header in headers if not header["ok"]} <= {"OVERLOADED"}
 
 
 def test_only_the_user_can_reach_the_sockets_and_the_journal(state):
-    from pathlib import Path
-
     sockets = Path((state / "endpoint").read_text().removeprefix("ipc://")).parent
     for path in (sockets, state / "journal.sqlite"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0

@@ -104,11 +104,7 @@ class LazyImports:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> None:
-        frame: FrameType | None = sys._getframe(1)
-        callee = ""
-        while frame and not frame.f_code.co_filename.startswith(self._folder):
-            callee, frame = frame.f_code.co_filename, frame.f_back
-        if "importlib" not in callee:
+        if not is_asked_for(self._folder):
             self._names.append(name)
 
     def finish(self, preloaded: Iterable[str], environment: dict[bytes, bytes]) -> list[str]:
@@ -122,6 +118,15 @@ class LazyImports:
             and not str(_attributes(sys.modules[name]).get("__file__")).startswith(self._folder)
         ]
         return found if found and dict(os.environb) == environment else []
+
+
+def is_asked_for(folder: str) -> bool:
+    """Whether the import that is under way comes from an `import` statement in `folder`."""
+    frame: FrameType | None = sys._getframe(1)
+    callee = ""
+    while frame and not frame.f_code.co_filename.startswith(folder):
+        callee, frame = frame.f_code.co_filename, frame.f_back
+    return "importlib" in callee
 
 
 def _attributes(module: object) -> dict[str, Any]:

@@ -55,7 +55,6 @@ class CommandPlugin:
             self._process = mcp_process.start(command, self._libraries, self._load.may_fork)
         except OSError as error:
             raise OSError(f"the command {command[0]!r} cannot be run: {error.strerror}") from None
-        self.imports = self._process.imports
 
     async def _connect(self, ctx: AsyncContext) -> None:
         loop, self._exited = asyncio.get_running_loop(), asyncio.Event()
@@ -69,6 +68,7 @@ class CommandPlugin:
         await child.shake_hands()
         has_tools = "tools" in (child.hello.get("capabilities") or {})
         tools = await read_list(child.request, "tools/list") if has_tools else []
+        self.imports = self._process.imports()
         for tool in tools:
             self._offer(
                 sendable(str(tool["name"])),
