@@ -44,6 +44,10 @@ from .status import StatusReporter
 from .store import Store
 from .timers import Timers
 
+# How long we wait for the warden's last sweep, which a busy machine can make slow. It may use what
+# is left of the budget, and part of the half second that follows.
+_SHORTEST_SWEEP, _LONGEST_SWEEP, _OVERTIME = 0.1, 2.0, 0.35
+
 
 def serve(options: Options) -> int:
     """Run until stopped, and return the exit code. Raises if nothing could be served."""
@@ -165,10 +169,10 @@ class _Server:
             left = began + stop.budget - timers.now() if self._signals < 2 else 0
             if not await timers.within(left, host.exited):
                 host.signal(signal.SIGKILL)
-        await timers.within(0.15, self._children.close())
-        await timers.within(
-            0.1, self._journal.read(lambda db: None)
-        )  # Lets the last writes answer.
+        left = began + stop.budget + _OVERTIME - timers.now()
+        await timers.within(min(max(left, _SHORTEST_SWEEP), _LONGEST_SWEEP), self._children.close())
+        last_writes = self._journal.read(lambda db: None)
+        await timers.within(0.1, last_writes)
         self._log("info", "stopped", reason=reason.value)
         self._journal.close()
         self._log.flush_file()
