@@ -11,12 +11,14 @@ are packed values, which the supervisor passes on without reading them.
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from .outcomes import CleanupReason, Reason
+from .values import LARGE, Packed
 
 # A worker's black box is a file that it shares with the supervisor, readable after any death. It
 # opens with the count of `Run` messages taken, which is -1 until the plugin has been imported.
@@ -119,7 +121,7 @@ class Run(_Message):
     stamp: int
     generation: str
     key: str
-    payload: bytes
+    payload: Packed
     call_id: str
     number: int
     timeout: float | None
@@ -184,7 +186,7 @@ class StartFailed(_Message):
 
 class Returned(_Message):
     attempt: int
-    payload: bytes
+    payload: Packed
 
 
 class Raised(_Message):
@@ -246,5 +248,31 @@ FromWorker = (
 )
 
 encode = msgspec.msgpack.Encoder().encode
-decode_to_worker = msgspec.msgpack.Decoder[list[ToWorker]](list[ToWorker]).decode
-decode_from_worker = msgspec.msgpack.Decoder[list[FromWorker]](list[FromWorker]).decode
+_decode_to_worker = msgspec.msgpack.Decoder[list[ToWorker]](list[ToWorker]).decode
+_decode_from_worker = msgspec.msgpack.Decoder[list[FromWorker]](list[FromWorker]).decode
+
+
+def to_frames(batch: Sequence[object]) -> Iterator[list[Packed]]:
+    """The ZeroMQ messages for a batch. A large payload ends one, in a frame of its own."""
+    start = 0
+    for index, message in enumerate(batch):
+        if (type(message) is Run or type(message) is Returned) and len(message.payload) >= LARGE:
+            emptied = msgspec.structs.replace(message, payload=b"")
+            yield [encode([*batch[start:index], emptied]), message.payload]
+            start = index + 1
+    if start < len(batch):
+        yield [encode(batch[start:])]
+
+
+def to_worker(frames: Sequence[Packed]) -> list[ToWorker]:
+    return _rejoined(_decode_to_worker(frames[0]), frames)
+
+
+def from_worker(frames: Sequence[Packed]) -> list[FromWorker]:
+    return _rejoined(_decode_from_worker(frames[0]), frames)
+
+
+def _rejoined(batch: list[Any], frames: Sequence[Packed]) -> list[Any]:
+    if len(frames) > 1:
+        batch[-1].payload = frames[1]
+    return batch

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from .errors import BadRequestError
 from .tree import Files
-from .values import EMPTY_MAP, NIL
+from .values import EMPTY_MAP, NIL, Packed
 from .wire import UNREADABLE, Name
 
 
@@ -81,7 +81,7 @@ class Withdraw(Nothing):
 _Arguments = TypeVar("_Arguments", bound=Nothing)
 
 
-def decode(op: str, payload: bytes, kind: type[_Arguments]) -> _Arguments:
+def decode(op: str, payload: Packed, kind: type[_Arguments]) -> _Arguments:
     try:
         return msgspec.msgpack.decode(EMPTY_MAP if payload in (NIL, b"") else payload, type=kind)
     except UNREADABLE as error:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from .errors import GenswapError
-from .values import NIL
+from .values import NIL, Packed
 
 
 class State(StrEnum):
@@ -45,11 +45,11 @@ class Reason(StrEnum):
 class Outcome(Struct, frozen=True, gc=False):
     state: State
     reason: Reason
-    value: bytes = NIL
+    value: Packed = NIL
     error: GenswapError | None = None
 
 
-def completed(value: bytes) -> Outcome:
+def completed(value: Packed) -> Outcome:
     return Outcome(State.COMPLETED, Reason.RETURNED, value)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime
 import enum
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 import msgspec
@@ -19,6 +19,14 @@ MAX_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 100
 NIL = b"\xc0"
 EMPTY_MAP = b"\x80"
+
+# Copying costs a large payload more than all else does. So from this size on it stays in the
+# ZeroMQ frame that brought it, and is passed around as a view.
+LARGE = 64 * 1024
+if TYPE_CHECKING:
+    Packed = bytes | memoryview
+else:
+    Packed = bytes  # What msgspec decodes, since it takes no union of the two.
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _KEYS = frozenset({str, int})
@@ -31,6 +39,7 @@ _skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 def pack(value: object) -> bytes:
     try:
+        # Not msgspec, which would save a copy but crashes when it runs out of memory.
         data: bytes = msgpack.packb(plain(value), datetime=True)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidArgumentsError(f"The value cannot be sent: {error}.", _REMEDY) from None
@@ -40,7 +49,7 @@ def pack(value: object) -> bytes:
     return data
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: Packed) -> Any:
     try:
         # msgpack allocates what a container's header claims. Skimming allocates nothing and
         # proves the claims true.
@@ -51,7 +60,7 @@ def unpack(data: bytes) -> Any:
         raise InvalidArgumentsError(f"The value cannot be read: {cause}.", _REMEDY) from None
 
 
-def check_size(data: bytes) -> None:
+def check_size(data: Packed) -> None:
     if len(data) > MAX_BYTES:
         raise TooLargeError(f"The value takes {len(data):,} bytes, and the limit is 64 MiB.")
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .errors import BadRequestError
+from .values import Packed
 
 VERSION = 1
 MAX_HEADER_BYTES = 8 * 1024
@@ -55,7 +56,7 @@ _decode_id = msgspec.msgpack.Decoder(_AnyRequest).decode
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)
 
 
-def decode_request(header: bytes) -> Request:
+def decode_request(header: Packed) -> Request:
     if len(header) > MAX_HEADER_BYTES:
         raise BadRequestError(
             f"The header takes {len(header):,} bytes, and the limit is {MAX_HEADER_BYTES:,}.",
@@ -83,7 +84,7 @@ def encode_arguments(arguments: dict[str, Any]) -> bytes:
         raise BadRequestError(f"The request cannot be sent: {error}.") from None
 
 
-def salvage_id(header: bytes) -> RequestId:
+def salvage_id(header: Packed) -> RequestId:
     """The `id` of a header that was refused, so that its sender can match the error."""
     try:
         return _decode_id(header).id

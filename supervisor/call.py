@@ -15,6 +15,7 @@ from ..protocol.errors import GenswapError
 from ..protocol.messages import Handler
 from ..protocol.outcomes import Outcome, State
 from ..protocol.results import CallEvent
+from ..protocol.values import Packed
 
 if TYPE_CHECKING:
     from .job import Job
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from .routing import Generation, Seat, Target, Worker
     from .timers import Timer
 
-RunHook = Callable[["Target", bytes], "Promise[Outcome]"]
+RunHook = Callable[["Target", Packed], "Promise[Outcome]"]
 Plan = Callable[["Generation", "Call", RunHook], Awaitable[Outcome]]
 
 
@@ -57,7 +58,7 @@ class Call:
 
     children: dict[Call, None] | None = None
     asks: tuple[OpenAsk, ...] = ()
-    gated: tuple[str, bytes] | None = None  # The generation that passed it, and the new arguments.
+    gated: tuple[str, Packed] | None = None  # The generation that passed it, and the new arguments.
     checkpoint: bytes | None = None
     memo: dict[str, tuple[bytes, str]] | None = None  # Position: (request's digest, answer).
     path = ""  # The position of this call among its callers' requests.
@@ -68,7 +69,7 @@ class Call:
     has_spawned = False
 
     def __init__(
-        self, id: str, name: str, payload: bytes, on_end: Callable[[Call], None] | None
+        self, id: str, name: str, payload: Packed, on_end: Callable[[Call], None] | None
     ) -> None:
         self.id = id
         self.name = name

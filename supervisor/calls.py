@@ -18,6 +18,7 @@ from ..protocol import errors
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Outcome, Reason, State, completed, failed
 from ..protocol.results import CallEvent
+from ..protocol.values import Packed
 from . import admission, hooks, memo, verdicts
 from .call import Call, Plan
 from .dispatch import Dispatcher
@@ -61,7 +62,7 @@ class Calls:
         return call, ended
 
     def child(
-        self, parent: Call, name: str, payload: bytes, on_end: Callable[[Call], None]
+        self, parent: Call, name: str, payload: Packed, on_end: Callable[[Call], None]
     ) -> Call:
         """A call below `parent`, for the caller to `advance`."""
         child = Call(f"{parent.root.id}/{next(self._serials)}", name, payload, on_end)
@@ -102,7 +103,7 @@ class Calls:
         except GenswapError as error:
             self.end(call, failed(error))
 
-    def returned(self, call: Call, payload: bytes) -> None:
+    def returned(self, call: Call, payload: Packed) -> None:
         assert call.generation is not None
         if call.generation.hooks and hooks.applying("after_call", call):
             call.has_run = True
@@ -255,7 +256,7 @@ class Calls:
         generation = call.generation
         assert generation is not None
 
-        def run_hook(target: Target, value: bytes) -> Promise[Outcome]:
+        def run_hook(target: Target, value: Packed) -> Promise[Outcome]:
             ended: Promise[Outcome] = Promise()
             if not call.ending:
                 child = self.child(call, f"{target[0]}.{target[1].name}", value, _keeper(ended))

@@ -12,6 +12,7 @@ from ..protocol import errors, ops, places, values, wire
 from ..protocol.config import WRAPPED
 from ..protocol.outcomes import Reason
 from ..protocol.results import Tool
+from ..protocol.values import Packed
 from .core import Core
 from .exchange import Exchange
 from .log import Log, Record
@@ -69,7 +70,7 @@ class Control:
         self._stop = stop
 
     def perform(
-        self, exchange: Exchange, op: str, payload: bytes, remote: bool
+        self, exchange: Exchange, op: str, payload: Packed, remote: bool
     ) -> Promise[bytes | None]:
         kind = _ARGUMENTS.get(op)
         if kind is None:

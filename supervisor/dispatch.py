@@ -13,6 +13,7 @@ from typing import Protocol
 from ..protocol import errors, messages
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason, State
+from ..protocol.values import Packed
 from . import verdicts
 from .backlog import SUSPECT, lane_of
 from .call import Attempt, Call
@@ -26,7 +27,7 @@ STORAGE_PAUSE = 1.0
 
 
 class Listener(Protocol):
-    def returned(self, call: Call, payload: bytes) -> None: ...
+    def returned(self, call: Call, payload: Packed) -> None: ...
 
     def lost(
         self, call: Call, reason: Reason, error: GenswapError, retry_after: float | None = None

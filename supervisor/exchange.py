@@ -9,6 +9,7 @@ from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Outcome, State
 from ..protocol.results import CallEvent
 from ..protocol.text import sendable
+from ..protocol.values import Packed
 from .call import Call
 from .router import Peer, Router
 
@@ -32,7 +33,7 @@ class Exchange:
     __slots__ = ("client", "envelope", "id", "wants_events")
 
     def __init__(
-        self, client: Client, envelope: list[bytes], id: wire.RequestId, wants_events: bool = False
+        self, client: Client, envelope: list[Packed], id: wire.RequestId, wants_events: bool = False
     ) -> None:
         self.client = client
         self.envelope = envelope  # What a REQ socket put in front, and expects back.
@@ -67,7 +68,7 @@ class Exchange:
     def call_event(self, event: CallEvent) -> None:
         self.event(wire.encode(event), event.kind == "progress")
 
-    def _send(self, header: wire.Reply, *payload: bytes) -> None:
+    def _send(self, header: wire.Reply, *payload: Packed) -> None:
         client = self.client
         client.router.send(client.peer, [*self.envelope, wire.encode(header), *payload])
 

@@ -12,6 +12,7 @@ import zmq
 from ..protocol import errors, values, wire
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import OWN_HOOKS, Reason, failed
+from ..protocol.values import Packed
 from . import hooks, verdicts
 from .call import Call, Plan
 from .control import Control
@@ -53,11 +54,11 @@ class Gateway:
         socket.backlog = 1024
         self.router = Router(socket, endpoint, loop, self._receive, self._gone)
 
-    def _receive(self, peer: Peer, frames: list[bytes]) -> None:
+    def _receive(self, peer: Peer, frames: list[Packed]) -> None:
         client = peer.data
         if client is None:
             client = peer.data = Client(self.router, peer)
-        envelope: list[bytes] = []
+        envelope: list[Packed] = []
         if not frames[0] or (len(frames) > 2 and not frames[1]):
             start = frames.index(b"") + 1 if len(frames) > 1 else 0
             envelope, frames = frames[:start], frames[start:]
@@ -86,7 +87,7 @@ class Gateway:
     def _is_remote(self) -> bool:
         return self._authorize is not None
 
-    def _call(self, exchange: Exchange, request: wire.Request, payload: bytes) -> None:
+    def _call(self, exchange: Exchange, request: wire.Request, payload: Packed) -> None:
         core, client, name = self._core, exchange.client, request.name
         plan = _PLANS[request.op]
         if request.generation is not None and (self._routing.live or core.started.done):
@@ -123,7 +124,7 @@ class Gateway:
         client.call_bytes += len(payload)
         core.calls.submit(call)
 
-    async def _start_job(self, request: wire.Request, name: str, payload: bytes) -> bytes:
+    async def _start_job(self, request: wire.Request, name: str, payload: Packed) -> bytes:
         if request.op != "start" or not request.durable or request.timeout is not None:
             raise errors.BadRequestError(
                 "A job is made by `start` with `durable`. Only a job has a `key`, and it has no "
@@ -135,9 +136,8 @@ class Gateway:
         self._routing.check(request.generation)
         assert self._routing.live is not None
         self._routing.live.find(name)
-        return wire.encode(
-            {"id": await core.jobs.start(name, payload, request.session, request.key)}
-        )
+        id = await core.jobs.start(name, bytes(payload), request.session, request.key)
+        return wire.encode({"id": id})
 
     def _check_serving(self) -> None:
         self._routing.check_running()
@@ -192,7 +192,7 @@ class Gateway:
             client.streams.clear()
 
 
-def _no_payload(frames: list[bytes]) -> bytes:
+def _no_payload(frames: list[Packed]) -> Packed:
     if len(frames) > 2:
         raise errors.BadRequestError(
             "The message has more than two frames.", "Send a header and at most one payload."

@@ -14,6 +14,7 @@ from ..protocol import errors, values
 from ..protocol.errors import GenswapError
 from ..protocol.messages import Handler
 from ..protocol.outcomes import Outcome, completed, failed
+from ..protocol.values import Packed
 from .call import Call, Plan, RunHook
 from .routing import Generation, Seat, Target
 
@@ -83,7 +84,7 @@ async def before_call(generation: Generation, call: Call, run: RunHook) -> Outco
     return await _transform_field("before_call", call, run, value, "args")
 
 
-def after_call(result: bytes) -> Plan:
+def after_call(result: Packed) -> Plan:
     async def plan(generation: Generation, call: Call, run: RunHook) -> Outcome:
         args = values.unpack(call.payload if call.gated is None else call.gated[1])
         value = {"name": call.name, "args": args or {}, "result": values.unpack(result)}

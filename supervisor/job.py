@@ -103,7 +103,7 @@ def ending(
     if outcome.error is not None:
         notes["error"] = encode(errors.to_wire(outcome.error))
     elif outcome.value != values.NIL:
-        notes["result"] = outcome.value
+        notes["result"] = bytes(outcome.value)
     state, reason = outcome.state.value, outcome.reason.value
     return lambda db: job_tables.end(db, id, notes, state=state, reason=reason, ended=now)
 

@@ -133,7 +133,8 @@ class Launcher:
         for process in due:
             if process.peer is not None and process.unsent:
                 batch, process.unsent = process.unsent, []
-                self._router.send(process.peer, [messages.encode(batch)])
+                for frames in messages.to_frames(batch):
+                    self._router.send(process.peer, frames)
         self._router.flush()
 
     def _trace_by_signal(self, worker: Worker, process: Process, promise: Promise[str]) -> None:
@@ -150,9 +151,11 @@ class Launcher:
         for promise in self._traces.pop(worker, ()):
             promise.keep(text)
 
-    def _receive(self, peer: Peer, frames: list[bytes]) -> None:
-        for message in messages.decode_from_worker(frames[0]):
+    def _receive(self, peer: Peer, frames: list[values.Packed]) -> None:
+        for message in messages.from_worker(frames):
             self._handle(peer, message)
+        if self._due:
+            self._flush()  # The worker gets its next calls before the clients get their replies.
 
     def _handle(self, peer: Peer, message: messages.FromWorker) -> None:
         process: Process | None = peer.data

@@ -52,7 +52,7 @@ class Nested:
 
         def ended(child: Call) -> None:
             assert child.outcome is not None
-            answer(child.outcome.value, child.outcome.error)
+            answer(bytes(child.outcome.value), child.outcome.error)
 
         if request.kind == "checkpoint":
             begin(self._checkpoint(call, request.payload)).then(settled)

@@ -15,12 +15,13 @@ from typing import Any
 
 import zmq
 
+from ..protocol.values import LARGE, Packed
+
 # pyzmq's wrappers and flag enums cost more than the system calls behind them.
 _send: Any = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
 _NOW, _MORE_NOW, _POLLIN = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
 _MONITOR_EVENT = struct.Struct("=HI")
-_LARGE = 64 * 1024
 _BURST = 200  # Messages per turn of the loop, so that one flood starves nobody.
 _MOST_FRAMES = 8
 _MOST_UNREAD = 200_000
@@ -31,7 +32,7 @@ class Peer:
         self.route = route
         self.fd = fd
         self.user: str | None = None  # Its CURVE key.
-        self.unread: deque[list[bytes]] = deque()  # What ZeroMQ has no room for yet.
+        self.unread: deque[list[Packed]] = deque()  # What ZeroMQ has no room for yet.
         self.unread_bytes = 0
         self.data: Any = None  # For the router's owner.
 
@@ -42,7 +43,7 @@ class Router:
         socket: zmq.Socket[bytes],
         endpoint: str,
         loop: asyncio.AbstractEventLoop,
-        on_message: Callable[[Peer, list[bytes]], None],
+        on_message: Callable[[Peer, list[Packed]], None],
         on_gone: Callable[[Peer], None],
     ) -> None:
         self._socket = socket
@@ -53,7 +54,7 @@ class Router:
         self.peers: dict[bytes, Peer] = {}
         self._by_fd: dict[int, list[Peer]] = {}
         self._gone: list[Peer] = []
-        self._outbox: list[tuple[Peer, list[bytes]]] = []
+        self._outbox: list[tuple[Peer, list[Packed]]] = []
         self._congested: set[Peer] = set()
         self._will_look = False
         socket.router_mandatory = True
@@ -69,7 +70,7 @@ class Router:
         loop.add_reader(self._monitor.fileno(), self._look_after_monitor)
         loop.call_soon(self._look_after_monitor)
 
-    def send(self, peer: Peer, frames: list[bytes]) -> None:
+    def send(self, peer: Peer, frames: list[Packed]) -> None:
         """It goes out at the end of this turn of the loop, since a burst wakes ZeroMQ only once."""
         self._outbox.append((peer, frames))
         self._look_soon()
@@ -87,7 +88,7 @@ class Router:
                 while frame.more:
                     frame = _recv(socket, _NOW, False)
                     if len(frames) < _MOST_FRAMES:
-                        frames.append(frame.bytes)
+                        frames.append(frame.bytes if len(frame) < LARGE else frame.buffer)
                 self._on_message(peer, frames)
         except zmq.Again:
             while self._gone:  # Only now has everything that they sent been handled.
@@ -135,7 +136,7 @@ class Router:
             if self._gone or self._socket.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
                 self.drain()
 
-    def _try_send(self, peer: Peer, frames: list[bytes]) -> bool:
+    def _try_send(self, peer: Peer, frames: list[Packed]) -> bool:
         socket = self._socket
         try:
             _send(socket, peer.route, _MORE_NOW)
@@ -147,7 +148,7 @@ class Router:
         *leading, last = frames
         for frame in leading:
             _send(socket, frame, _MORE_NOW)
-        _send(socket, last, _NOW, len(last) < _LARGE)
+        _send(socket, last, _NOW, len(last) < LARGE)
         return True
 
     def _relieve(self) -> None:

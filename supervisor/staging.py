@@ -162,7 +162,7 @@ class Staging:
             raise _settings_failure("It stayed too busy to run its hook.", {"plugin": plugin})
         if (error := ended.value.error) is not None:
             raise _settings_failure(error.message, error.details)
-        generation.set_settings(ended.value.value)
+        generation.set_settings(bytes(ended.value.value))
 
     def _check_alive(self) -> None:
         for worker in self.started:

@@ -107,3 +107,32 @@ def test_only_the_user_can_reach_the_sockets_and_the_journal(state):
     sockets = Path((state / "endpoint").read_text().removeprefix("ipc://")).parent
     for path in (sockets, state / "journal.sqlite"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
+
+
+def test_large_payloads_arrive_whole_among_small_ones_by_every_path(rig):
+    """They travel in frames of their own, and the supervisor holds them as views."""
+    client = rig.serve(
+        app="""
+        @plugin.tool
+        def echo(value): return value
+        @plugin.tool
+        def nested(value, ctx: Context): return ctx.call("app.echo", {"value": value})
+        @plugin.tool
+        def gated(value): return value
+        @plugin.hook("before_call", tools="app.gated")
+        def before(call): return call["args"]
+        @plugin.hook("after_call", tools="app.gated")
+        def after(call): return call["result"]
+        @plugin.hook("same")
+        def same(value): return value
+        @plugin.hook("settings")
+        def settings(value): return {"large": bytes(100_000)}
+        """
+    )
+    sent = [bytes([n]) * size for n, size in enumerate([5, 2**20, 2**16, 5, 5, 2**16 - 3, 2**21])]
+    for tool in ("echo", "nested", "gated"):
+        for durable in (False, True):
+            calls = [client.start(f"app.{tool}", {"value": each}, durable=durable) for each in sent]
+            assert [call.result() for call in calls] == sent
+    assert client.transform("same", sent[1]) == client.emit("same", sent[1])["app"].value == sent[1]
+    assert client.settings() == {"large": bytes(100_000)}

@@ -15,9 +15,12 @@ import msgspec
 import zmq
 
 from ..protocol import messages
+from ..protocol.values import LARGE
 
-_send: Any = zmq.backend.Socket.send  # Skips pyzmq's Python wrapper, which triples the cost.
-_LARGE = 64 * 1024
+# These skip pyzmq's Python wrappers, which triple the cost.
+_send: Any = zmq.backend.Socket.send
+_recv: Any = zmq.backend.Socket.recv
+_MORE = int(zmq.SNDMORE)
 _MOST_WAITING = 1000
 
 
@@ -38,7 +41,9 @@ class Link:
     def receive(self) -> list[messages.ToWorker]:
         """The next messages; none after `close`."""
         try:
-            return messages.decode_to_worker(self._inbound.recv(copy=False).buffer)
+            frame = _recv(self._inbound, 0, False)
+            rest = [_recv(self._inbound, 0, False).buffer] if frame.more else []
+            return messages.to_worker([frame.buffer, *rest])
         except zmq.ContextTerminated:
             self._inbound.close(0)
             return []
@@ -70,9 +75,10 @@ class Link:
 
     def _send_all(self) -> None:
         batch = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        if batch and not self._outbound.closed:
-            data = messages.encode(batch)
-            _send(self._outbound, data, 0, len(data) < _LARGE)
+        for *leading, last in () if self._outbound.closed else messages.to_frames(batch):
+            for frame in leading:
+                _send(self._outbound, frame, _MORE)
+            _send(self._outbound, last, 0, len(last) < LARGE)
 
     def _connect(self, endpoint: str, identity: bytes) -> zmq.Socket[bytes]:
         socket = self._context.socket(zmq.DEALER)

@@ -62,7 +62,7 @@ class Rehearsal:
 
     def __init__(self, pool: Pool, libraries: Libraries) -> None:
         self._libraries = libraries
-        self._script: SimpleQueue[bytes] = SimpleQueue()
+        self._script: SimpleQueue[list[values.Packed]] = SimpleQueue()
         self.worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), libraries)
 
     def perform(self) -> None:
@@ -75,7 +75,7 @@ class Rehearsal:
         sys.modules.pop(_NAME, None)
 
     def receive(self) -> list[messages.ToWorker]:
-        return messages.decode_to_worker(self._script.get())
+        return messages.to_worker(self._script.get())
 
     def post(self, message: messages.Returned) -> None:
         self.send(message)
@@ -91,4 +91,4 @@ class Rehearsal:
             self._say(_STOP)
 
     def _say(self, *lines: messages.ToWorker) -> None:
-        self._script.put(messages.encode(lines))
+        self._script.put([messages.encode(lines)])

@@ -14,6 +14,7 @@ from msgspec.msgpack import decode
 from ..protocol import errors, values, wire
 from ..protocol.errors import GenswapError
 from ..protocol.results import CallEvent
+from ..protocol.values import Packed
 from .handles import BaseCall
 from .replies import HookOutcome
 from .steps import Driver, Steps, Wait, control, operation, send
@@ -136,7 +137,7 @@ class Calling(Generic[CallT]):
         payload: bytes,
         on_progress: Callback | None,
         on_ask: Callback | None,
-    ) -> Steps[bytes]:
+    ) -> Steps[Packed]:
         driver = self._driver
         request.events = on_progress is not None or on_ask is not None
         exchange = driver.submit(request, payload)

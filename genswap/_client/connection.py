@@ -16,12 +16,12 @@ import zmq
 
 from ..protocol import errors, wire
 from ..protocol.errors import GenswapError
+from ..protocol.values import LARGE, Packed
 from .address import Address
 
 _send: Any = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
 _NOW, _MORE, _POLLIN = int(zmq.DONTWAIT), int(zmq.SNDMORE), int(zmq.POLLIN)
-_LARGE = 64 * 1024
 _REFUSED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -42,9 +42,9 @@ class Exchange:
         self.sent = False
         self.done = False
         self.header: wire.Reply | None = None
-        self.payload = b""
+        self.payload: Packed = b""
         self.failure: GenswapError | None = None
-        self.events: list[bytes] = []
+        self.events: list[Packed] = []
         self.wakers: list[Callable[[], object]] = []
 
     def wake(self) -> None:
@@ -57,7 +57,7 @@ class Exchange:
         if waker in self.wakers:
             self.wakers.remove(waker)
 
-    def result(self) -> bytes:
+    def result(self) -> Packed:
         if self.header is None:
             assert self.failure is not None
             raise self.failure
@@ -104,7 +104,7 @@ class Connection:
         try:
             while True:
                 frame = _recv(socket, _NOW, False)
-                payload = _recv(socket, _NOW) if frame.more else b""
+                payload = _contents(_recv(socket, _NOW, False)) if frame.more else b""
                 header = wire.decode_reply(frame)
                 exchange = self.open.get(header.id)  # type: ignore[arg-type]
                 if exchange is None:
@@ -171,7 +171,7 @@ class Connection:
         exchange.sent = True
         try:
             _send(self._socket, header, _MORE)
-            _send(self._socket, payload, 0, len(payload) < _LARGE)
+            _send(self._socket, payload, 0, len(payload) < LARGE)
         except BaseException:
             self.close()  # Or the next request would be taken for this one's payload.
             raise
@@ -207,3 +207,7 @@ class Connection:
     def _set_fds(self, fds: tuple[int, ...]) -> None:
         old, self.fds = self.fds, fds
         self.on_fds(old, fds)
+
+
+def _contents(frame: zmq.Frame) -> Packed:
+    return frame.bytes if len(frame) < LARGE else frame.buffer

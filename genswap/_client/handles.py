@@ -13,6 +13,7 @@ from ..protocol import errors, values
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import ENDED
 from ..protocol.results import CallEvent, CallInfo
+from ..protocol.values import Packed
 from .connection import Exchange
 from .replies import LogEvent
 from .steps import Driver, Steps, Wait, control, operation, send
@@ -122,7 +123,7 @@ class Subscription:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._exchange = send(driver, "events", events=True)
-        self._ready: deque[bytes] = deque()
+        self._ready: deque[Packed] = deque()
         self._was_heard = False
 
     def _confirmed(self) -> Steps[None]:

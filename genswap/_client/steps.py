@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
 from ..protocol import wire
+from ..protocol.values import Packed
 from .connection import Exchange
 
 P = ParamSpec("P")
@@ -85,7 +86,7 @@ class operation(Generic[P, T]):
         return function.__get__(instance, owner)
 
 
-def control(driver: Driver, op: str, arguments: dict[str, Any] | None = None) -> Steps[bytes]:
+def control(driver: Driver, op: str, arguments: dict[str, Any] | None = None) -> Steps[Packed]:
     """Send a control op and wait for its payload."""
     exchange = send(driver, op, arguments)
     try:
