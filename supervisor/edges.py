@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import zmq
 
 from ..protocol.outcomes import Reason
+from .bursts import Bursts
 from .control import Control
 from .core import Core
 from .gateway import Gateway
@@ -26,6 +27,7 @@ class Parts:
 
     options: Options
     loop: asyncio.AbstractEventLoop
+    bursts: Bursts
     context: zmq.Context[zmq.Socket[bytes]]
     core: Core
     store: Store

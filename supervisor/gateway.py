@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ from ..protocol.errors import GenswapError
 from ..protocol.outcomes import OWN_HOOKS, Reason, failed
 from ..protocol.values import Packed
 from . import hooks, verdicts
+from .bursts import Bursts
 from .call import Call, Plan
 from .control import Control
 from .core import Core
@@ -38,7 +38,7 @@ class Gateway:
         self,
         socket: zmq.Socket[bytes],
         endpoint: str,
-        loop: asyncio.AbstractEventLoop,
+        bursts: Bursts,
         core: Core,
         control: Control,
         authorize: Authorize | None = None,
@@ -52,7 +52,7 @@ class Gateway:
         socket.maxmsgsize = _LARGEST_FRAME
         socket.sndhwm = 128  # Beyond this, replies wait where we can count their bytes.
         socket.backlog = 1024
-        self.router = Router(socket, endpoint, loop, self._receive, self._gone)
+        self.router = Router(socket, endpoint, bursts, self._receive, self._gone)
 
     def _receive(self, peer: Peer, frames: list[Packed]) -> None:
         client = peer.data

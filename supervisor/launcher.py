@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import zmq
 
 from ..protocol import messages, values
+from .bursts import Bursts
 from .children import Children
 from .pools import Process
 from .ports import Log
@@ -36,12 +37,13 @@ class Launcher:
         context: zmq.Context[zmq.Socket[bytes]],
         state: StateFolder,
         children: Children,
+        bursts: Bursts,
         timers: Timers,
         log: Log,
     ) -> None:
         self._timers = timers
         self._log = log
-        self._loop = children.loop
+        self._bursts = bursts
         self._due: dict[Process, None] = {}
         self._data = state.folder("data")
         self._bytecode = state.folder("bytecode")
@@ -56,9 +58,7 @@ class Launcher:
             20_000  # Above what can be in flight, or a dead worker's last replies are lost.
         )
         socket.backlog = 1024
-        self._router = Router(
-            socket, state.workers_endpoint, children.loop, self._receive, self._gone
-        )
+        self._router = Router(socket, state.workers_endpoint, bursts, self._receive, self._gone)
 
     def launch(self, worker: Worker, check_libraries: bool = True) -> None:
         seat = worker.seat
@@ -124,9 +124,8 @@ class Launcher:
         self._router.close()
 
     def _flush_soon(self, process: Process) -> None:
-        if not self._due:
-            self._loop.call_soon(self._flush)
         self._due[process] = None
+        self._bursts.after(self._flush)
 
     def _flush(self) -> None:
         due, self._due = self._due, {}

@@ -45,7 +45,7 @@ def attach(parts: Parts, endpoint: str, folder: str) -> None:
     socket.ipv6 = "[" in endpoint
     socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
     try:
-        gateway = Gateway(socket, endpoint, parts.loop, parts.core, parts.control, keys.authorize)
+        gateway = Gateway(socket, endpoint, parts.bursts, parts.core, parts.control, keys.authorize)
     except zmq.ZMQError as error:
         raise BadRequestError(
             f"{endpoint} cannot be listened on: {error.strerror}.",

@@ -7,7 +7,6 @@ disconnect of that descriptor then proves that the peer is gone, even if the num
 
 from __future__ import annotations
 
-import asyncio
 import struct
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import Any
 import zmq
 
 from ..protocol.values import LARGE, Packed
+from .bursts import Bursts
 
 # pyzmq's wrappers and flag enums cost more than the system calls behind them.
 _send: Any = zmq.backend.Socket.send
@@ -42,12 +42,13 @@ class Router:
         self,
         socket: zmq.Socket[bytes],
         endpoint: str,
-        loop: asyncio.AbstractEventLoop,
+        bursts: Bursts,
         on_message: Callable[[Peer, list[Packed]], None],
         on_gone: Callable[[Peer], None],
     ) -> None:
         self._socket = socket
-        self._loop = loop
+        self._bursts = bursts
+        self._loop = loop = bursts.loop
         self._on_message = on_message
         self._on_gone = on_gone
         self._is_keyed = bool(socket.curve_server)
@@ -71,11 +72,15 @@ class Router:
         loop.call_soon(self._look_after_monitor)
 
     def send(self, peer: Peer, frames: list[Packed]) -> None:
-        """It goes out at the end of this turn of the loop, since a burst wakes ZeroMQ only once."""
+        """It goes out after the present burst, or at `flush`."""
         self._outbox.append((peer, frames))
-        self._look_soon()
+        self._bursts.after(self.flush)
 
     def drain(self) -> None:
+        with self._bursts:
+            self._drain()
+
+    def _drain(self) -> None:
         socket, peers = self._socket, self.peers
         try:
             for _ in range(_BURST):
@@ -109,6 +114,9 @@ class Router:
                 if not self._congested:
                     self._loop.call_later(0.002, self._relieve)
                 self._congested.add(peer)
+        # The descriptor signals edges, and a send may have swallowed one.
+        if outbox and (self._gone or self._socket.get(zmq.EVENTS) & _POLLIN):  # type: ignore[operator]
+            self._look_soon()
 
     def close(self, linger_ms: int = 0) -> None:
         self.flush()
@@ -131,10 +139,7 @@ class Router:
     def _look(self) -> None:
         self._will_look = False
         if not self._socket.closed:
-            self.flush()
-            # The descriptor signals edges, and a send may have swallowed one.
-            if self._gone or self._socket.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
-                self.drain()
+            self.drain()
 
     def _try_send(self, peer: Peer, frames: list[Packed]) -> bool:
         socket = self._socket

@@ -23,6 +23,7 @@ from ..protocol import allocator, errors, places
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
 from . import deploy_tables, schema
+from .bursts import Bursts
 from .children import Children
 from .control import Control
 from .core import Core
@@ -97,7 +98,8 @@ class _Server:
         context.max_sockets = 4096
         self._children = children = Children(loop, state.warden_lock)
         store = Store(state, journal, Environments(state, children, timers), loop)
-        self._launcher = launcher = Launcher(context, state, children, timers, log)
+        bursts = Bursts(loop)
+        self._launcher = launcher = Launcher(context, state, children, bursts, timers, log)
         self._core = launcher.core = core = Core(
             history, timers, launcher, store, journal, log, random.random, _new_id
         )
@@ -107,9 +109,19 @@ class _Server:
         chores = Sidecar(loop, "chores")
         reporter = StatusReporter(core, chores, options.bundle)
         control = Control(core, store, state, log, reporter, chores, self._stop)
-        gateway = Gateway(context.socket(zmq.ROUTER), state.endpoint, loop, core, control)
+        gateway = Gateway(context.socket(zmq.ROUTER), state.endpoint, bursts, core, control)
         self._parts = Parts(
-            options, loop, context, core, store, control, log, chores, [gateway], self._asked
+            options,
+            loop,
+            bursts,
+            context,
+            core,
+            store,
+            control,
+            log,
+            chores,
+            [gateway],
+            self._asked,
         )
         state.publish_endpoint()
         if owner is not None:
