@@ -13,10 +13,8 @@ from . import text, values
 from .errors import BundleInvalidError, GenswapError, did_you_mean
 
 FILE = "genswap.toml"
-WRAPPED = (
-    "genswap_mcp"  # A key of `config`, by which `genswap mcp` marks the command that it wraps.
-)
-
+# A key of `config`, by which `genswap mcp` marks the command that it wraps.
+WRAPPED = "genswap_mcp"
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Table = TypeVar("_Table", bound=Struct)
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}

@@ -132,3 +132,8 @@ def _no_ext(code: int, data: bytes) -> None:
 def for_json(value: object) -> bytes:
     """JSON for any wire value: bytes as base64, datetimes as RFC 3339, NaN as null."""
     return msgspec.json.encode(value)
+
+
+def as_text(value: object) -> str:
+    """A string as it is, and any other value as one line of JSON."""
+    return value if isinstance(value, str) else for_json(value).decode()

@@ -77,9 +77,10 @@ def decode_request(header: Packed) -> Request:
     return request
 
 
-def encode_arguments(arguments: dict[str, Any]) -> bytes:
+def encode_request(part: Request | dict[str, Any]) -> bytes:
+    """A header, or a control op's arguments. Either may hold whatever a user gave."""
     try:
-        return encode(arguments)
+        return encode(part)
     except (TypeError, ValueError, OverflowError) as error:
         raise BadRequestError(f"The request cannot be sent: {error}.") from None
 

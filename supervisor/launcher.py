@@ -54,9 +54,8 @@ class Launcher:
         self.on_change: Callable[[], None] = lambda: None
         socket = context.socket(zmq.ROUTER)
         socket.sndhwm = 0  # Bounded by the workers' slots.
-        socket.rcvhwm = (
-            20_000  # Above what can be in flight, or a dead worker's last replies are lost.
-        )
+        # Above what can be in flight, or a dead worker's last replies are lost.
+        socket.rcvhwm = 20_000
         socket.backlog = 1024
         self._router = Router(socket, state.workers_endpoint, bursts, self._receive, self._gone)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..protocol import errors, values
 from ..protocol.outcomes import SESSION_END_REASONS, Outcome, Reason
-from . import hooks, job_tables, verdicts
+from . import hooks, job_tables, session_tables, verdicts
 from .call import Call
 from .calls import Calls
 from .jobs import Jobs
@@ -19,7 +19,6 @@ from .routing import Routing
 from .timers import Timers
 
 MOST_OPEN = 100_000
-_REMEMBER_SECONDS = 30 * 24 * 3600  # How long an ended ID still counts as `resumed`.
 _AT_ONCE = 500  # Leftover sessions closed at a time, which keeps within a seat's backlog.
 
 
@@ -58,7 +57,7 @@ class Sessions:
         if len(self.open) >= MOST_OPEN:
             raise errors.OverloadedError(f"{MOST_OPEN:,} sessions are open.", "End some of them.")
         id = id or self._new_id()
-        resumed = await self._journal.write(partial(_open, id=id))
+        resumed = await self._journal.write(partial(session_tables.add, id=id))
         self.open[id] = None
         await self.emit("session_start", id, {"resumed": resumed})
         return id, resumed
@@ -73,7 +72,7 @@ class Sessions:
         self._routing.check_running()
         self.check(id)
         del self.open[id]  # At once, so that no call slips in behind the cancellation.
-        close = partial(_close, ids=[id], now=self._timers.wall())
+        close = partial(session_tables.end, ids=[id], now=self._timers.wall())
 
         def close_with_jobs(db: Connection) -> list[str]:
             close(db)
@@ -93,16 +92,16 @@ class Sessions:
     async def recover(self, served: Promise[Any]) -> None:
         """End the sessions that a killed supervisor left open."""
         await served
-        left = await self._journal.read(_still_open)
+        left = await self._journal.read(session_tables.still_open)
         while left and not self._routing.stopping:
             ids, left = left[:_AT_ONCE], left[_AT_ONCE:]
             await every([self.emit("session_end", id, {"reason": "unknown"}) for id in ids])
             self.forget(ids)
-        self._journal.write(partial(_prune, now=self._timers.wall()))
+        self._journal.write(partial(session_tables.prune, now=self._timers.wall()))
         self._recovered.keep(None)
 
     def forget(self, ids: list[str]) -> None:
-        self._journal.write(partial(_close, ids=ids, now=self._timers.wall()))
+        self._journal.write(partial(session_tables.end, ids=ids, now=self._timers.wall()))
 
     def emit(
         self, hook: str, id: str, value: dict[str, object]
@@ -131,21 +130,3 @@ class Sessions:
                 error=outcome.error.message,
                 traceback=outcome.error.details.get("traceback"),
             )
-
-
-def _open(db: Connection, id: str) -> bool:
-    known = db.execute("SELECT 1 FROM sessions WHERE id = ?", (id,)).fetchone()
-    db.execute("INSERT OR REPLACE INTO sessions VALUES (?, NULL)", (id,))
-    return known is not None
-
-
-def _close(db: Connection, ids: list[str], now: float) -> None:
-    db.executemany("UPDATE sessions SET ended = ? WHERE id = ?", [(now, id) for id in ids])
-
-
-def _still_open(db: Connection) -> list[str]:
-    return [id for (id,) in db.execute("SELECT id FROM sessions WHERE ended IS NULL")]
-
-
-def _prune(db: Connection, now: float) -> None:
-    db.execute("DELETE FROM sessions WHERE ended < ?", (now - _REMEMBER_SECONDS,))

@@ -65,18 +65,14 @@ def readable(value: object) -> str:
 def _attend(started: Call) -> None:
     for event in started.events():
         if event.kind == "progress":
-            output.say(f"progress: {_line(event.value)}", err=True)
+            output.say(f"progress: {values.as_text(event.value)}", err=True)
         elif event.kind == "retry":
             when = f"attempt {event.attempt} in {event.delay:.1f} s"
             output.say(f"retry: {when} ({event.reason}): {event.message}", err=True)
         elif event.kind == "ask":
-            allow = _ask(_line(event.question))
+            allow = _ask(values.as_text(event.question))
             with contextlib.suppress(errors.BadRequestError):  # It ended while the user thought.
                 started.answer(allow, event.ask_id)
-
-
-def _line(value: object) -> str:
-    return value if isinstance(value, str) else values.for_json(value).decode()
 
 
 def _ask(question: str) -> bool:

@@ -80,10 +80,7 @@ class Connection:
 
     def submit(self, request: wire.Request, payload: bytes) -> Exchange:
         request.id = id = next(self._ids)
-        try:
-            header = wire.encode(request)
-        except (TypeError, ValueError) as error:
-            raise errors.BadRequestError(f"The request cannot be sent: {error}.") from None
+        header = wire.encode_request(request)
         if self._socket is None:
             self._connect()
         exchange = self.open[id] = Exchange(id)

@@ -101,4 +101,4 @@ def send(
     driver: Driver, op: str, arguments: dict[str, Any] | None = None, events: bool = False
 ) -> Exchange:
     request = wire.Request(wire.VERSION, 0, op, events=events)
-    return driver.submit(request, wire.encode_arguments(arguments or {}))
+    return driver.submit(request, wire.encode_request(arguments or {}))

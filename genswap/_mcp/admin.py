@@ -8,10 +8,9 @@ import contextlib
 import msgspec
 
 from .._client.asynchronous import AsyncClient
-from ..protocol import values
 from ..protocol.errors import BadRequestError
 from ..worker.jsonrpc import Json
-from .backends import ADMIN_TOOLS
+from .backends import ADMIN_TOOLS, tool_result
 from .catalog import Catalog
 from .private import PrivateSupervisor
 
@@ -38,17 +37,9 @@ class Admin:
         self.listed = asyncio.Event()  # Set while the client has the present list of tools.
 
     async def call(self, name: str) -> Json:
-        report = await (self._status() if name == "genswap_status" else self._reload())
-        text = values.for_json(report).decode()
-        structured = msgspec.json.decode(text)
-        return {
-            "content": [{"type": "text", "text": text}],
-            "structuredContent": structured,
-            "isError": False,
-        }
-
-    async def _status(self) -> object:
-        return await self._client.status()
+        return tool_result(
+            await (self._client.status() if name == "genswap_status" else self._reload())
+        )
 
     async def _reload(self) -> object:
         before = self._tools()

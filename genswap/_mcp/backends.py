@@ -104,25 +104,18 @@ class BundleBackend:
         return await self._client.start(self._names[name], params.get("arguments"))
 
     def result(self, value: Any) -> Json:
-        text = value if isinstance(value, str) else values.for_json(value).decode()
-        structured = _json(value if isinstance(value, dict) else {"result": value})
-        return {
-            "content": [{"type": "text", "text": text}],
-            "structuredContent": structured,
-            "isError": False,
-        }
+        return tool_result(value)
 
     def progress(self, value: Any) -> Json:
         if isinstance(value, dict) and type(value.get("progress")) in (int, float):
             return {
                 key: _json(value[key]) for key in ("progress", "total", "message") if key in value
             }
-        text = value if isinstance(value, str) else values.for_json(value).decode()
-        return {"message": text}
+        return {"message": values.as_text(value)}
 
     def question(self, question: Any) -> Json:
-        text = question if isinstance(question, str) else values.for_json(question).decode()
-        params = {"message": text, "requestedSchema": {"type": "object", "properties": {}}}
+        form = {"type": "object", "properties": {}}
+        params = {"message": values.as_text(question), "requestedSchema": form}
         return {"method": "elicitation/create", "params": params}
 
     def answer(self, response: Json) -> tuple[bool, bytes | None]:
@@ -177,6 +170,15 @@ class WrappedBackend:
 
     def answer(self, response: Json) -> tuple[bool, bytes | None]:
         return True, jsonrpc.dumps(response)  # What a decline means is the server's to say.
+
+
+def tool_result(value: object) -> Json:
+    structured = _json(value)
+    return {
+        "content": [{"type": "text", "text": values.as_text(value)}],
+        "structuredContent": structured if isinstance(structured, dict) else {"result": structured},
+        "isError": False,
+    }
 
 
 def _mcp_name(name: str) -> str:

@@ -56,11 +56,8 @@ class Front:
         if is_stateless:
             result.setdefault("resultType", "complete")
             if method in _CACHEABLE and result["resultType"] == "complete":
-                result = {
-                    "cacheScope": "private",
-                    **result,
-                    "ttlMs": 0,
-                }  # A swap may come any time.
+                # A swap may come at any time.
+                result = {"cacheScope": "private", **result, "ttlMs": 0}
         return result
 
     def notified(self, method: str, params: Json) -> None:
