@@ -52,6 +52,7 @@ class BundleReader:
         self._sources: dict[str, Source] = {}
         self._specs: dict[tuple[object, ...], PluginSpec] = {}
         self._config = ("", Config())
+        self._shared: tuple[Files, str] = ({}, hash_files({}))
 
     def read(self, tree: Tree, read: Read, live: Collection[str] = ()) -> Bundle:
         """`live` has the entry files of the live plugins, which must not be half-saved."""
@@ -67,7 +68,9 @@ class BundleReader:
             elif table.enabled and name not in entries:
                 problem = f"[plugins.{name}] names no plugin.{did_you_mean(name, entries)}"
                 raise _invalid(tree, configs.FILE, problem, "Correct or remove the table.")
-        shared_hash = hash_files(shared)
+        if shared != self._shared[0]:
+            self._shared = (shared, hash_files(shared))
+        shared_hash = self._shared[1]
         specs: dict[tuple[object, ...], PluginSpec] = {}
         plugins = {}
         for name in sorted(own):
