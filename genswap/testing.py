@@ -33,15 +33,15 @@ class ServedBundle:
 
         self._bundle = os.path.abspath(bundle)
         self._log_path = folder / "log"
-        self._log_file = self._log_path.open("ab")
-        self._supervisor = Supervisor(
-            bundle, state=folder / "state", builtins=builtins, log=self._log_file
-        )
+        self._log_file = log = self._log_path.open("ab")
+        state = folder / "state"
+        self._supervisor = Supervisor(bundle, state=state, builtins=builtins, log=log)
+        self._resuming = Supervisor(state=state, builtins=builtins, log=log)
         self.client = self._supervisor.client()
 
     def start(self) -> None:
-        """Start again after `stop` or `kill`, with the same jobs, sessions and data."""
-        self._supervisor.__enter__()
+        """Start again after `stop` or `kill`, with the same generation, jobs, sessions and data."""
+        self._supervisor = self._resuming.__enter__()
 
     def swap(self, bundle: _StrPath | None = None) -> Receipt:
         """Deploy `bundle`, or the same one again, and give every plugin a fresh worker.
@@ -100,7 +100,7 @@ def serve_bundle(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ServeBund
 
     def serve(bundle: _StrPath, *, builtins: _StrPath | None = None) -> ServedBundle:
         served.append(ServedBundle(bundle, builtins, tmp_path_factory.mktemp("genswap")))
-        served[-1].start()
+        served[-1]._supervisor.__enter__()
         return served[-1]
 
     yield serve

@@ -26,7 +26,7 @@ class PluginConfig(Struct, frozen=True, omit_defaults=True):
 
     config: dict[str, Any] = {}
     env: dict[str, str] = {}
-    order: int = 0
+    order: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
     threads: Annotated[int, Meta(ge=1, le=1024)] = 16
     preload: bool | list[str] = True
     enabled: bool = True

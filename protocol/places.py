@@ -11,6 +11,7 @@ import msgspec
 DEFAULT_STATE = ".genswap"
 MCP_PREFIX = "mcp-"  # `genswap mcp` keeps its state folders in the default one, under this name.
 ENDPOINT = "endpoint"
+WARDEN_LOCK = "warden.lock"
 LOG = os.path.join("logs", "genswap.log")
 
 

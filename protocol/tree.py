@@ -7,11 +7,10 @@ import hashlib
 import os
 import stat
 import unicodedata
-from collections.abc import Callable
 
 from msgspec import Struct
 
-from . import config, manifest
+from . import config, manifest, patterns, places
 from .errors import BundleInvalidError
 
 MAX_FILES = 20_000
@@ -19,6 +18,8 @@ MAX_BYTES = 512 * 1024 * 1024
 SMALL_BYTES = 1024 * 1024
 
 _LEFT_OUT = frozenset({"__pycache__", "node_modules", manifest.FILE})
+# A folder that holds one of these is a virtual environment or a state folder.
+_MARKS = frozenset({"pyvenv.cfg", "conda-meta", places.WARDEN_LOCK})
 _LEFT_OUT_ENDINGS = (".pyc", "~", ".swp")
 
 
@@ -29,7 +30,7 @@ class File(Struct, frozen=True, array_like=True, gc=False):
 
 
 Files = dict[str, File]  # By relative path.
-Excluded = Callable[[str], bool] | None
+Excluded = patterns.Matches | None
 Signature = tuple[int, int, int, int]
 
 
@@ -60,6 +61,14 @@ def differences(old: Files, new: Files) -> list[str]:
     return changed + [path for path in old if path not in new]
 
 
+def watched(tree: Tree) -> Files:
+    """The files whose change sets off a deploy. Workers write into our working directory."""
+    if not f"{os.getcwd()}/".startswith(f"{tree.root}/"):
+        return tree.files
+    is_output = patterns.matcher(patterns.OUTPUT)
+    return {path: file for path, file in tree.files.items() if not is_output(path)}
+
+
 def left_out(name: str) -> bool:
     return (
         name[0] == "."
@@ -87,9 +96,7 @@ def check_limits(root: str, count: int, size: int) -> None:
 class Scanner:
     """Reads folders, and hashes again only the files that changed since its last read."""
 
-    def __init__(self, skip: str | None = None) -> None:
-        """`skip` is a folder that never counts: the state folder, which may lie in the bundle."""
-        self._skip = _identity(os.stat(skip)) if skip else None
+    def __init__(self) -> None:
         self._hashed: dict[str, tuple[Signature, File]] = {}
         self._exclusion: tuple[bytes, Excluded] = (b"", None)
 
@@ -102,7 +109,7 @@ class Scanner:
         try:
             if not stat.S_ISDIR(os.stat(root).st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
-            found = _find(root, ignored or self._excluded(root), self._skip)
+            found = _find(root, ignored or self._excluded(root))
             if ignored:
                 found = {path: each for path, each in found.items() if each is not _BROKEN_LINK}
             tree = self._hash(root, found, now_ns)
@@ -155,7 +162,7 @@ def digests(files: Files) -> dict[str, str]:
     return {unicodedata.normalize("NFC", path): file.digest for path, file in files.items()}
 
 
-def _find(root: str, excluded: Excluded, skip: object) -> dict[str, os.stat_result]:
+def _find(root: str, excluded: Excluded) -> dict[str, os.stat_result]:
     """Every file that counts, by relative path. None is opened."""
     found: dict[str, os.stat_result] = {}
     size = folder_count = 0
@@ -170,7 +177,7 @@ def _find(root: str, excluded: Excluded, skip: object) -> dict[str, os.stat_resu
                     size += status.st_size
             elif stat.S_ISDIR(status.st_mode):
                 identity = _identity(status)
-                if identity == skip or (excluded and excluded(f"{relative}/")):
+                if excluded and excluded(f"{relative}/"):
                     continue
                 if identity in above:
                     raise OSError(errno.ELOOP, "it links to its parent", f"{root}/{relative}")
@@ -186,8 +193,7 @@ def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:
     entries = []
     try:
         names = os.listdir(fd)
-        is_environment = not is_root and ("pyvenv.cfg" in names or "conda-meta" in names)
-        for name in () if is_environment else names:
+        for name in names if is_root or _MARKS.isdisjoint(names) else ():
             try:
                 if not left_out(name):
                     entries.append((name, os.stat(name, dir_fd=fd)))
@@ -218,13 +224,9 @@ def _hash_file(root: str, relative: str, status: os.stat_result, small: dict[str
     return File(digest, size, bool(status.st_mode & stat.S_IXUSR))
 
 
-def _matcher(patterns: list[str], path: str) -> Excluded:
-    if not patterns:
-        return None
-    import pathspec  # Most bundles exclude nothing.
-
+def _matcher(exclude: list[str], path: str) -> Excluded:
     try:
-        return pathspec.GitIgnoreSpec.from_lines(patterns).match_file
+        return patterns.matcher(exclude) if exclude else None
     except ValueError as error:
         raise BundleInvalidError(
             f"{path}: `exclude`: {error}.", "Write the pattern as in .gitignore.", {"path": path}

@@ -53,10 +53,10 @@ class Core:
             start_up, swaps=swaps, history=history, store=store, journal=journal, log=log
         )
 
-    def start(self, bundle: str | None, builtins: str | None) -> None:
+    def start(self, bundle: str | None, builtins: str | None, exactly: bool = False) -> None:
         begin(self.jobs.restore(self.started))
         begin(self.sessions.recover(self.started))
-        start = partial(self._start_up, bundle, builtins)
+        start = partial(self._start_up, bundle, builtins, exactly)
         self.swaps.turns.take(start).then(self.started.follow)
 
     def receive(self, worker: Worker, message: messages.FromWorker) -> None:

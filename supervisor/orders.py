@@ -21,6 +21,7 @@ class Order(Struct):
     files: Files | None = None
     contents: dict[str, bytes] = {}  # By digest, for `files` that were not uploaded.
     kind: str = "deploy"  # Or `rollback`; or `resume` or `builtins`, which are not recorded.
+    replaces: str | None = None  # At a start: the stored generation that was live.
     expect: str | None = None
     dry_run: bool = False
     force: bool = False

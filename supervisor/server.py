@@ -155,7 +155,7 @@ class _Server:
     async def _start(self) -> None:
         core, options = self._core, self._options
         self._log("info", "starting", pid=os.getpid(), endpoint=self._state.endpoint)
-        core.start(options.bundle, options.builtins)
+        core.start(options.bundle, options.builtins, exactly=self._owner is not None)
         await first(core.started, self._asked)
         if self._asked.done:
             return

@@ -16,22 +16,29 @@ from .swaps import Swaps
 async def start_up(
     bundle: str | None,
     builtins: str | None,
+    exactly: bool,
     swaps: Swaps,
     history: History,
     store: Store,
     journal: Journal,
     log: Log,
 ) -> GenswapError | None:
-    """Returns why the last good generation is served instead. Raises if none starts."""
+    """Returns why the last good generation is served instead. Raises if none starts.
+
+    With `exactly`, the bundle is served even if another was deployed after it.
+    """
     if builtins is not None:
         await swaps.perform(Order(builtins, kind="builtins"))
     failure: GenswapError | None = None
+    last_live = history.current.generation if history.current else None
     if bundle is not None:
         same_path = await journal.read(deploy_tables.run_path) == bundle
         try:
             known = history.last_from(bundle) if same_path else None
+            if exactly and known != last_live:
+                known = None
             if known is None or known != await _identify(store, bundle):
-                await swaps.perform(Order(bundle))
+                await swaps.perform(Order(bundle, replaces=last_live))
                 return None
         except GenswapError as error:
             failure = error
@@ -39,8 +46,7 @@ async def start_up(
             # Afterwards, so that a start which is killed half way does not count as a run.
             if not same_path:
                 journal.write(partial(deploy_tables.set_run_path, path=bundle))
-    latest = history.current
-    for generation in [latest.generation, *history.earlier()] if latest else ():
+    for generation in [last_live, *history.earlier()] if last_live else ():
         entry = history.latest(generation)
         try:
             await swaps.perform(Order(entry.source, generation, kind="resume"))

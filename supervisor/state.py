@@ -76,7 +76,7 @@ class StateFolder:
     def _outwait_warden(self) -> int:
         """A killed supervisor's warden holds this until its workers are dead, so that no job
         can be running twice."""
-        lock = os.open(os.path.join(self.path, "warden.lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        lock = os.open(os.path.join(self.path, places.WARDEN_LOCK), os.O_RDWR | os.O_CREAT, 0o600)
         deadline = time.monotonic() + _WARDEN_PATIENCE
         while not _try_lock(lock):
             if time.monotonic() > deadline:

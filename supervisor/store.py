@@ -17,13 +17,13 @@ from sqlite3 import Connection
 
 from ..protocol import tree as trees
 from ..protocol.bundle import Bundle, BundleReader
-from ..protocol.errors import BundleInvalidError, NotFoundError
+from ..protocol.errors import BundleInvalidError, GenswapError, NotFoundError
 from ..protocol.tree import Files, Scanner, Tree
 from . import deploy_tables, ports
 from .blobs import Blobs, check_upload
 from .deploy_tables import Contents
 from .environments import Environments, environment_keys
-from .folders import Folder
+from .folders import Fetch, Folder
 from .history import Entry
 from .journal import Journal
 from .orders import Order
@@ -56,7 +56,7 @@ class Store:
         self._journal = journal
         self._environments = environments
         self._thread = Sidecar(loop, "store")
-        self._scanner = Scanner(skip=state.path)
+        self._scanner = Scanner()
         self._reader = BundleReader()
         self._blobs = Blobs(state, journal)
         self._stored = journal.wait_for(deploy_tables.generations)
@@ -69,6 +69,10 @@ class Store:
 
     def identify(self, path: str) -> Promise[str]:
         return self._thread.submit(lambda: self._read(Order(path)).generation)
+
+    def look(self, path: str) -> Promise[str]:
+        """A hash of what a watch cares about."""
+        return self._thread.submit(lambda: trees.hash_files(trees.watched(self._read(Order(path)))))
 
     def prepare(self, order: Order, live: Generation | None) -> Promise[ports.Copy]:
         return self._thread.submit(partial(self._prepare, order, live.copy if live else None))
@@ -121,17 +125,7 @@ class Store:
             return live
         unstored = self._blobs.take_in(tree, uploaded=order.files is not None)
         fetch = partial(self._blobs.fetch, at_hand=tree.contents | unstored)
-
-        def read(path: str) -> bytes:
-            (content,) = fetch([tree.files[path]]).values()
-            if isinstance(content, bytes):
-                return content
-            with open(content, "rb") as file:
-                return file.read()
-
-        # A stored generation was whole once, so it cannot be half-saved.
-        watched = live.bundle.plugins.values() if live and order.generation is None else ()
-        bundle = self._reader.read(tree, read, {spec.entry for spec in watched})
+        bundle = self._read_bundle(tree, fetch, self._live_entries(order, live))
         folder = self._take_folder(f"{self._root}/{tree.generation}.{next(self._serials)}")
         try:
             folder.sync(tree.files, fetch)
@@ -143,6 +137,27 @@ class Store:
             copy.changed = trees.differences(live.contents.files, tree.files)[:10]
         self._copies.append(copy)
         return copy
+
+    def _read_bundle(self, tree: Tree, fetch: Fetch, live: Collection[str] = ()) -> Bundle:
+        def read(path: str) -> bytes:
+            (content,) = fetch([tree.files[path]]).values()
+            if isinstance(content, bytes):
+                return content
+            with open(content, "rb") as file:
+                return file.read()
+
+        return self._reader.read(tree, read, live)
+
+    def _live_entries(self, order: Order, live: ports.Copy | None) -> set[str]:
+        """The files that would be half-saved without `plugin`. A stored one was whole once."""
+        bundle = live.bundle if live else None
+        if order.replaces is not None:
+            with contextlib.suppress(GenswapError):  # A damaged copy must not stand in the way.
+                tree = self._read(Order(generation=order.replaces))
+                bundle = self._read_bundle(tree, partial(self._blobs.fetch, at_hand={}))
+        if bundle is None or order.generation is not None:
+            return set()
+        return {spec.entry for spec in bundle.plugins.values()}
 
     def _read(self, order: Order) -> Tree:
         if order.files is not None:

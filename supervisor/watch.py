@@ -20,7 +20,7 @@ class _Watch:
         self._bundle = bundle
         self._is_busy = self._is_dirty = False
         # Compared with what was there before, not with what is live: a touch undoes no rollback.
-        self._seen = parts.store.identify(bundle)
+        self._seen = parts.store.look(bundle)
 
     def changed(self) -> None:
         self._is_dirty = True
@@ -32,7 +32,7 @@ class _Watch:
         await first(self._core.started)
         while self._is_dirty and not self._core.routing.stopping:
             self._is_dirty = False
-            before, now = self._seen, self._store.identify(self._bundle)
+            before, now = self._seen, self._store.look(self._bundle)
             await first(now)
             self._seen = now
             if (now.value, str(now.error)) != (before.value, str(before.error)):

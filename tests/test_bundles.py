@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -44,12 +45,37 @@ def test_the_id_depends_on_paths_bytes_and_run_bits_alone(rig):
 def test_what_is_left_out(rig):
     rig.config('exclude = ["docs/", "*.log", "!keep.log"]')
     left_out = ".env .git/x __pycache__/a b.pyc c~ #d# e.swp env/pyvenv.cfg node_modules/f docs/g"
-    for name in [*left_out.split(), "sub/h.log", "keep.log"]:
+    for name in [*left_out.split(), "sub/h.log", "state/warden.lock", "state/endpoint", "keep.log"]:
         rig.file(name, "")
     os.mkfifo(rig.bundle / "fifo")
     (rig.bundle / "dangling.log").symlink_to("nowhere")
     (rig.bundle / "linked").symlink_to(rig.file("outside/i", "", rig.folder).parent)
     assert sorted(scan(rig.bundle).files) == ["genswap.toml", "keep.log", "linked/i"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "*,!*/,!*.py",
+        "docs/**,!docs/k.md",
+        "docs/**/",
+        "**/s/**,!*.py",
+        "*/,!docs/",
+        "docs,!docs/k.md",
+        "docs/*,!docs/s",
+        "/s,k.m? ,# a.py,!",
+        "s/,**/x.[k-m]og",
+        "**,!/a.py",
+    ],
+)
+def test_exclude_agrees_with_git(rig, lines):
+    for name in ("a.py", "s", "x.log", "docs/k.md", "docs/x.log", "docs/s/m.py", "docs/s/t/u"):
+        rig.file(name, "")
+    rig.file(".gitignore", lines.replace(",", "\n"))
+    git = "git init --quiet && git ls-files --others --exclude-from=.gitignore"
+    listed = subprocess.check_output(git, shell=True, cwd=rig.bundle, text=True).split()
+    rig.config(f"exclude = {lines.split(',')}")
+    assert {*scan(rig.bundle).files, ".gitignore"} == {*listed, ".gitignore", "genswap.toml"}
 
 
 @pytest.mark.parametrize("target", [".", "nowhere"])
@@ -129,6 +155,7 @@ def test_settings_are_read_as_people_save_them(rig, encoding, newline):
         ("start_timeout = nan", "start_timeout"),
         ('exclude = "docs"', "as a list"),
         ("[plugins.a]\nthreads = 0", "plugins.a.threads"),
+        ("[plugins.a]\norder = 99999999999999999999", "plugins.a.order"),
         ("[plugins.a]\nthread = 1", "Did you mean 'threads'"),
         ("[plugins.a]\nenv = { X = 1 }", "plugins.a.env"),
         ('[plugins.a]\nmax_memory = "lots"', "max_memory"),

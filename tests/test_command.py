@@ -37,7 +37,7 @@ def test_from_init_to_stop(rig):
     assert len(rig.cli("history").stdout.splitlines()) == 4
     rig.cli("stop")
     assert "generation_live" in rig.cli("logs").stdout
-    rig.cli("doctor", code=4)
+    assert rig.json("doctor", code=4)["error"]["code"] == "SUPERVISOR_UNAVAILABLE"
 
 
 def test_pairs_follow_the_tools_types(served):

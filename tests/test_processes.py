@@ -165,6 +165,25 @@ def test_a_broken_bundle_at_start_serves_the_last_good_one_or_exits(rig):
     assert "broken" in rig.cli("doctor", code=1).stdout
 
 
+def test_a_restart_does_not_take_a_half_saved_plugin_for_a_removal(rig):
+    rig.serve(app=version(1), other=version(1))
+    rig.stop()
+    rig.file("app.py", "")
+    client = rig.start()
+    assert client.call("app.version") == 1
+    assert client.status().last_deploy.error["code"] == "BUNDLE_INVALID"
+
+
+def test_a_child_supervisor_serves_its_bundle_or_with_none_what_was_live(rig):
+    rig.plugin("app", version(1))
+    rig.plugin("app", version(2), rig.folder / "later")
+    with Supervisor(rig.bundle, state=rig.state):
+        rig.client.deploy(rig.folder / "later")
+    for bundle, served, deploys in ((None, 2, 2), (rig.bundle, 1, 3), (rig.bundle, 1, 3)):
+        with Supervisor(bundle, state=rig.state) as supervisor, supervisor.client() as client:
+            assert (client.call("app.version"), len(client.history())) == (served, deploys)
+
+
 def test_a_newer_state_folder_is_refused_and_left_alone(rig):
     rig.serve(app=version(1))
     rig.stop()

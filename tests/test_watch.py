@@ -64,3 +64,18 @@ def test_an_edit_that_hangs_gives_way_to_the_one_that_mends_it(rig):
     rig.noted("hanging")
     rig.plugin("app", version(2))
     until(lambda: client.call("app.version") == 2)
+
+
+def test_output_in_a_bundle_that_is_the_working_directory_sets_off_no_swap(rig):
+    logs = "@plugin.setup\n@plugin.tool\ndef log(): print('x', file=open('app.log', 'a'))"
+    rig.bundle = rig.folder
+    rig.config('exclude = ["stderr"]')
+    rig.plugin("app", version(0, logs))
+    client = rig.start("--watch")
+    for number in range(1, 4):
+        for _ in range(50):
+            client.call("app.log")
+        rig.plugin("app", version(number, logs))
+        until(lambda number=number: client.call("app.version") == number)
+    unasked = [each for each in rig.log("generation_live") if each["files"] == ["app.log"]]
+    assert unasked == []

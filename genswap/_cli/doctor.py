@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from .._client.blocking import Client
 from ..protocol import tree as trees
-from ..protocol.errors import GenswapError, SupervisorUnavailableError
+from ..protocol.errors import GenswapError, SupervisorUnavailableError, to_wire
 from ..protocol.results import Status
 from ..protocol.tree import Scanner
 from . import output
@@ -37,18 +37,19 @@ def doctor(client: Client, bundle: str | None, as_json: bool) -> int:
 
     It compares the files in BUNDLE, by default the folder last deployed, with what is live.
     """
-    status, state = None, client._address.state
+    status, state, failure = None, client._address.state, {}
     try:
         status = client.status()
     except SupervisorUnavailableError as error:
         findings = [Finding("supervisor", False, error.message, error.remedy)]
+        failure = {"error": to_wire(error)}
     else:
         findings = list(_examine(status))
         if not client._address.is_remote and os.path.isabs(status.source or ""):
             bundle = bundle or status.source
     if bundle is not None:
         history = {each.generation for each in client.history()} if status else set()
-        findings.append(_compare(bundle, status, history, state))
+        findings.append(_compare(bundle, status, history))
     if state is not None and os.path.isdir(state):
         free = shutil.disk_usage(state).free
         message = f"The state folder's disk has {free >> 20:,} MiB free."
@@ -56,7 +57,7 @@ def doctor(client: Client, bundle: str | None, as_json: bool) -> int:
         findings.append(Finding("disk", not low, message, "Free some space." if low else None))
     healthy = all(each.ok for each in findings)
     if as_json:
-        output.json({"ok": healthy, "checks": findings})
+        output.json({"ok": healthy, "checks": findings, **failure})
     else:
         for each in findings:
             mark, color = ("ok     ", None) if each.ok else ("PROBLEM", "red")
@@ -91,10 +92,9 @@ def _examine(status: Status) -> Iterator[Finding]:
         yield Finding("manifest", False, message, "Run `genswap deploy BUNDLE`.")
 
 
-def _compare(bundle: str, status: Status | None, history: set[str], state: str | None) -> Finding:
+def _compare(bundle: str, status: Status | None, history: set[str]) -> Finding:
     try:
-        scanner = Scanner(skip=state if state and os.path.isdir(state) else None)
-        tree = scanner.scan(bundle, time.time_ns())
+        tree = Scanner().scan(bundle, time.time_ns())
         trees.check_manifest(tree)
         read_bundle(tree)
     except GenswapError as error:

@@ -20,8 +20,9 @@ from .blocking import Client
 class Supervisor:
     """Use it in a `with` block, which is entered once `bundle` is being served.
 
-    It stops when the block ends, or when this process does, however that happens. Its log goes
-    to `log`, an open file, or else to this process's stderr.
+    With no `bundle` it serves what was live last. It stops when the block ends, or when this
+    process does, however that happens. Its log goes to `log`, an open file, or else to this
+    process's stderr.
     """
 
     def __init__(

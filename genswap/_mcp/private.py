@@ -75,7 +75,7 @@ class PrivateSupervisor:
         source, state, driver = self._source, self._state, self._client._driver
         is_command = isinstance(source, CommandSource)
         async with self._turn:
-            before, files = self._seen, await asyncio.to_thread(source.look, state)
+            before, files = self._seen, await asyncio.to_thread(source.look)
             if files == before and not force:
                 return None
             self._seen = files

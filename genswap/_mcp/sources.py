@@ -5,30 +5,26 @@ from __future__ import annotations
 import contextlib
 import glob
 import hashlib
+import itertools
 import json
 import os
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-import pathspec
-
-from ..protocol import config
+from ..protocol import config, patterns
 from ..protocol.errors import GenswapError
 from ..protocol.text import printable
-from ..protocol.tree import Scanner, check_manifest
+from ..protocol.tree import Scanner, check_manifest, watched
 
 SERVER = "server"  # The plugin that a wrapped command is.
-# A server's own output must not restart it.
-_OUTPUT = ("*.log", "*.log.*", "*.db", "*.db-*", "*.sqlite*", "*.jsonl", "*.tmp", "*.pid", "*.out")
 
 
 class Source(Protocol):
     watched: list[str]
 
-    def look(self, state: str) -> dict[str, str]:
+    def look(self) -> dict[str, str]:
         """The digest of each watched file."""
 
     def bundle(self, state: str, files: dict[str, str]) -> str:
@@ -38,17 +34,16 @@ class Source(Protocol):
 class BundleSource:
     def __init__(self, path: str, watch: bool) -> None:
         self._path = os.path.abspath(path)
-        self._scanner: Scanner | None = None
+        self._scanner = Scanner()
         self.watched = [self._path] if watch else []
 
-    def look(self, state: str) -> dict[str, str]:
-        self._scanner = self._scanner or Scanner(skip=state)
+    def look(self) -> dict[str, str]:
         try:
             tree = self._scanner.scan(self._path, time.time_ns())
             check_manifest(tree)
         except GenswapError as error:
             return {self._path: error.message}
-        return {path: f"{file.digest}{file.executable}" for path, file in tree.files.items()}
+        return {path: f"{file.digest}{file.executable}" for path, file in watched(tree).items()}
 
     def bundle(self, state: str, files: dict[str, str]) -> str:
         return self._path
@@ -63,11 +58,11 @@ class CommandSource:
         self._command = command
         self._exclusive = exclusive
         self._start_timeout = start_timeout
-        self._scanners: dict[str, Scanner] = {}
         self._latest: dict[str, str] = {}
         self.watched = [os.path.abspath(path) for path in watched]
+        self._scanners = {path: Scanner() for path in self.watched}
 
-    def look(self, state: str) -> dict[str, str]:
+    def look(self) -> dict[str, str]:
         files = {}
         for path in self.watched:
             name = os.path.relpath(path)
@@ -75,8 +70,6 @@ class CommandSource:
                 if not os.path.isdir(path):
                     files[name] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
                     continue
-                if path not in self._scanners:
-                    self._scanners[path] = Scanner(skip=state)
                 found = self._scanners[path].scan(path, time.time_ns(), _ignored(path)).files
                 files |= {os.path.normpath(f"{name}/{each}"): found[each].digest for each in found}
             except (OSError, GenswapError) as error:
@@ -107,19 +100,19 @@ class CommandSource:
         return str(folder)
 
 
-def _ignored(folder: str) -> Callable[[str], bool]:
+def _ignored(folder: str) -> patterns.Matches:
     """By the .gitignore of the folder, and of those above it as far as the working directory."""
-    rules = [(pathspec.GitIgnoreSpec.from_lines(_OUTPUT), "")]
+    rules = [(patterns.matcher(patterns.OUTPUT), "")]
     for place in (Path(folder), *Path(folder).parents):
         if place == Path(folder) or place.is_relative_to(Path.cwd()):
             with contextlib.suppress(OSError, ValueError):
-                spec = pathspec.GitIgnoreSpec.from_lines(
-                    (place / ".gitignore").read_text().splitlines()
-                )
-                prefix = "".join(f"{part}/" for part in Path(folder).relative_to(place).parts)
-                if not (prefix and spec.match_file(prefix)):  # Such as `--watch dist`.
-                    rules.append((spec, prefix))
-    return lambda path: any(spec.match_file(prefix + path) for spec, prefix in rules)
+                matches = patterns.matcher((place / ".gitignore").read_text().splitlines())
+                names = Path(folder).relative_to(place).parts
+                above = list(itertools.accumulate(f"{name}/" for name in names))
+                # Rules that ignore the whole of `--watch dist` cannot be meant for it.
+                if not (above and any(map(matches, [*above, f"{above[-1]}anything"]))):
+                    rules.append((matches, above[-1] if above else ""))
+    return lambda path: any(matches(prefix + path) for matches, prefix in rules)
 
 
 def _forget_bytecode(source: Path) -> None:
