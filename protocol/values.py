@@ -8,6 +8,7 @@ from __future__ import annotations
 import datetime
 import enum
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -30,6 +31,7 @@ else:
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _KEYS = frozenset({str, int})
+_KEPT = (bytes, datetime.datetime)
 _REMEDY = (
     "Use None, bool, 64-bit int, float, str, bytes, list, map with str or int keys, "
     "aware datetime, or a dataclass, enum or pydantic model made of those."
@@ -65,7 +67,7 @@ def check_size(data: Packed) -> None:
         raise TooLargeError(f"The value takes {len(data):,} bytes, and the limit is 64 MiB.")
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0, in_record: bool = False) -> Any:
     """`value` in the wire's own types. Containers that need no change are not copied."""
     kind = type(value)
     if kind in _SCALARS:
@@ -78,16 +80,18 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         if _KEYS.issuperset(map(type, value)) and _SCALARS.issuperset(map(type, value.values())):
             return value
-        return {_key(key): plain(item, depth + 1) for key, item in value.items()}
+        return {_key(key): plain(item, depth + 1, in_record) for key, item in value.items()}
     if isinstance(value, list | tuple):
         if _SCALARS.issuperset(map(type, value)):
             return value
-        return [plain(item, depth + 1) for item in value]
+        return [plain(item, depth + 1, in_record) for item in value]
     if isinstance(value, datetime.datetime):
         if value.utcoffset() is None:
             raise ValueError("a datetime has no time zone")
         return value
-    return plain(_convert(value), depth)
+    if isinstance(value, set | frozenset) and not in_record:  # A field may be declared as one.
+        raise TypeError("it holds a set, which has no order")
+    return plain(_convert(value), depth, in_record or hasattr(kind, "__dataclass_fields__"))
 
 
 def _key(key: object) -> object:
@@ -103,18 +107,20 @@ def _convert(value: Any) -> object:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, set | frozenset):
-        raise TypeError("it holds a set, which has no order")
+        return list(value)
     if hasattr(type(value), "__dataclass_fields__"):
         import dataclasses  # msgspec would leave out a field that still has its class default.
 
-        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-        return {k: list(v) if isinstance(v, set | frozenset) else v for k, v in fields.items()}
-    return msgspec.to_builtins(value, builtin_types=(bytes, datetime.datetime), enc_hook=_unusual)
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return msgspec.to_builtins(value, builtin_types=_KEPT, enc_hook=_unusual)
 
 
 def _unusual(value: Any) -> object:
-    if hasattr(type(value), "model_dump"):
-        return value.model_dump(by_alias=True)
+    if hasattr(type(value), "model_dump") and "pydantic_core" in sys.modules:
+        # Only pydantic knows the form of its own types, such as a URL.
+        as_json = sys.modules["pydantic_core"].to_jsonable_python
+        fields = value.model_dump(by_alias=True)
+        return msgspec.to_builtins(fields, builtin_types=_KEPT, enc_hook=as_json)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import typing
 from inspect import Parameter
 from typing import Any
@@ -12,9 +13,10 @@ import msgspec
 from ..protocol.errors import InvalidArgumentsError, did_you_mean
 from ..protocol.text import sendable
 from .activity import Activity
-from .checks import Convert, Schema, compile_check, standalone
+from .checks import Checks, Convert, Schema
 from .context import AsyncContext, Context
 from .plugin import Function, is_coroutine
+from .pydantic_types import is_field
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -76,7 +78,8 @@ class Signature:
         except TypeError:  # Unhashable, so it is some other annotation.
             return False
         except NameError:  # Perhaps imported under TYPE_CHECKING.
-            named = {kind for kind in (Context, AsyncContext) if annotation == kind.__name__}
+            words = re.findall(r"\w+", str(annotation))
+            named = {kind for kind in (Context, AsyncContext) if kind.__name__ in words}
         if named and self._context_type not in named:
             raise TypeError(
                 f"{self.name} is {'a coroutine' if self.coroutine else 'a plain function'}, "
@@ -117,33 +120,43 @@ class ToolSignature(Signature):
     def _inspect(self) -> None:
         self._mandatory = [each.name for each in self._required()]
         self._checks: dict[str, tuple[Any, Convert]] = {}
+        self._fields: dict[str, Any] = {}  # Defaults that pydantic has to work out.
         self._others: tuple[Any, Convert] | None = None  # For `**kwargs`.
         try:
             self.input_schema = self._read_parameters()
         except (TypeError, NameError) as error:
             raise TypeError(f"the parameters of {self.name} cannot be checked: {error}") from None
         try:
-            returns, definitions = self._resolve(self._signature.return_annotation), Schema()
-            schema = None if returns is Any else compile_check(returns, definitions)[1]
-            self.output_schema = schema and standalone(schema, definitions)
+            returns, checks = (
+                self._resolve(self._signature.return_annotation),
+                Checks(for_results=True),
+            )
+            schema = None if returns is Any else checks.compile(returns)[1]
+            self.output_schema = schema and checks.standalone(schema)
         except (TypeError, NameError):
             self.output_schema = None  # Results are not checked, so nothing depends on this.
 
     def _read_parameters(self) -> Schema:
-        definitions, properties = Schema(), Schema()
+        checks, properties = Checks(), Schema()
         others: Schema | bool = False
         for each in self._parameters:
             hint = self._resolve(each.annotation)
             if each.default is None and hint is not Any:
                 hint = typing.Optional[hint]  # noqa: UP045
-            convert, schema = compile_check(hint, definitions)
+            elif is_field(each.default):
+                hint = typing.Annotated[hint, each.default]
+                if each.default.is_required():
+                    self._mandatory.append(each.name)
+                else:
+                    self._fields[each.name] = each.default
+            convert, schema = checks.compile(hint)
             if each.kind is Parameter.VAR_KEYWORD:
                 self._others, others = (hint, convert), schema
             elif each.kind in _BY_NAME:
                 self._checks[each.name] = (hint, convert)
                 properties[each.name] = schema | _default_of(each)
         whole = {"type": "object", "properties": properties, "required": self._mandatory}
-        return standalone({**whole, "additionalProperties": others}, definitions)
+        return checks.standalone({**whole, "additionalProperties": others})
 
     def _arguments(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
@@ -165,6 +178,9 @@ class ToolSignature(Signature):
         for name in self._mandatory:
             if name not in arguments:
                 raise self._refusal(f"the parameter {name!r} is missing.", name)
+        for name, field in self._fields.items():
+            if name not in arguments:
+                arguments[name] = field.get_default(call_default_factory=True)
         return arguments
 
     def _refusal(self, problem: str, parameter: object = None) -> InvalidArgumentsError:

@@ -1,0 +1,66 @@
+"""Annotations that only pydantic understands. It is never imported here: the plugin has."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import typing
+import warnings
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+
+def is_theirs(hint: Any) -> bool:
+    """A model, a pydantic dataclass, or anything that holds one of pydantic's constraints."""
+    return "pydantic" in sys.modules and (_is_model(hint) or _holds_more_than_models(hint))
+
+
+def is_field(default: object) -> bool:
+    """Whether a parameter was written as `n: int = Field(3, gt=0)`."""
+    return type(default).__name__ == "FieldInfo" and "pydantic" in sys.modules
+
+
+def converter(hint: Any) -> Callable[[Any], Any]:
+    if _is_model(hint) and hasattr(hint, "model_validate"):
+        from_python, from_json = hint.model_validate, hint.model_validate_json
+    else:
+        adapter = _adapter(hint)
+        from_python, from_json = adapter.validate_python, adapter.validate_json
+
+    def convert(given: object) -> object:
+        try:
+            return from_python(given)
+        except ValueError:
+            # A strict model takes a list for a tuple, or a value for an enum, only from JSON.
+            with contextlib.suppress(ValueError, TypeError):
+                return from_json(json.dumps(given, default=datetime.isoformat))
+            raise
+
+    return convert
+
+
+def schema(hint: Any, for_results: bool) -> dict[str, Any]:
+    make = getattr(hint, "model_json_schema", None) if _is_model(hint) else None
+    mode = "serialization" if for_results else "validation"
+    return dict((make or _adapter(hint).json_schema)(mode=mode))
+
+
+def _adapter(hint: Any) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # About a field's default, which we apply.
+        return sys.modules["pydantic"].TypeAdapter(hint)
+
+
+def _is_model(hint: Any) -> bool:
+    return isinstance(hint, type) and hasattr(hint, "__pydantic_validator__")
+
+
+def _holds_more_than_models(hint: Any) -> bool:
+    """msgspec hands a model to us, but would take a pydantic dataclass for a plain one."""
+    marks = (type(each).__module__ for each in getattr(hint, "__metadata__", ()))
+    return (
+        any(mark.startswith(("pydantic", "annotated_types")) for mark in marks)
+        or (_is_model(hint) and hasattr(hint, "__dataclass_fields__"))
+        or any(map(_holds_more_than_models, typing.get_args(hint)))
+    )
