@@ -92,6 +92,8 @@ for line in sys.stdin:
         print('[debug] {"no": "line end"}', end="")
         send(method="notifications/message", params={"level": "info", "data": "hi"})
         send(id=id, result={"content": [{"type": "text", "text": json.dumps(told)}], "x-new": 1})
+    elif method == "resources/subscribe" and params["uri"] == "note://none":
+        send(id=id, error={"code": -32002, "message": "no such resource"})
     elif method == "server/discover":
         send(id=id, error={"code": -32601, "message": "unknown"})
     elif id is not None and method:
@@ -183,6 +185,7 @@ def test_unknown_fields_pass_and_what_the_client_said_is_replayed(rig):
         )
         front.ask("logging/setLevel", level="debug")
         front.ask("resources/subscribe", uri="note://one")
+        assert front.ask("resources/subscribe", uri="note://none")["error"]["code"] == -32002
         until(lambda: told(front)["answer"] == roots)
         bare(rig, "two")
         now = until(lambda: (now := told(front))["word"] == "two" and now)
@@ -218,6 +221,17 @@ def test_a_server_that_never_shakes_hands_is_reported_and_can_be_mended(rig):
         bare(rig)
         front.expect(lambda message: message.get("method") == "notifications/tools/list_changed")
         assert told(front)["word"] == "one"
+
+
+def test_without_a_watch_the_agent_learns_what_a_reload_or_a_restart_made_of_an_edit(rig):
+    with Lines(rig, *bare(rig)[2:]) as front:
+        bare(rig, "two")
+        assert front.call("genswap_reload")["structuredContent"]["changed"]
+        rig.file("server.py", "\nundefined", rig.folder)
+        now = told(front)
+        assert now["word"] == "two"
+        os.kill(now["pid"], 9)
+        until(lambda: 'server.py", line 2' in front.call("a.b")["content"][-1]["text"])
 
 
 def test_exclusive_ends_the_old_server_before_the_new_one_starts(rig):

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from . import jsonrpc
 from .jsonrpc import META, Json, Peer, RpcError, meta_of
@@ -80,16 +81,26 @@ class Child:
             await first()
         except RpcError:
             await second()
-        await self.replay(self._client, ClientState(roots=self._client.roots))
+        await self._tell(self._client, ClientState(roots=self._client.roots))
 
-    async def replay(self, now: ClientState, before: ClientState | None = None) -> None:
-        before, self._client = before or self._client, now
+    async def replay(self, now: ClientState) -> Json:
+        """Tell the server what has changed. Returns its response; what it refuses is not kept."""
+        before, self._client = self._client, now
+        response = await self._tell(now, before)
+        if "error" in response:
+            self._client = replace(
+                now, log_level=before.log_level, subscriptions=before.subscriptions
+            )
+        return response
+
+    async def _tell(self, now: ClientState, before: ClientState) -> Json:
+        response: Json = {"result": {}}
         if now.roots is not None:
             self._has_roots.set()
         if self._is_stateless:
             if self._listening is None or now.subscriptions != before.subscriptions:
                 self._listen()
-            return
+            return response
         requests = [
             ("resources/subscribe", {"uri": uri})
             for uri in now.subscriptions
@@ -103,10 +114,13 @@ class Child:
         if now.log_level != before.log_level:
             requests.append(("logging/setLevel", {"level": now.log_level or ""}))
         for method, params in requests:
-            with contextlib.suppress(RpcError):  # The new code may have dropped the feature.
-                await self.peer.request(method, params)
+            try:
+                response = {"result": await self.peer.request(method, params)}
+            except RpcError as error:  # A new generation goes on: it may have dropped the feature.
+                response = {"error": error.body}
         if now.roots != before.roots:
             self.peer.notify("notifications/roots/list_changed")
+        return response
 
     async def request(
         self,

@@ -128,6 +128,7 @@ class CommandPlugin:
             }
             return _value_of(await self._child.request("tools/call", params, relay, progress))
 
+        call.__name__ = name  # For errors.
         return call
 
     async def _forward(self, ctx: AsyncContext, message: bytes) -> bytes:
@@ -154,9 +155,9 @@ class CommandPlugin:
         return jsonrpc.dumps({"result": result})
 
     async def _replay(self, ctx: AsyncContext, nothing: object) -> bytes:
-        """For the MCP front: catch up with its client, and return the server's hello."""
-        await self._child.replay(self._client(ctx))
-        return jsonrpc.dumps(self._child.hello)
+        """For the MCP front: catch up with its client. Returns the response, and the hello."""
+        response = await self._child.replay(self._client(ctx))
+        return jsonrpc.dumps([response, self._child.hello])
 
     def _client(self, ctx: AsyncContext) -> ClientState:
         if not self._is_wrapped:

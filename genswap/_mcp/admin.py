@@ -58,6 +58,7 @@ class Admin:
                 await asyncio.sleep(_AFTER_LIST)
         return {
             **msgspec.structs.asdict(receipt),
+            "changed": receipt.changed or bool(receipt.started),  # Files may not be watched.
             "tools_added": [name for name in after if name not in before],
             "tools_changed": [
                 name for name in after if before.get(name, after[name]) != after[name]

@@ -34,7 +34,8 @@ class Backend(Protocol):
 
     async def refresh(self) -> Lists: ...
 
-    async def replay(self) -> None: ...
+    async def replay(self) -> Json:
+        """Pass on what was remembered last. Returns the result, or raises `RpcError`."""
 
     async def start(self, method: str, params: Json) -> AsyncCall | Json:
         """A call, or the result if none is needed."""
@@ -62,8 +63,8 @@ class BundleBackend:
     def remember(self, client: ClientState) -> None:
         pass
 
-    async def replay(self) -> None:
-        pass
+    async def replay(self) -> Json:
+        return {}
 
     async def refresh(self) -> Lists:
         named = [(_mcp_name(tool.name), tool) for tool in await self._client.tools()]
@@ -91,13 +92,14 @@ class BundleBackend:
 
     async def start(self, method: str, params: Json) -> AsyncCall | Json:
         name = params.get("name")
-        if method == "tools/list" or (method == "tools/call" and name not in self._names):
+        if method == "tools/list":
             with contextlib.suppress(errors.SupervisorUnavailableError):
                 await self.refresh()
-        if method == "tools/list":
             return {"tools": list(self._tools)}
         if method != "tools/call":
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"There is no method {method}.")
+        if name not in self._names:
+            await self.refresh()
         if name not in self._names:
             hint = errors.did_you_mean(str(name), self._names)
             raise errors.NotFoundError(f"There is no tool {name!r}.{hint}", "List the tools again.")
@@ -136,14 +138,16 @@ class WrappedBackend:
         draft.write_bytes(jsonrpc.dumps(msgspec.to_builtins(client)))
         draft.replace(self._file)
 
-    async def replay(self) -> None:
-        self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))
+    async def replay(self) -> Json:
+        response, self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))
+        return _result_of(response)
 
     async def refresh(self) -> Lists:
         async def request(method: str, params: Json) -> Json:
             return self.result(await (await self.start(method, params)).result())
 
-        await self.replay()
+        with contextlib.suppress(RpcError):
+            await self.replay()
         lists: Lists = {}
         for method in LISTS:
             if method.partition("/")[0] in (self.hello.get("capabilities") or {}):
@@ -156,11 +160,7 @@ class WrappedBackend:
         return await self._client.start(f"{SERVER}.{HIDDEN}request", message)
 
     def result(self, value: Any) -> Json:
-        response = jsonrpc.loads(value)
-        if "error" in response:
-            raise RpcError.of(response["error"])
-        result: Json = response["result"]
-        return result
+        return _result_of(jsonrpc.loads(value))
 
     def progress(self, value: Any) -> Json:
         return dict(jsonrpc.loads(value))
@@ -179,6 +179,13 @@ def tool_result(value: object) -> Json:
         "structuredContent": structured if isinstance(structured, dict) else {"result": structured},
         "isError": False,
     }
+
+
+def _result_of(response: Json) -> Json:
+    if "error" in response:
+        raise RpcError.of(response["error"])
+    result: Json = response["result"]
+    return result
 
 
 def _mcp_name(name: str) -> str:

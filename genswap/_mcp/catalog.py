@@ -20,8 +20,12 @@ _TRACEBACK_LINES = 12
 
 def explain(error: dict[str, Any]) -> str:
     """An error of the wire's, with the end of its traceback, which has the file and the line."""
-    traceback = str(error["details"].get("traceback") or "").splitlines()[-_TRACEBACK_LINES:]
-    return "\n".join([f"{error['code']}: {error['message']} {error['remedy']}", *traceback])
+    ending = _ending(error["details"].get("traceback"))
+    return "\n".join([f"{error['code']}: {error['message']} {error['remedy']}", *ending])
+
+
+def _ending(traceback: str | None) -> list[str]:
+    return str(traceback or "").splitlines()[-_TRACEBACK_LINES:]
 
 
 class Catalog:
@@ -33,6 +37,7 @@ class Catalog:
         self._notify = notify
         self._turn = asyncio.Lock()
         self._stale = asyncio.Event()
+        self._down: dict[str, str] = {}  # Why a plugin's worker does not start again.
         self.lists: Lists = {}
         self.rejection: str | None = None
 
@@ -48,7 +53,11 @@ class Catalog:
                         self._stale.set()
                     else:
                         self._notify(method, params)
+                elif event.event == "restart_failed":
+                    ending = _ending(event.get("traceback"))
+                    self._down[event["plugin"]] = "\n".join([event["error"], *ending])
                 elif event.event in _CHANGES:
+                    self._down.clear()  # One that is still down says so again at its next try.
                     self._stale.set()
         finally:
             refreshing.cancel()
@@ -82,6 +91,8 @@ class Catalog:
         if self.rejection is not None:
             served = f" Generation {generation}, the old code, answered." if generation else ""
             found.append(f"genswap: the last edit was rejected.{served}\n{self.rejection}")
+        else:
+            found += [f"genswap: after a crash, {why}" for why in self._down.values()]
         return found
 
     async def _keep_fresh(self) -> None:

@@ -204,29 +204,36 @@ class Front:
             for uri in each.get("resourceSubscriptions") or ()
         }
         self._client.subscriptions = sorted(uris)
-        await self._replay()
+        with contextlib.suppress(RpcError):  # A listen is for more than these.
+            await self._replay()
 
     async def _change(self, method: str, params: Json) -> Json:
         client, value = self._client, params.get("level" if method == "logging/setLevel" else "uri")
         if not isinstance(value, str):
             raise RpcError(jsonrpc.INVALID_PARAMS, f"{method} lacks its parameter.")
+        before = client.log_level, client.subscriptions
         if method == "logging/setLevel":
             client.log_level = value
         else:
             client.subscriptions = [each for each in client.subscriptions if each != value]
             client.subscriptions += [value] if method == "resources/subscribe" else []
-        await self._replay()
-        return {}
+        try:
+            return await self._replay()
+        except RpcError:  # The server has refused it, so the next one is not told.
+            client.log_level, client.subscriptions = before
+            self._backend.remember(client)
+            raise
 
     async def _fetch_roots(self) -> None:
         with contextlib.suppress(RpcError, TypeError):
             self._client.roots = list((await self.peer.request("roots/list", {})).get("roots", ()))
             await self._replay()
 
-    async def _replay(self) -> None:
+    async def _replay(self) -> Json:
         self._backend.remember(self._client)
         with contextlib.suppress(GenswapError):  # The next generation reads it when it starts.
-            await self._backend.replay()
+            return await self._backend.replay()
+        return {}
 
     def _announce(self, method: str, params: Json) -> None:
         kind = method.split("/")[-2] if "/" in method else ""
