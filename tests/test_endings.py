@@ -103,7 +103,8 @@ def reach(call, state):
 
 
 def test_an_abort_is_retried_visibly_and_then_given_up(rig, start):
-    for how in ("Abort()", "asyncio.CancelledError", "ConnectionAbortedError"):
+    of_a_future = "sys.modules['concurrent.futures'].CancelledError"
+    for how in ("Abort()", "asyncio.CancelledError", of_a_future, "ConnectionAbortedError"):
         assert start("aborts", how=how, times=1).result() == 2
     call = start("aborts", how="Abort('busy')", times=9)
     assert ends(call, genswap.AbortedError, "failed", "abort").details["attempts"] == 3
@@ -309,3 +310,11 @@ def test_a_base_exception_is_never_taken_for_a_cancel_and_spares_a_slow_neighbou
     rig.open("go")
     assert (slow[0].result(), slow[1].info().state) == ([1, 1, None], "running")
     slow[1].cancel()
+
+
+def test_a_word_from_on_ask_is_not_taken_for_a_yes(rig):
+    client = rig.serve(app="@plugin.tool\ndef asks(ctx): ctx.ask('Sure?'); note('allowed')")
+    with pytest.raises(TypeError, match="True or False"):
+        client.call("app.asks", on_ask=lambda question: "no")
+    until(lambda: not client.status().plugins["app"].in_flight)
+    assert rig.notes() == []

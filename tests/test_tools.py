@@ -92,6 +92,12 @@ def stdio():
         return "empty"
 
 @plugin.tool
+def forks(then: str):
+    if (pid := os.fork()) == 0:
+        return eval(then)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+@plugin.tool
 def logs(ctx: Context): ctx.log.warning("saved %d", 3, event="mine")
 
 @plugin.tool
@@ -204,6 +210,16 @@ def test_schemas_come_from_the_annotations(client):
 def test_bad_arguments_name_the_parameter(client, tool, args, said):
     with pytest.raises(InvalidArgumentsError, match=said):
         client.call(f"app.{tool}", args)
+
+
+def test_a_handlers_own_fork_ends_when_it_leaves_the_handler(client):
+    codes = [client.call("app.forks", {"then": each}) for each in ("sys.exit(3)", "1 / 0", "1")]
+    assert codes == [3, 1, 0]
+
+
+def test_a_deadline_that_has_passed_is_a_time_out(client):
+    with pytest.raises(genswap.CallTimeoutError, match="caller's time-out"):
+        client.call("app.overdue", timeout=-1)
 
 
 def test_limits_on_size_and_depth(client):

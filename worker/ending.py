@@ -10,8 +10,11 @@ import atexit
 import contextlib
 import gc
 import io
+import os
 import sys
 import threading
+import traceback
+from typing import NoReturn
 
 
 def wind_up(folder: str) -> None:
@@ -31,6 +34,14 @@ def wind_up(folder: str) -> None:
         if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(Exception):
                 each.flush()
+
+
+def end_fork(error: BaseException | None) -> NoReturn:
+    """For a plugin's own fork that leaves its handler. It has no worker to go back to."""
+    code = error.code if isinstance(error, SystemExit) else 1 if error else 0
+    if error is not None and not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    os._exit(code if isinstance(code, int) else 1 if code else 0)
 
 
 def _is_data(name: str, value: object) -> bool:

@@ -32,13 +32,18 @@ class Logger:
     def error(self, message: object, /, *args: object, **fields: object) -> None:
         self._write("error", message, args, fields)
 
+    def critical(self, message: object, /, *args: object, **fields: object) -> None:
+        self._write("critical", message, args, fields)
+
     def exception(self, message: object, /, *args: object, **fields: object) -> None:
         """An error, with the traceback of the exception that is being handled."""
-        self._write("error", message, args, {**fields, "traceback": traceback.format_exc()})
+        self._write("error", message, args, {**fields, "exc_info": True})
 
     def _write(
         self, level: str, message: object, args: tuple[object, ...], fields: dict[str, object]
     ) -> None:
+        if fields.pop("exc_info", None):
+            fields["traceback"] = traceback.format_exc()
         text = describe(message)
         try:
             text = text % args if args else text

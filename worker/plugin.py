@@ -25,7 +25,8 @@ class Abort(Exception):
     def __init__(self, *args: object, retry_after: float | None = None) -> None:
         if retry_after is None and len(args) == 1 and isinstance(args[0], int | float):
             retry_after, args = args[0], ()
-        if retry_after is not None and not 0 <= retry_after < 1e9:
+        is_seconds = isinstance(retry_after, int | float) and 0 <= retry_after < 1e9
+        if retry_after is not None and not is_seconds:
             raise ValueError(f"retry_after must be a number of seconds, not {retry_after!r}")
         super().__init__(*args)
         self.retry_after = retry_after

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import os
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent import futures
 from functools import partial
 from typing import Any
 
@@ -13,12 +15,13 @@ from ..protocol import errors, messages, values
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
 from .activity import Activity, Home
+from .ending import end_fork
 from .failures import Failures, describe, sentence, summary
 from .lanes import Work
 from .plugin import Abort, Deny, Plugin
 from .signatures import HookSignature, Signature, ToolSignature
 
-_ABORTS = (Abort, asyncio.CancelledError, ConnectionAbortedError)
+_ABORTS = (Abort, asyncio.CancelledError, futures.CancelledError, ConnectionAbortedError)
 
 
 def examine(plugin: Plugin) -> tuple[list[messages.Handler], dict[str, Signature]]:
@@ -48,6 +51,7 @@ class Runner:
         reply: Callable[[messages.Returned | messages.Raised], None],
     ) -> None:
         self._reply = reply
+        self._pid = os.getpid()
         self._home = home
         self._revision = revision
         self._signatures = signatures
@@ -125,6 +129,8 @@ class Runner:
     def _returned(
         self, run: messages.Run, signature: Signature, result: object
     ) -> messages.Returned | messages.Raised:
+        if os.getpid() != self._pid:
+            end_fork(None)
         try:
             return messages.Returned(run.attempt, values.pack(result))
         except BaseException as error:
@@ -139,6 +145,8 @@ class Runner:
         self, activity: Activity, run: messages.Run, signature: Signature, error: BaseException
     ) -> messages.Raised:
         """Say what happened. Whether anybody asked for a stop is the supervisor's knowledge."""
+        if os.getpid() != self._pid:
+            end_fork(error)
         name = f"{self._home.plugin}.{signature.name}"
         cause = error
         while isinstance(cause, BaseExceptionGroup) and len(set(map(type, cause.exceptions))) == 1:

@@ -126,6 +126,8 @@ class Calling(Generic[CallT]):
         }
 
     def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
+        if timeout is not None and timeout < 0:
+            timeout = 0  # What is left of a deadline that has passed.
         call_id = f"{_prefix}-{next(_counter)}"
         return wire.Request(
             wire.VERSION, 0, op, name, self._generation, call_id, self._session, timeout
@@ -176,8 +178,10 @@ class Calling(Generic[CallT]):
         if event.kind == "progress" and on_progress is not None:
             yield from settle(on_progress(event.value))
         elif event.kind == "ask":
-            allow = on_ask is not None and bool((yield from settle(on_ask(event.question))))
-            arguments = {"id": id, "allow": allow, "ask_id": event.ask_id}
+            allow = on_ask is not None and (yield from settle(on_ask(event.question)))
+            if isinstance(allow, str):  # "no" is true.
+                raise TypeError(f"on_ask must return True or False, not {allow!r}")
+            arguments = {"id": id, "allow": bool(allow), "ask_id": event.ask_id}
             # The call may have ended while the user was thinking; its reply will say how.
             with contextlib.suppress(errors.NotFoundError, errors.BadRequestError):
                 yield from control(self._driver, "answer", arguments)
