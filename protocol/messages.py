@@ -175,6 +175,7 @@ class Loaded(_Message):
 
 class Ready(_Message):
     lazy_imports: list[str]
+    has_cleanups: bool = True
 
 
 class StartFailed(_Message):

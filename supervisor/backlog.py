@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -48,16 +49,24 @@ class Backlog:
         if lane is not None:
             del lane[call]
 
-    def take(self, coroutine: bool, only_nested: bool, no_suspect: bool) -> Call | None:
+    def take(self, coroutine: bool, no_suspect: bool) -> Call | None:
         lanes = self._lanes[coroutine]
         if not any(lanes):
             return None
-        for kind in (NESTED,) if only_nested else _TURNS[self._turn]:
+        for kind in _TURNS[self._turn]:
             if lanes[kind] and not (kind == SUSPECT and no_suspect):
                 if kind != NESTED:
                     self._turn = kind == PLAIN
                 call, _ = lanes[kind].popitem(last=False)
                 del self.waiting[call]
+                return call
+        return None
+
+    def take_nested(self, coroutine: bool, roots: Container[Call] | None) -> Call | None:
+        """With `roots`, only one that is below these."""
+        for call in self._lanes[coroutine][NESTED]:
+            if roots is None or call.root in roots:
+                self.remove(call)
                 return call
         return None
 

@@ -14,7 +14,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-from ..protocol import errors
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Outcome, Reason, State, completed, failed
 from ..protocol.results import CallEvent
@@ -88,7 +87,8 @@ class Calls:
     def advance(self, call: Call) -> None:
         call.state = State.QUEUED
         stopping = self._routing.stopping
-        if stopping and call.parent is None:
+        is_past_gate = call.gated is not None and call.job is None and not call.attempts
+        if stopping and call.parent is None and not is_past_gate:
             if call.job is None:
                 self.interrupt(call, stopping)
             return
@@ -146,6 +146,7 @@ class Calls:
             self.finish(call, outcome)
         else:
             self.freeze(call, outcome.reason)
+            outcome = verdicts.after_run(outcome) if call.has_run else outcome
             call.job.store_end(call, outcome).then(lambda _: self.finish(call, outcome))
 
     def freeze(self, call: Call, reason: Reason) -> None:
@@ -160,6 +161,8 @@ class Calls:
     def finish(self, call: Call, outcome: Outcome) -> None:
         if call.outcome is not None:
             return
+        if call.has_run:
+            outcome = verdicts.after_run(outcome)
         call.outcome, call.state = outcome, outcome.state
         self.freeze(call, outcome.reason)
         if call.parent is None:
@@ -229,8 +232,8 @@ class Calls:
             seat, handler = hooks.locate(generation, call.target)
         else:
             seat, handler = generation.find(call.name)
-            if call.gated is not None and call.gated[0] != generation.id:
-                call.gated = None  # Another generation may have another policy.
+            if call.gated is not None and call.gated[0] != hooks.policy(generation, call):
+                call.gated = None  # It has moved to a generation with another gate.
             if generation.hooks and call.gated is None and hooks.applying("before_call", call):
                 call.handler, call.position = handler, ("gate", 0)
                 self._follow(call, hooks.before_call, self._pass_gate)
@@ -247,7 +250,7 @@ class Calls:
             self.end(call, outcome)
             return
         assert call.generation is not None
-        call.gated = (call.generation.id, outcome.value)
+        call.gated = (hooks.policy(call.generation, call), outcome.value)
         call.position = ("run", 0)
         self.advance(call)
 
@@ -305,8 +308,6 @@ class Calls:
 
     def _expire(self, call: Call) -> None:
         error = verdicts.timed_out(call, "its caller's time-out")
-        if call.has_run:
-            error = errors.amended(error, ran=True)
         self.end(call, failed(error, Reason.TIMEOUT))
 
     def _let_go(self, call: Call, reason: Reason) -> None:

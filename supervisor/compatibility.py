@@ -12,6 +12,7 @@ from ..protocol.messages import Handler
 from .routing import Generation, Worker
 
 Schema = dict[str, Any]
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
 
@@ -75,15 +76,18 @@ class _Fit:
             return [where]
         self._open.add(pair)
         found = self._narrowed(given, accepted, where) + self._fields(given, accepted, where)
-        for inner in ("items", "additionalProperties"):
-            if isinstance(given.get(inner), dict) and isinstance(accepted.get(inner), dict):
-                found += self._check(given[inner], accepted[inner], f"{where}[]")
+        for ours, theirs in _members(given, accepted):
+            found += self._check(ours, theirs, f"{where}[]")
         self._open.discard(pair)
         return found
 
     def _narrowed(self, given: Schema, accepted: Schema, where: str) -> list[str]:
         values = accepted.get("enum")
         narrower = values is not None and any(v not in values for v in given.get("enum", [...]))
+        for key in ("format", "pattern", "propertyNames"):
+            narrower |= key in accepted and accepted[key] != given.get(key)
+        if self._is_input and accepted.get("additionalProperties") is False:
+            narrower |= given.get("additionalProperties", False) is not False
         for keys, sign in ((_LOWER_BOUNDS, 1), (_UPPER_BOUNDS, -1)):
             for key in keys:
                 if key in accepted and (
@@ -108,6 +112,15 @@ class _Fit:
         return found
 
 
+def _members(given: Schema, accepted: Schema) -> Iterator[tuple[Schema, Schema]]:
+    """The schemas to compare for what a list, a tuple or a map holds."""
+    for key, named in (("items", "prefixItems"), ("additionalProperties", "properties")):
+        ours = given.get(key, None if named in given else {})
+        if isinstance(ours, dict) and isinstance(accepted.get(key), dict):
+            yield ours, accepted[key]
+    yield from zip(given.get("prefixItems", ()), accepted.get("prefixItems", ()), strict=False)
+
+
 def _options(schema: Schema, root: Schema) -> list[Schema]:
     if "$ref" in schema:
         return _options(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {}), root)
@@ -115,14 +128,19 @@ def _options(schema: Schema, root: Schema) -> list[Schema]:
         return [option for each in alternatives for option in _options(each, root)]
     if isinstance(schema.get("type"), list):
         return [{**schema, "type": each} for each in schema["type"]]
+    if "type" not in schema and "enum" in schema:
+        kinds = {type(value): _JSON_TYPES.get(type(value)) for value in schema["enum"]}
+        return [
+            {"type": name, "enum": [value for value in schema["enum"] if type(value) is kind]}
+            if name != "null"
+            else {"type": name}
+            for kind, name in kinds.items()
+        ]
     return [schema]
 
 
 def _type(schema: Schema) -> str | None:
-    kinds = {type(value) for value in schema.get("enum", ())}
-    implied = {str: "string", int: "integer"}.get(kinds.pop()) if len(kinds) == 1 else None
-    kind: str | None = schema.get("type", implied)
-    return kind
+    return "bytes" if "contentEncoding" in schema else schema.get("type")
 
 
 def _type_fits(given: Schema, accepted: Schema) -> bool:

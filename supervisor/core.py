@@ -68,7 +68,7 @@ class Core:
             case messages.Loaded():
                 self.workers.loaded(worker, message.handlers)
             case messages.Ready():
-                self.workers.ready(worker)
+                self.workers.ready(worker, message.has_cleanups)
             case messages.StartFailed():
                 self.workers.start_failed(worker, message)
             case messages.Cleaned():

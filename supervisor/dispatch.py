@@ -66,7 +66,7 @@ class Dispatcher:
                 seat.backlog.waiting
                 and (worker := seat.worker) is not None
                 and worker.has_room(kind)
-                and (call := seat.backlog.take(kind, seat.holds > 0, worker.suspect is not None))
+                and (call := _next_call(seat, worker, kind))
             ):
                 assert call.handler is not None
                 self._start(call, worker, call.handler)
@@ -274,6 +274,12 @@ class Dispatcher:
         if worker.on_idle is not None and not worker.active:
             idle, worker.on_idle = worker.on_idle, None
             idle.keep(None)
+
+
+def _next_call(seat: Seat, worker: Worker, coroutine: bool) -> Call | None:
+    if seat.holds:
+        return seat.backlog.take_nested(coroutine, seat.passing())
+    return seat.backlog.take(coroutine, worker.suspect is not None)
 
 
 def _crash(call: Call, worker: Worker, exit_code: int) -> GenswapError:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..protocol import errors
 from ..protocol.outcomes import CleanupReason, Reason
+from .call import Call
 from .calls import Calls
 from .promises import Promise, begin, every
 from .routing import Generation, Routing, Seat, SeatState, Worker
@@ -27,6 +28,7 @@ class Handover:
         self._calls = calls
         self._timers = timers
         self._held: list[Seat] = []
+        self._first: set[Call] = set()  # What was running when the hold began.
         self._vacated: list[Promise[None]] = []
 
     async def clear(self, new: list[Seat], staged: Generation, force: bool, wait: Wait) -> None:
@@ -38,6 +40,8 @@ class Handover:
                 if old is not None and old not in self._held:
                     self._held.append(old)
                     old.holds += 1
+                    old.passing = self._passing
+        self._first = self._running()
         limits = {
             seat.name: seat.spec.config.handover_timeout or staged.config.handover_timeout
             for seat in new
@@ -73,11 +77,23 @@ class Handover:
         restarts = []
         for old in held:
             old.holds -= 1
+            old.passing = lambda: None
             if self._vacated and old.state is not SeatState.CLOSED:
                 old.quick_deaths = 0
                 restarts.append(self._workers.refill(old))
             self._calls.dispatcher.pump(old)
         await every(restarts)
+
+    def _running(self) -> set[Call]:
+        """The top-level calls that have a handler running in a held seat."""
+        workers = [worker for worker in self._workers.alive if worker.seat in self._held]
+        attempts = [each for worker in workers for each in worker.attempts.values()]
+        return {each.call.root for each in attempts if not each.halted}
+
+    def _passing(self) -> set[Call] | None:
+        """Once the first calls are over, a steady stream of hooks must not keep the seat busy."""
+        running = self._running()
+        return running if running.isdisjoint(self._first) else None
 
     async def _quiesce(self, limits: dict[str, float], force: bool) -> None:
         began = self._timers.now()

@@ -5,6 +5,7 @@ Each hook runs as a child call, so it has the time-outs, asks and generation of 
 
 from __future__ import annotations
 
+import hashlib
 from fnmatch import fnmatchcase
 
 import msgspec
@@ -43,6 +44,12 @@ def applying(hook: str, call: Call) -> list[Target]:
         for target in call.generation.hooks.get(hook, ())
         if target[1].tools is None or fnmatchcase(call.name, target[1].tools)
     ]
+
+
+def policy(generation: Generation, call: Call) -> str:
+    """Names all that decides whether a call passes its gate."""
+    gates = [generation.seats[name].spec.revision for name, _ in applying("before_call", call)]
+    return hashlib.sha256(" ".join(gates).encode() + generation.settings).hexdigest()[:16]
 
 
 async def transform(generation: Generation, call: Call, run: RunHook) -> Outcome:
@@ -88,13 +95,7 @@ def after_call(result: Packed) -> Plan:
     async def plan(generation: Generation, call: Call, run: RunHook) -> Outcome:
         args = values.unpack(call.payload if call.gated is None else call.gated[1])
         value = {"name": call.name, "args": args or {}, "result": values.unpack(result)}
-        try:
-            outcome = await _transform_field("after_call", call, run, value, "result")
-        except GenswapError as error:
-            outcome = failed(error)
-        if outcome.error is None:
-            return outcome
-        return failed(errors.amended(outcome.error, ran=True), outcome.reason)
+        return await _transform_field("after_call", call, run, value, "result")
 
     return plan
 

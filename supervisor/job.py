@@ -62,7 +62,7 @@ class Job:
     def store_attempt(self, call: Call) -> Promise[bool]:
         assert call.generation is not None
         return self._update(
-            {} if call.gated is None or call.attempts else {"gate": encode(call.gated)},
+            {} if call.gated is None else {"gate": encode(call.gated)},
             state=State.RUNNING.value,
             reason=None,
             attempts=call.attempts + 1,

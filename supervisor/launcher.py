@@ -136,16 +136,22 @@ class Launcher:
         self._router.flush()
 
     def _trace_by_signal(self, worker: Worker, process: Process, promise: Promise[str]) -> None:
-        def read() -> None:
-            if not promise.done:
-                self._traced(worker, _relocated(worker, process.read_black_box()[1]))
+        def read(is_last_chance: bool) -> None:
+            if promise.done:
+                return
+            if is_last_chance or process.read_black_box()[1]:
+                self._traced(worker, process)
+            else:
+                self._timers.after(_TRACE_PATIENCE, read, True)
 
         if not promise.done and not process.has_exited and process.pid is not None:
             with contextlib.suppress(OSError):
                 os.kill(process.pid, signal.SIGUSR2)
-            self._timers.after(_TRACE_PATIENCE, read)
+            self._timers.after(_TRACE_PATIENCE, read, False)
 
-    def _traced(self, worker: Worker, text: str) -> None:
+    def _traced(self, worker: Worker, process: Process, answer: str = "") -> None:
+        """The signal may wake a blocked call, and then only its dump shows where that stood."""
+        text = _relocated(worker, process.read_black_box()[1]) + answer
         for promise in self._traces.pop(worker, ()):
             promise.keep(text)
 
@@ -165,7 +171,7 @@ class Launcher:
         elif type(message) is messages.Returned:
             self.core.calls.dispatcher.finished(worker, message)
         elif isinstance(message, messages.Stacks):
-            self._traced(worker, message.text)
+            self._traced(worker, process, message.text)
         elif isinstance(message, messages.Outdated):
             self._start_over(worker, process)
         else:
@@ -221,11 +227,12 @@ class Launcher:
         self._farewells.pop(process.token.encode() + messages.OUTBOUND, None)
         del self.spares.processes[process.token]
         runs_taken, stacks = process.read_black_box()
-        process.close()
         worker, process.worker = process.worker, None
         if worker is not None:
             del self._processes[worker]
-            self._traced(worker, "")
+            self._traced(worker, process)
+        process.close()
+        if worker is not None:
             last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())
             self.core.workers.exited(worker, code, runs_taken, last_words)
         # A spare that died by itself is not replaced until something else happens, lest it loop.

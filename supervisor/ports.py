@@ -32,7 +32,7 @@ class Launcher(Protocol):
     def kill(self, worker: Worker) -> None: ...
 
     def trace(self, worker: Worker) -> Promise[str]:
-        """Where the worker's code stands. Settles within a tenth of a second."""
+        """Where the worker's code stands. Settles within 0.15 s."""
 
 
 class Journal(Protocol):

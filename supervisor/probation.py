@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..protocol import errors
 from ..protocol.outcomes import Outcome
 from .call import Call
 from .calls import Calls
 from .dispatch import describe_exit
 from .promises import Promise
-from .routing import Worker
+from .routing import Generation, Worker
 from .staging import Staging
 from .timers import Timers
 from .verdicts import speaks_for_tool
@@ -22,6 +24,7 @@ class Probation:
     def __init__(
         self,
         staging: Staging,
+        previous: Generation | None,
         worked: dict[str, bool],
         seconds: float,
         calls: Calls,
@@ -33,8 +36,10 @@ class Probation:
         self._broken = {change.partition(":")[0] for change in staging.breaking}
         timer = timers.after(seconds, self.verdict.keep, None)
         calls.observers = [*calls.observers, self._observe]
-        for worker in staging.started:
-            worker.exited.then(lambda _, worker=worker: self._exited(worker))  # type: ignore[misc]
+        known = set(previous.seats.values()) if previous else set()
+        for seat in staging.generation.seats.values():
+            if seat not in known and seat.worker is not None:  # Also one that was draining.
+                seat.worker.exited.then(partial(self._exited, seat.worker))
 
         def end(_: object) -> None:
             timers.cancel(timer)
@@ -50,15 +55,21 @@ class Probation:
         is_new_refusal = (
             isinstance(error, errors.InvalidArgumentsError) and call.name in self._broken
         )
-        if call.attempts and (speaks_for_tool(outcome) or is_new_refusal):
+        # A failing gate, or the tool's removal, fails it before any attempt.
+        was_tried = (
+            call.attempts
+            or isinstance(error, errors.NotFoundError)
+            or (error is not None and "hook" in error.details)
+        )
+        if was_tried and (speaks_for_tool(outcome) or is_new_refusal):
             self._failures[call.name] = self._failures[call.name] + 1 if error else 0
         if error and self._failures[call.name] >= MOST_FAILURES:
             cause = f"{call.name} failed {MOST_FAILURES} times in a row. {error.message}"
             self._fail(call.name.partition(".")[0], cause, error.details.get("traceback", ""))
 
-    def _exited(self, worker: Worker) -> None:
+    def _exited(self, worker: Worker, exited: Promise[int]) -> None:
         if not worker.dismissed:
-            self._fail(worker.seat.name, f"its worker {describe_exit(worker.exited.value)}.", "")
+            self._fail(worker.seat.name, f"its worker {describe_exit(exited.value)}.", "")
 
     def _fail(self, plugin: str, cause: str, traceback: str) -> None:
         details = {"plugin": plugin, "phase": "probation", "traceback": traceback}

@@ -7,6 +7,7 @@ it belongs to every generation that contains its revision.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
@@ -68,6 +69,7 @@ class Worker:
         self.start_time_left = generation.config.start_timeout
         self.setting_up = False
         self.dismissed = False
+        self.has_cleanups = True
         self.cleaning_up = False
         self.cut_off = False
         self.handlers: list[Handler] = []
@@ -110,7 +112,8 @@ class Seat:
         self.hooks: list[Handler] = []
         self.slots = (spec.config.threads, MOST_COROUTINES)
         self.backlog = Backlog()
-        self.holds = 0  # While there is one, only nested calls and hooks get through.
+        self.holds = 0  # While there is one, only nested calls and hooks get through,
+        self.passing: Callable[[], set[Call] | None] = lambda: None  # or only those of these.
         self.served = ("", b"")  # The ID and settings that its cleanups see.
         self.is_rejected = False
         self.restarts = 0

@@ -2,17 +2,20 @@
 
     0 ──── running calls ──── ¼ ──── session_end ──── ¾ ──── cleanups ──── 1
 
-The marks are upper bounds: a plugin that is done early moves on at once.
+The marks are upper bounds: a plugin that is done early moves on at once, unless a running call
+has yet to reach it. One with no cleanups needs no time, so it stays for the others' nested calls.
 """
 
 from __future__ import annotations
+
+from collections import defaultdict
 
 from ..protocol import messages, values
 from ..protocol.config import Config
 from ..protocol.outcomes import CleanupReason, Reason
 from .call import Call
 from .calls import Calls
-from .hooks import emit
+from .hooks import emit, transform
 from .ports import Launcher, Log
 from .promises import Promise, begin, every
 from .routing import Generation, Routing, Seat, Worker
@@ -73,14 +76,18 @@ class Stop:
         for worker in self._workers.alive:
             if worker.active:
                 self._launcher.send(worker, messages.Hurry(self._until(1 / 4)))
-        self._timers.after(self._until(1 / 4), self._cut_calls, calls)
+        needed_by = self._let_run([call for call in calls if _is_under_way(call)])
         sessions = list(self._sessions.open)
         live, workers = self._routing.live, self._workers.alive
         seats = dict.fromkeys(
             [*(each.seat for each in workers), *(live.seats.values() if live else ())]
         )
-        calls_over = every([worker.idle() for worker in workers])
-        drained = every([begin(self._drain(seat, calls_over, sessions, reason)) for seat in seats])
+        done = {
+            seat: begin(self._finish_work(seat, needed_by[seat.name], sessions, reason))
+            for seat in seats
+        }
+        all_done = every(done.values())
+        drained = every([begin(self._close(seat, done[seat], all_done, reason)) for seat in seats])
         if not await self._timers.within(self._until(1), drained):
             cuts = [begin(self._workers.cut_off(worker)) for worker in list(self._workers.alive)]
             await self._timers.within(_LAST_WORDS, every([*cuts, drained]))
@@ -89,15 +96,42 @@ class Stop:
         await self._workers.overruns.report(self.budget)
         await self._timers.within(_LAST_WORDS / 2, self._swaps.turns.emptied())
 
-    async def _drain(
-        self, seat: Seat, calls_over: Promise[None], sessions: list[str], reason: Reason
+    def _let_run(self, calls: list[Call]) -> defaultdict[str, list[Promise[None]]]:
+        """Give them the first quarter. Returns, by plugin, the ends of those that will need it."""
+        ends: dict[Call, Promise[None]] = {call: Promise() for call in calls}
+        needed_by = defaultdict(list)
+        for call, end in ends.items():
+            for plugin in _plugins_ahead(call):
+                needed_by[plugin].append(end)
+
+        def ended(call: Call, _: object = None) -> None:
+            if call in ends:
+                ends[call].keep(None)
+
+        def cut() -> None:
+            self._cut_calls(calls)
+            for call in calls:  # An interrupted job has no end.
+                ended(call)
+
+        self._calls.observers.append(ended)
+        self._timers.after(self._until(1 / 4), cut)
+        return needed_by
+
+    async def _finish_work(
+        self, seat: Seat, needed_by: list[Promise[None]], sessions: list[str], reason: Reason
     ) -> None:
-        if any(hook.name == "after_call" for hook in seat.hooks):
-            await calls_over  # Other plugins' running calls cannot complete without this one.
+        await every(needed_by)
         await every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
         live = self._routing.live
         if live is not None and live.seats.get(seat.name) is seat:
             await self._end_sessions(live, seat, sessions, reason)
+
+    async def _close(
+        self, seat: Seat, done: Promise[None], all_done: Promise[None], reason: Reason
+    ) -> None:
+        await done
+        if seat.worker is not None and not seat.worker.has_cleanups:
+            await self._timers.within(self._until(1 / 2), all_done)
         await self._workers.close(seat, CleanupReason(reason.value), self._until(1))
 
     async def _end_sessions(
@@ -158,3 +192,11 @@ class Stop:
 
 def _is_under_way(call: Call) -> bool:
     return not call.asks and bool(call.children or (call.attempt and not call.attempt.halted))
+
+
+def _plugins_ahead(root: Call) -> set[str]:
+    """Those that a running call is known to have ahead of it: hooks, and tools behind a gate."""
+    assert root.generation is not None
+    names = ("before_call", "after_call", root.name if root.plan is transform else "")
+    hooked = {plugin for name in names for plugin, _ in root.generation.hooks.get(name, ())}
+    return hooked | {call.name.partition(".")[0] for call in root.family() if call.seat is None}

@@ -101,8 +101,7 @@ class Swaps:
 
     def stop(self) -> None:
         """Fail the deploy that is under way. Those that wait fail when their turn comes."""
-        if self._probation is not None:
-            self._probation.verdict.keep(None)
+        self._pass_probation()
         if self.staging is not None:
             self.staging.abandon(stopping_error())
         self._stopped.keep(None)
@@ -167,7 +166,7 @@ class Swaps:
         earlier, self._probation = self._probation, None
         if order.probation:
             self._probation = Probation(
-                staging, routing.worked, order.probation, self._calls, self._timers
+                staging, previous, routing.worked, order.probation, self._calls, self._timers
             )
         staging.went_live()
         self._calls.went_live(previous)
@@ -226,6 +225,11 @@ class Swaps:
             self._history.add(entry)
             live.source = order.source
         self.last_deploy = LastDeploy(True, live.id, self._now())
+        self._pass_probation()
+
+    def _pass_probation(self) -> None:
+        if self._probation is not None:
+            self._probation.verdict.keep(None)
 
     async def _take_back(self, receipt: Receipt, error: GenswapError) -> GenswapError:
         if receipt.previous not in (None, receipt.generation):

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..protocol import errors
 from ..protocol.errors import GenswapError
@@ -94,6 +95,11 @@ def cancelled(reason: Reason) -> Outcome:
 def declined() -> Outcome:
     error = errors.DeclinedError("The call asked for permission, and was declined.")
     return Outcome(State.DECLINED, Reason.USER, error=error)
+
+
+def after_run(outcome: Outcome) -> Outcome:
+    """However a call fails in `after_call`, its caller must know that the tool has run."""
+    return replace(outcome, error=outcome.error and errors.amended(outcome.error, ran=True))
 
 
 def speaks_for_tool(outcome: Outcome) -> bool:

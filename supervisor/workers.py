@@ -96,7 +96,8 @@ class Workers:
         worker.handlers = handlers
         worker.loaded.keep(None)
 
-    def ready(self, worker: Worker) -> None:
+    def ready(self, worker: Worker, has_cleanups: bool) -> None:
+        worker.has_cleanups = has_cleanups
         worker.ready_at = self._timers.now()
         worker.ready.keep(None)
 

@@ -79,6 +79,36 @@ def test_a_draining_generations_nested_call_goes_to_the_new_worker(rig, client):
     assert old.result() == 1
 
 
+def test_a_steady_stream_of_hooks_does_not_starve_a_handover(rig):
+    gate = "@plugin.hook('before_call')\ndef check(call): time.sleep(0.03)"
+    rig.config("handover_timeout = 20\n[plugins.bot]\nexclusive = true")
+    rig.serve(bot=version(0, gate), app=version(0))
+    with Load(rig.state, "app.version", callers=8) as load:
+        for number in (1, 2):
+            assert rig.deploy(bot=version(number, gate)).started == ["bot"]
+    assert load.failures == []
+
+
+def test_while_a_call_is_awaited_nested_calls_pass_and_a_held_one_is_gated_once(rig, client):
+    rig.deploy(
+        audit="@plugin.hook('before_call', tools='bot.count')\ndef log(call): note('gate')",
+        relay="@plugin.tool\ndef now(ctx): return ctx.call('bot.version')",
+    )
+    running = client.start("bot.waits")
+    rig.noted("waiting")
+    rig.config("[plugins.bot]\nexclusive = true\nhandover_timeout = 60")
+    rig.plugin("bot", version(1, HOLDS))
+    with ThreadPoolExecutor() as pool:
+        deploy = pool.submit(client.deploy, rig.bundle, on_progress=lambda text: rig.open(text))
+        until((rig.folder / "handing over bot").exists)
+        held = client.start("bot.count")
+        until(lambda: client.status().plugins["bot"].queued)
+        assert client.call("relay.now") == 0
+        rig.open("go")
+        assert (running.result(), held.result(), deploy.result().started) == (0, 1, ["bot"])
+    assert rig.notes().count("gate") == 1
+
+
 WORKS = "@plugin.tool\ndef work(): {}\n@plugin.tool\ndef never_worked(): 1 / 0\n"
 
 
@@ -102,6 +132,29 @@ def test_probation_rolls_back_a_generation_that_crashes_or_keeps_failing(rig, bo
     assert rig.start().call("app.version") == "1"
 
 
+@pytest.mark.parametrize("change", ["gate", "removal", "draining worker"])
+def test_probation_also_sees_what_fails_outside_a_new_handler(rig, change):
+    waits = "@plugin.tool\ndef waits(): gate('go')\n@plugin.tool\ndef work(): os._exit(1)"
+    client = rig.serve(app=version(1, WORKS.format("pass")))
+    client.call("app.work")
+    old = client.status().generation
+    if change == "gate":
+        rig.plugin("gate", "@plugin.hook('before_call')\ndef check(call): raise KeyError")
+    elif change == "removal":
+        rig.plugin("app", version(2))
+    else:
+        rig.deploy(app=waits)
+        client.start("app.waits")
+        client.rollback()
+    with ThreadPoolExecutor() as pool:
+        deploy = pool.submit(client.deploy, rig.bundle, probation=60)
+        until(lambda: client.status().generation != old)
+        for _ in range(1 if change == "draining worker" else 5):
+            with pytest.raises(genswap.GenswapError):
+                client.call("app.work")
+        assert deploy.exception().details["serving"] == old
+
+
 def test_probation_passes_with_time_or_with_a_later_deploy(rig):
     client = rig.serve(app=version(1))
     rig.plugin("app", version(2))
@@ -113,6 +166,10 @@ def test_probation_passes_with_time_or_with_a_later_deploy(rig):
             rig.json("deploy", "plugins", "--probation", "0.1")["previous"]
             == deploy.result().generation
         )
+        rig.plugin("app", version(4))
+        deploy = pool.submit(client.deploy, rig.bundle, probation=600)
+        until(lambda: client.call("app.version") == 4)
+        assert (rig.deploy().changed, deploy.result().changed) == (False, True)
 
 
 def test_breaking_changes_are_reported_and_can_be_refused(rig):
@@ -124,12 +181,21 @@ def test_breaking_changes_are_reported_and_can_be_refused(rig):
         "narrower(a: Literal['x', 'y']): ...": "narrower(a: Literal['x']): ...",
         "deep(a: list[int]): ...": "deep(a: list[bool]): ...",
         "result() -> int: ...": "result() -> int | None: ...",
+        "dated(a: str): ...": "dated(a: datetime): ...",
+        "binary(a: str): ...": "binary(a: bytes): ...",
+        "bare(a: list): ...": "bare(a: list[int]): ...",
+        "pair(a: tuple[int, int]): ...": "pair(a: tuple[int, str]): ...",
+        "closed(**more): ...": "closed(): ...",
+        "vague() -> list[int]: ...": "vague() -> list: ...",
+        "fine2(a: Literal[1, 'a', None]): ...": "fine2(a: int | str | None): ...",
+        "fine3(a: list[int], b: datetime): ...": "fine3(a: list, b: datetime, **more): ...",
         "fine(a: int, b: str) -> int | None: ...": "fine(a: float, b: str | None, c=0) -> int: ...",
     }
 
     def source(signatures):
         tools = "".join(f"@plugin.tool\ndef {each}\n" for each in signatures if each)
-        return f"from typing import Literal\n{tools}@plugin.setup\ndef up(): note('setup')"
+        imports = "from datetime import datetime\nfrom typing import Literal\n"
+        return f"{imports}{tools}@plugin.setup\ndef up(): note('setup')"
 
     client = rig.serve(app=source(changes))
     rig.plugin("app", source(changes.values()))
@@ -138,7 +204,7 @@ def test_breaking_changes_are_reported_and_can_be_refused(rig):
         client.deploy(rig.bundle, allow_breaking=False)
     assert (caught.value.details["phase"], rig.notes()) == ("compatibility", ["setup"])
     broken = [each.partition(":")[0][4:] for each in rig.deploy().breaking]
-    assert broken == [each.partition("(")[0] for each in changes][:-1]
+    assert broken == [each.partition("(")[0] for each in changes if each[:4] != "fine"]
 
 
 def test_a_worker_over_max_memory_is_replaced_with_no_call_failed(rig):

@@ -133,6 +133,13 @@ def test_a_failing_after_call_says_that_the_tool_ran_and_is_not_retried(rig, dur
     assert (caught.value.details["ran"], rig.notes()) == (True, ["ran 1"])
 
 
+def test_a_decline_in_after_call_says_that_the_tool_ran(rig):
+    asks = "@plugin.hook('after_call')\ndef review(call, ctx): ctx.ask('Show it?')"
+    with pytest.raises(genswap.DeclinedError) as caught:
+        rig.serve(app=ECHO, audit=asks).call("app.echo", {"value": 1})
+    assert caught.value.details == {"ran": True}
+
+
 def test_settings_belong_to_their_generation(rig):
     reads = "@plugin.tool\ndef read(ctx): note('in'); gate('go'); return ctx.settings"
     doubles = "@plugin.hook('settings')\ndef double(given): return {'n': given['n'] * 2}"

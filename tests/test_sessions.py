@@ -1,5 +1,7 @@
 """Sessions, and the drain budget at a stop."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from rig import REPO, alive, until, version
 
@@ -113,7 +115,7 @@ def test_each_plugin_that_overruns_gets_one_warning_and_the_others_finish(rig):
     for warning, names in zip(
         warnings, ("forever", "stuck dawdle linger", "hold_gil"), strict=True
     ):
-        assert all(f"in {name}" in warning["stack"] for name in names.split())
+        assert [name for name in names.split() if f"in {name}" not in warning["stack"]] == []
     assert {"end a shutdown", "end b shutdown", "cleanup ran"} <= set(rig.notes())
     rig.start().open_session("c")
     assert not [note for note in rig.notes() if "unknown" in note]
@@ -165,3 +167,33 @@ def test_no_plugins_trouble_costs_another_its_session_end_or_itself_its_cleanups
     assert rig.notes()[1:] == ["end s shutdown", "cleanup ran"]
     assert [each["plugin"] for each in rig.log("drain_budget_exceeded")] == ["blocks"]
     assert [each["plugin"] for each in rig.log("hook_failed")] == ["asks"]
+
+
+def test_at_a_stop_running_work_still_reaches_the_idle_plugins_that_it_needs(rig):
+    cleans = "\n@plugin.cleanup\ndef down(): pass"
+    pauses = """
+    @plugin.hook("before_call", tools="app.*")
+    @plugin.hook("prompt")
+    def pause(value): note("paused"); gate("go")
+    @plugin.hook("session_end")
+    def ended(value, ctx): note(ctx.call("store.version"))
+    """
+    rig.config("drain_budget = 100")
+    client = rig.serve(
+        a=pauses,
+        app=version(1, cleans),
+        later="@plugin.hook('prompt')\ndef more(value): return value + 1" + cleans,
+        store=version("saved"),
+    )
+    client.open_session()
+    with ThreadPoolExecutor() as pool:
+        running = (
+            pool.submit(client.call, "app.version"),
+            pool.submit(client.transform, "prompt", 1),
+        )
+        rig.noted("paused", 2)
+        rig.process.terminate()
+        rig.logged("stopping")
+        rig.open("go")
+        assert [each.result() for each in running] == [1, 2]
+    assert (rig.process.wait(30), rig.notes()[2:]) == (0, ["saved"])

@@ -185,7 +185,7 @@ class Worker:
                     # A server's tools are known only now that it is running.
                     self._link.send(messages.Loaded(self._runner.offer(self._command.plugin)))
                     lazy = self._command.imports
-                self._link.send(messages.Ready(lazy))
+                self._link.send(messages.Ready(lazy, bool(self._cleanups)))
 
         step(None)
 
