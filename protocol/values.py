@@ -31,7 +31,7 @@ else:
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _KEYS = frozenset({str, int})
-_KEPT = (bytes, datetime.datetime)
+_KEPT = (bytes, bytearray, datetime.datetime)
 _REMEDY = (
     "Use None, bool, 64-bit int, float, str, bytes, list, map with str or int keys, "
     "aware datetime, or a dataclass, enum or pydantic model made of those."
@@ -116,11 +116,9 @@ def _convert(value: Any) -> object:
 
 
 def _unusual(value: Any) -> object:
-    if hasattr(type(value), "model_dump") and "pydantic_core" in sys.modules:
-        # Only pydantic knows the form of its own types, such as a URL.
-        as_json = sys.modules["pydantic_core"].to_jsonable_python
+    if hasattr(type(value), "model_dump"):
         fields = value.model_dump(by_alias=True)
-        return msgspec.to_builtins(fields, builtin_types=_KEPT, enc_hook=as_json)
+        return msgspec.to_builtins(fields, builtin_types=_KEPT, enc_hook=_in_model)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str):
@@ -129,6 +127,16 @@ def _unusual(value: Any) -> object:
         if isinstance(value, base):
             return base(value)
     raise TypeError(f"it holds an object of type {type(value).__name__}")
+
+
+def _in_model(value: Any) -> object:
+    try:
+        return _unusual(value)
+    except TypeError:
+        if "pydantic_core" not in sys.modules:
+            raise
+    # Only pydantic knows the form of its own types, such as a URL.
+    return sys.modules["pydantic_core"].to_jsonable_python(value)
 
 
 def _no_ext(code: int, data: bytes) -> None:

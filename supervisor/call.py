@@ -59,6 +59,7 @@ class Call:
     children: dict[Call, None] | None = None
     asks: tuple[OpenAsk, ...] = ()
     gated: tuple[str, Packed] | None = None  # The policy that passed it, and the new arguments.
+    hooks_called_out = False
     checkpoint: bytes | None = None
     memo: dict[str, tuple[bytes, str]] | None = None  # Position: (request's digest, answer).
     path = ""  # The position of this call among its callers' requests.

@@ -68,6 +68,8 @@ class Calls:
         child.parent, child.generation, child.began = parent, parent.generation, self._timers.now()
         child.session, child.deadline = parent.session, parent.deadline
         child.skips_hooks, child.path = parent.skips_hooks, f"{memo.next_position(parent)}/"
+        if parent.target is not None and parent.parent is not None:
+            parent.parent.hooks_called_out = True
         if parent.children is None:
             parent.children = {}
         parent.children[child] = None
@@ -232,7 +234,7 @@ class Calls:
             seat, handler = hooks.locate(generation, call.target)
         else:
             seat, handler = generation.find(call.name)
-            if call.gated is not None and call.gated[0] != hooks.policy(generation, call):
+            if call.gated is not None and not hooks.still_holds(call.gated[0], generation, call):
                 call.gated = None  # It has moved to a generation with another gate.
             if generation.hooks and call.gated is None and hooks.applying("before_call", call):
                 call.handler, call.position = handler, ("gate", 0)

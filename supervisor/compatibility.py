@@ -84,8 +84,8 @@ class _Fit:
     def _narrowed(self, given: Schema, accepted: Schema, where: str) -> list[str]:
         values = accepted.get("enum")
         narrower = values is not None and any(v not in values for v in given.get("enum", [...]))
-        for key in ("format", "pattern", "propertyNames"):
-            narrower |= key in accepted and accepted[key] != given.get(key)
+        for key in () if "enum" in given else ("format", "pattern", "propertyNames"):
+            narrower |= accepted.get(key) not in (None, "path", "binary", given.get(key))
         if self._is_input and accepted.get("additionalProperties") is False:
             narrower |= given.get("additionalProperties", False) is not False
         for keys, sign in ((_LOWER_BOUNDS, 1), (_UPPER_BOUNDS, -1)):
@@ -140,7 +140,8 @@ def _options(schema: Schema, root: Schema) -> list[Schema]:
 
 
 def _type(schema: Schema) -> str | None:
-    return "bytes" if "contentEncoding" in schema else schema.get("type")
+    is_bytes = "contentEncoding" in schema or schema.get("format") == "binary"
+    return "bytes" if is_bytes else schema.get("type")
 
 
 def _type_fits(given: Schema, accepted: Schema) -> bool:

@@ -18,6 +18,8 @@ from .routing import Generation, Routing, Seat, SeatState, Worker
 from .timers import Timers
 from .workers import Workers
 
+_FIRST_TRY = 0.25
+
 Wait = Callable[[Promise[Any]], Awaitable[Any]]
 
 
@@ -28,7 +30,7 @@ class Handover:
         self._calls = calls
         self._timers = timers
         self._held: list[Seat] = []
-        self._first: set[Call] = set()  # What was running when the hold began.
+        self._awaited: set[Call] = set()  # While one of these runs, all nested calls pass.
         self._vacated: list[Promise[None]] = []
 
     async def clear(self, new: list[Seat], staged: Generation, force: bool, wait: Wait) -> None:
@@ -41,7 +43,7 @@ class Handover:
                     self._held.append(old)
                     old.holds += 1
                     old.passing = self._passing
-        self._first = self._running()
+        begin(self._let_nested_calls_pass())
         limits = {
             seat.name: seat.spec.config.handover_timeout or staged.config.handover_timeout
             for seat in new
@@ -91,9 +93,21 @@ class Handover:
         return {each.call.root for each in attempts if not each.halted}
 
     def _passing(self) -> set[Call] | None:
-        """Once the first calls are over, a steady stream of hooks must not keep the seat busy."""
         running = self._running()
-        return running if running.isdisjoint(self._first) else None
+        return running if running.isdisjoint(self._awaited) else None
+
+    async def _let_nested_calls_pass(self) -> None:
+        """A steady stream of them would keep a seat busy for ever, so they are held once the
+        calls that were running have ended. But one that got in may wait for one that did not, so
+        each hold is only a try, and the next is longer."""
+        patience = _FIRST_TRY
+        while self._held and not self._vacated:
+            if self._passing() is not None:
+                self._awaited = self._running()
+                for seat in self._held:
+                    self._calls.dispatcher.pump(seat)
+            await self._timers.sleep(patience)
+            patience *= 2
 
     async def _quiesce(self, limits: dict[str, float], force: bool) -> None:
         began = self._timers.now()

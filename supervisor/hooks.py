@@ -47,9 +47,15 @@ def applying(hook: str, call: Call) -> list[Target]:
 
 
 def policy(generation: Generation, call: Call) -> str:
-    """Names all that decides whether a call passes its gate."""
+    """Names the generation and, unless its gates called other plugins, all that they went by."""
     gates = [generation.seats[name].spec.revision for name, _ in applying("before_call", call)]
-    return hashlib.sha256(" ".join(gates).encode() + generation.settings).hexdigest()[:16]
+    basis = hashlib.sha256(" ".join(gates).encode() + generation.settings).hexdigest()[:16]
+    return generation.id if call.hooks_called_out else f"{generation.id} {basis}"
+
+
+def still_holds(passed: str, generation: Generation, call: Call) -> bool:
+    """Whether a call that passed under one `policy` need not pass this generation's."""
+    return not set(passed.split()).isdisjoint(policy(generation, call).split())
 
 
 async def transform(generation: Generation, call: Call, run: RunHook) -> Outcome:

@@ -3,7 +3,7 @@
     0 ──── running calls ──── ¼ ──── session_end ──── ¾ ──── cleanups ──── 1
 
 The marks are upper bounds: a plugin that is done early moves on at once, unless a running call
-has yet to reach it. One with no cleanups needs no time, so it stays for the others' nested calls.
+has yet to reach it. One with nothing to do at its exit stays for the others' nested calls.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from ..protocol.config import Config
 from ..protocol.outcomes import CleanupReason, Reason
 from .call import Call
 from .calls import Calls
-from .hooks import emit, transform
+from .hooks import applying, emit, transform
 from .ports import Launcher, Log
 from .promises import Promise, begin, every
 from .routing import Generation, Routing, Seat, Worker
@@ -121,7 +121,8 @@ class Stop:
         self, seat: Seat, needed_by: list[Promise[None]], sessions: list[str], reason: Reason
     ) -> None:
         await every(needed_by)
-        await every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
+        idle = every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
+        await self._timers.within(self._until(1 / 4), idle)  # Others' hooks may be calling it.
         live = self._routing.live
         if live is not None and live.seats.get(seat.name) is seat:
             await self._end_sessions(live, seat, sessions, reason)
@@ -197,6 +198,12 @@ def _is_under_way(call: Call) -> bool:
 def _plugins_ahead(root: Call) -> set[str]:
     """Those that a running call is known to have ahead of it: hooks, and tools behind a gate."""
     assert root.generation is not None
-    names = ("before_call", "after_call", root.name if root.plan is transform else "")
-    hooked = {plugin for name in names for plugin, _ in root.generation.hooks.get(name, ())}
+    hooked = {
+        plugin
+        for call in root.family()
+        for hook in ("before_call", "after_call")
+        for plugin, _ in applying(hook, call)
+    }
+    if root.plan is transform:
+        hooked |= {plugin for plugin, _ in root.generation.hooks.get(root.name, ())}
     return hooked | {call.name.partition(".")[0] for call in root.family() if call.seat is None}

@@ -37,6 +37,8 @@ OtherLeaf = dataclasses.make_dataclass("Leaf", [("text", str)])
 @plugin.tool
 def same_names(a: Leaf, b: OtherLeaf): pass
 @plugin.tool
+def described(data: bytes = pydantic.Field(description="Some")): return data
+@plugin.tool
 def fields(n: int = pydantic.Field(3, gt=0), m: int = pydantic.Field(description="Needed")):
     return n + m
 """
@@ -52,6 +54,7 @@ CASES = [
     ("Scale", 0.5, "<Scale.HALF: 0.5>", 1),
     ("Literal[Color.RED]", "red", "<Color.RED: 'red'>", "blue"),
     ("Json", {"a": [1, {"b": None}]}, "{'a': [1, {'b': None}]}", 1.5),
+    ("Limited | Pen", {"pet": {"lives": 9}, "n": 0}, "{'pet': Cat(lives=9)}", {"n": 0}),
     ("list[Limited]", [{}], "[Limited(n=3)]", [{"n": 0}]),
     ("Strict", {"color": "red", "pair": [1, 2]}, "pair=(1, 2)", {"color": "red", "pair": ["1", 2]}),
     ("Site", {"url": "http://example.org/"}, "example.org", {"url": "x"}),
@@ -97,7 +100,8 @@ def test_two_classes_of_one_name_keep_their_own_schemas(client):
 
 def test_a_pydantic_field_as_a_default_is_applied(client):
     assert client.call("app.fields", {"m": 1}) == 4
-    for refused in ({}, {"m": 1, "n": 0}):
+    assert client.call("app.described", {"data": "aGk="}) == b"hi"
+    for refused in ({}, {"m": "1"}, {"m": 1, "n": 0}):
         with pytest.raises(genswap.InvalidArgumentsError):
             client.call("app.fields", refused)
     schema = tool(client, "fields").input_schema

@@ -109,6 +109,30 @@ def test_while_a_call_is_awaited_nested_calls_pass_and_a_held_one_is_gated_once(
     assert rig.notes().count("gate") == 1
 
 
+def test_a_nested_call_that_waits_for_a_later_one_does_not_fail_the_handover(rig):
+    bot = """
+    @plugin.tool
+    def waits(name: str): note(name); gate(name)
+    @plugin.tool
+    def opens(name: str): open(name, "w").close()
+    """
+    relay = "@plugin.tool\ndef to(tool, name, ctx): ctx.call(tool, {'name': name})"
+    rig.config("handover_timeout = 60\n[plugins.bot]\nexclusive = true")
+    client = rig.serve(bot=version(0, bot), relay=relay)
+    first = client.start("bot.waits", {"name": "first"})
+    rig.noted("first")
+    rig.plugin("bot", version(1, bot))
+    with ThreadPoolExecutor() as pool:
+        deploy = pool.submit(client.deploy, rig.bundle, on_progress=rig.open)
+        until((rig.folder / "handing over bot").exists)
+        second = client.start("relay.to", {"tool": "bot.waits", "name": "second"})
+        rig.noted("second")
+        rig.open("first")
+        first.result()
+        client.call("relay.to", {"tool": "bot.opens", "name": "second"})
+        assert (second.result(), deploy.result().started) == (None, ["bot"])
+
+
 WORKS = "@plugin.tool\ndef work(): {}\n@plugin.tool\ndef never_worked(): 1 / 0\n"
 
 
@@ -188,13 +212,16 @@ def test_breaking_changes_are_reported_and_can_be_refused(rig):
         "closed(**more): ...": "closed(): ...",
         "vague() -> list[int]: ...": "vague() -> list: ...",
         "fine2(a: Literal[1, 'a', None]): ...": "fine2(a: int | str | None): ...",
+        "fine4(a: str) -> Path: ...": "fine4(a: Path) -> str: ...",
         "fine3(a: list[int], b: datetime): ...": "fine3(a: list, b: datetime, **more): ...",
         "fine(a: int, b: str) -> int | None: ...": "fine(a: float, b: str | None, c=0) -> int: ...",
     }
 
     def source(signatures):
         tools = "".join(f"@plugin.tool\ndef {each}\n" for each in signatures if each)
-        imports = "from datetime import datetime\nfrom typing import Literal\n"
+        imports = (
+            "from datetime import datetime\nfrom pathlib import Path\nfrom typing import Literal\n"
+        )
         return f"{imports}{tools}@plugin.setup\ndef up(): note('setup')"
 
     client = rig.serve(app=source(changes))

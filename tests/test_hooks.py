@@ -133,6 +133,23 @@ def test_a_failing_after_call_says_that_the_tool_ran_and_is_not_retried(rig, dur
     assert (caught.value.details["ran"], rig.notes()) == (True, ["ran 1"])
 
 
+@pytest.mark.parametrize(("consults", "passes"), [("", 1), ("ctx.call('rules.version')", 2)])
+def test_a_job_passes_a_new_generations_gate_only_if_that_may_differ(rig, consults, passes):
+    gate = f"@plugin.hook('before_call')\ndef check(call, ctx): note('passed'); {consults}"
+    once = """
+    @plugin.tool
+    def once(ctx):
+        if ctx.attempt < 2: note("in"); gate("go"); raise Abort
+    """
+    client = rig.serve(app=once, gate=gate, rules=version(1))
+    job = client.start("app.once", durable=True)
+    rig.noted("in")
+    rig.deploy(rules=version(2))
+    rig.open("go")
+    job.result()
+    assert rig.notes().count("passed") == passes
+
+
 def test_a_decline_in_after_call_says_that_the_tool_ran(rig):
     asks = "@plugin.hook('after_call')\ndef review(call, ctx): ctx.ask('Show it?')"
     with pytest.raises(genswap.DeclinedError) as caught:

@@ -184,8 +184,10 @@ def test_unknown_fields_pass_and_what_the_client_said_is_replayed(rig):
             id=front.expect(lambda each: each.get("method") == "roots/list")["id"], result=roots
         )
         front.ask("logging/setLevel", level="debug")
-        front.ask("resources/subscribe", uri="note://one")
-        assert front.ask("resources/subscribe", uri="note://none")["error"]["code"] == -32002
+        for uri in ("note://one", "note://none"):
+            front.send(id=uri, method="resources/subscribe", params={"uri": uri})
+        assert front.expect(lambda each: each.get("id") == "note://one")["result"] == {}
+        assert front.expect(lambda each: each.get("id") == "note://none")["error"]["code"] == -32002
         until(lambda: told(front)["answer"] == roots)
         bare(rig, "two")
         now = until(lambda: (now := told(front))["word"] == "two" and now)

@@ -47,12 +47,12 @@ class Checks:
         """Raises TypeError for a `hint` that no value on the wire can fit."""
         if (hint is Any or type(hint) is type) and hint in _SIMPLE:
             return _converter(hint), dict(_SIMPLE[hint])
-        if pydantic_types.is_theirs(hint):
-            return pydantic_types.converter(hint), self._pydantic_schema(hint)
         if id(hint) in self._open:  # It contains itself.
             later = self._open[id(hint)]
             return lambda given: later[0](given), {}
         try:
+            if pydantic_types.is_theirs(hint):
+                return pydantic_types.converter(hint), self._pydantic_schema(hint)
             return _converter(hint), self._msgspec_schema(hint)
         except (TypeError, RecursionError) as refusal:
             later = self._open[id(hint)] = []
@@ -90,6 +90,8 @@ class Checks:
             as_map = _converter(types.GenericAlias(dict, (members[0], Any)))
             whole = {"type": "object", "additionalProperties": schema}
             return lambda given: {k: value(v) for k, v in as_map(given).items()}, whole
+        if pydantic_types.is_theirs(hint):
+            return None  # Its constraints must not be dropped in silence.
         if origin is typing.Literal or isinstance(hint, enum.EnumType):
             return _choice(members or list(hint))
         if isinstance(hint, type) and (dataclasses.is_dataclass(hint) or typing.is_typeddict(hint)):

@@ -36,6 +36,11 @@ def wind_up(folder: str) -> None:
                 each.flush()
 
 
+def exit_work() -> int:
+    """Counts the exit handlers and the threads that `wind_up` would wait for."""
+    return atexit._ncallbacks() + sum(not each.daemon for each in threading.enumerate())
+
+
 def end_fork(error: BaseException | None) -> NoReturn:
     """For a plugin's own fork that leaves its handler. It has no worker to go back to."""
     code = error.code if isinstance(error, SystemExit) else 1 if error else 0

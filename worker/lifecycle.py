@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..protocol import messages, values
 from . import stacks
 from .activity import Activity, Home
+from .ending import exit_work
 from .failures import Failures, summary
 from .lanes import Lane, Pool, start_thread
 from .libraries import LazyImports, Libraries
@@ -63,6 +64,7 @@ class Worker:
         self._black_box = black_box
         self._libraries = libraries
         self._environment = dict(os.environb)
+        self._own_exit_work = exit_work()
         self._main = Lane()
         self._coroutines: Lane | None = None
         self._lock = threading.Lock()
@@ -185,7 +187,8 @@ class Worker:
                     # A server's tools are known only now that it is running.
                     self._link.send(messages.Loaded(self._runner.offer(self._command.plugin)))
                     lazy = self._command.imports
-                self._link.send(messages.Ready(lazy, bool(self._cleanups)))
+                has_cleanups = bool(self._cleanups) or exit_work() > self._own_exit_work
+                self._link.send(messages.Ready(lazy, has_cleanups))
 
         step(None)
 

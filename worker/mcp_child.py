@@ -68,6 +68,7 @@ class Child:
         self._on_notification = on_notification
         self._on_noise = on_noise
         self._is_stateless = False
+        self._replaying = asyncio.Lock()
         self._has_roots = asyncio.Event()
         self._tokens = itertools.count(1)
         self._running: dict[int, tuple[Relay | None, Callable[[Json], object] | None]] = {}
@@ -85,13 +86,13 @@ class Child:
 
     async def replay(self, now: ClientState) -> Json:
         """Tell the server what has changed. Returns its response; what it refuses is not kept."""
-        before, self._client = self._client, now
-        response = await self._tell(now, before)
-        if "error" in response:
-            self._client = replace(
-                now, log_level=before.log_level, subscriptions=before.subscriptions
-            )
-        return response
+        async with self._replaying:
+            before, self._client = self._client, now
+            response = await self._tell(now, before)
+            if "error" in response:
+                kept = {"log_level": before.log_level, "subscriptions": before.subscriptions}
+                self._client = replace(now, **kept)
+            return response
 
     async def _tell(self, now: ClientState, before: ClientState) -> Json:
         response: Json = {"result": {}}

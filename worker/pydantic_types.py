@@ -6,8 +6,7 @@ import contextlib
 import json
 import sys
 import typing
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -44,12 +43,21 @@ def converter(hint: Any) -> Callable[[Any], Any]:
 def schema(hint: Any, for_results: bool) -> dict[str, Any]:
     make = getattr(hint, "model_json_schema", None) if _is_model(hint) else None
     mode = "serialization" if for_results else "validation"
-    return dict((make or _adapter(hint).json_schema)(mode=mode))
+    with _as_type_error():
+        return dict((make or _adapter(hint).json_schema)(mode=mode))
 
 
 def _adapter(hint: Any) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # About a field's default, which we apply.
+    with _as_type_error():
         return sys.modules["pydantic"].TypeAdapter(hint)
+
+
+@contextlib.contextmanager
+def _as_type_error() -> Iterator[None]:
+    try:
+        yield
+    except sys.modules["pydantic"].PydanticUserError as error:
+        raise TypeError(str(error)) from None
 
 
 def _is_model(hint: Any) -> bool:

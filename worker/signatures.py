@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 import typing
@@ -144,7 +145,8 @@ class ToolSignature(Signature):
             if each.default is None and hint is not Any:
                 hint = typing.Optional[hint]  # noqa: UP045
             elif is_field(each.default):
-                hint = typing.Annotated[hint, each.default]
+                constraints = each.default.metadata
+                hint = typing.Annotated[hint, *constraints] if constraints else hint
                 if each.default.is_required():
                     self._mandatory.append(each.name)
                 else:
@@ -192,11 +194,14 @@ class ToolSignature(Signature):
 
 
 def _default_of(parameter: Parameter) -> Schema:
-    if parameter.default is Parameter.empty:
-        return {}
-    try:
-        default = msgspec.json.decode(msgspec.json.encode(parameter.default))
+    """What a parameter's default adds to its schema."""
+    default, found = parameter.default, Schema()
+    if is_field(default):
+        if default.description:
+            found["description"] = sendable(default.description)
+        default = default.default
+    with contextlib.suppress(TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+        default = msgspec.json.decode(msgspec.json.encode(default))  # Fails if there is none.
         msgspec.msgpack.encode(default)
-    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError):
-        return {}
-    return {"default": default}
+        found["default"] = default
+    return found

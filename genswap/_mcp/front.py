@@ -42,6 +42,7 @@ class Front:
         self._conversations = Conversations(self.peer, backend)
         self._admin = admin.Admin(client, self.catalog, private) if admin_tools else None
         self._client = ClientState()
+        self._changing = asyncio.Lock()
         self._may_announce = False
         self._advertised = {"tools"}
         self._listens: dict[str | int, Json] = {}
@@ -94,7 +95,8 @@ class Front:
         if method == "subscriptions/listen":
             return await self._listen(params, id)
         if method in _REPLAYED:
-            return await self._change(method, params)
+            async with self._changing:  # One at a time, so that each gets its own answer.
+                return await self._change(method, params)
         if method == "tools/call":
             return await self._call_tool(params, is_stateless)
         try:
