@@ -156,10 +156,10 @@ class Launcher:
             promise.keep(text)
 
     def _receive(self, peer: Peer, frames: list[values.Packed]) -> None:
+        # First in line, so that the workers have their next calls while the clients are answered.
+        self._bursts.after(self._flush)
         for message in messages.from_worker(frames):
             self._handle(peer, message)
-        if self._due:
-            self._flush()  # The worker gets its next calls before the clients get their replies.
 
     def _handle(self, peer: Peer, message: messages.FromWorker) -> None:
         process: Process | None = peer.data
