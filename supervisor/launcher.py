@@ -98,9 +98,10 @@ class Launcher:
         if process is None:
             return
         process.unsent.append(message)
+        self._flush_soon(process)
         if type(message) is messages.SetUp:
             process.set_up = message
-        self._flush_soon(process)
+            self._flush()  # A swap waits for this, and other threads are about to want the GIL.
 
     def kill(self, worker: Worker) -> None:
         if (process := self._processes.get(worker)) is not None:
