@@ -81,28 +81,41 @@ class Router:
             self._drain()
 
     def _drain(self) -> None:
-        socket, peers = self._socket, self.peers
         try:
-            for _ in range(_BURST):
-                route = _recv(socket, _NOW)
-                frame = _recv(socket, _NOW, False)
-                peer = peers.get(route) or self._meet(route, frame)
-                if self._is_keyed:
-                    peer.user = _user_of(frame)
-                frames = [frame.bytes]
-                while frame.more:
-                    frame = _recv(socket, _NOW, False)
-                    if len(frames) < _MOST_FRAMES:
-                        frames.append(frame.bytes if len(frame) < LARGE else frame.buffer)
-                self._on_message(peer, frames)
-        except zmq.Again:
-            while self._gone:  # Only now has everything that they sent been handled.
-                self._part_with(self._gone.pop())
+            is_empty = self._take_burst()
         except BaseException:
             self._look_soon()
             raise
-        else:
+        if not is_empty:
             self._look_soon()
+        while is_empty and self._gone:  # Only now has everything that they sent been handled.
+            self._part_with(self._gone.pop())
+
+    def _take_burst(self) -> bool:
+        """False if more may be waiting."""
+        socket, peers = self._socket, self.peers
+        for count in range(_BURST):
+            # Most bursts are one message, and asking costs less than an exception.
+            if count == 1 and not self._is_readable():
+                return True
+            try:
+                route = _recv(socket, _NOW)
+            except zmq.Again:
+                return True
+            frame = _recv(socket, _NOW, False)
+            peer = peers.get(route) or self._meet(route, frame)
+            if self._is_keyed:
+                peer.user = _user_of(frame)
+            frames: list[Packed] = [frame.bytes]
+            while frame.more:
+                frame = _recv(socket, _NOW, False)
+                if len(frames) < _MOST_FRAMES:
+                    frames.append(frame.bytes if len(frame) < LARGE else frame.buffer)
+            self._on_message(peer, frames)
+        return False
+
+    def _is_readable(self) -> bool:
+        return bool(self._socket.get(zmq.EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def flush(self) -> None:
         outbox, self._outbox = self._outbox, []
@@ -115,7 +128,7 @@ class Router:
                     self._loop.call_later(0.002, self._relieve)
                 self._congested.add(peer)
         # The descriptor signals edges, and a send may have swallowed one.
-        if outbox and (self._gone or self._socket.get(zmq.EVENTS) & _POLLIN):  # type: ignore[operator]
+        if outbox and (self._gone or self._is_readable()):
             self._look_soon()
 
     def close(self, linger_ms: int = 0) -> None:

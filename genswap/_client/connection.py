@@ -112,6 +112,8 @@ class Connection:
                     del self.open[exchange.id]
                     exchange.header, exchange.payload, exchange.done = header, payload, True
                 exchange.wake()
+                if not self.open:
+                    return  # Finding the socket empty would cost a lone caller an exception.
         except zmq.Again:
             pass
         except BaseException:
