@@ -107,7 +107,7 @@ def systems(folder, heavy):
 def run(folder, quick):
     table = Table(["plugin", "system", "p50 ms", "p99 ms", "failed calls", "longest gap ms"])
     p50 = {}
-    for kind, rounds in (("tiny", 5), ("heavy", 3)):
+    for kind, rounds in (("tiny", 10), ("heavy", 3)):
         results = compare(systems(folder / kind, kind == "heavy"), 1 if quick else rounds, 6)
         p50[kind] = {name: median(each.swaps) * 1000 for name, each in results.items()}
         for name, each in results.items():
