@@ -75,7 +75,9 @@ def test_output_in_a_bundle_that_is_the_working_directory_sets_off_no_swap(rig):
     for number in range(1, 4):
         for _ in range(50):
             client.call("app.log")
-        rig.plugin("app", version(number, logs))
+        # In one step: a save that is seen twice is deployed twice, with the log as it is by then.
+        rig.plugin(".draft", version(number, logs))
+        (rig.bundle / ".draft.py").replace(rig.bundle / "app.py")
         until(lambda number=number: client.call("app.version") == number)
     unasked = [each for each in rig.log("generation_live") if each["files"] == ["app.log"]]
     assert unasked == []
