@@ -16,12 +16,12 @@ interop: $(VENV)/.test examples/node/node_modules tests/interop/node_modules
 	$(BIN)/pytest -m interop $(ARGS)
 
 chaos: $(VENV)/.test
-	$(BIN)/python tests/chaos.py $(ARGS)
+	$(BIN)/python tests/support/chaos.py $(ARGS)
 
 fuzz: $(VENV)/.test
 	$(BIN)/pip install --quiet atheris
-	$(BIN)/python tests/fuzz.py wire -max_total_time=$(FUZZ_SECONDS)
-	$(BIN)/python tests/fuzz.py bundle -max_total_time=$(FUZZ_SECONDS)
+	$(BIN)/python tests/support/fuzz.py wire -max_total_time=$(FUZZ_SECONDS)
+	$(BIN)/python tests/support/fuzz.py bundle -max_total_time=$(FUZZ_SECONDS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

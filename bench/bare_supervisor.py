@@ -6,7 +6,7 @@ ask, job, hook or stop, and so shows what those cost a plain call.
 
 from genswap._cli import main
 from genswap.protocol.outcomes import completed
-from genswap.supervisor.calls import Calls
+from genswap.supervisor.calls.machine import Calls
 
 
 def submit(self, call, delay=0):

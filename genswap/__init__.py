@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ._client.blocking import Call, Client, Session
     from ._client.child import Supervisor
     from ._client.replies import HookOutcome, LogEvent
+    from .protocol.bundle.manifest import read_generation
     from .protocol.errors import (
         AbortedError,
         BadRequestError,
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
         UnauthorizedError,
         WorkerCrashedError,
     )
-    from .protocol.manifest import read_generation
     from .protocol.results import CallEvent, CallInfo, HistoryEntry, Receipt, Status, Tool
     from .worker.context import AsyncContext, Context
     from .worker.plugin import Abort, Deny, Plugin
@@ -92,7 +92,7 @@ _HOMES = {
     "._client.blocking": ("Call", "Client", "Session"),
     "._client.child": ("Supervisor",),
     "._client.replies": ("HookOutcome", "LogEvent"),
-    ".protocol.manifest": ("read_generation",),
+    ".protocol.bundle.manifest": ("read_generation",),
     ".protocol.results": ("CallEvent", "CallInfo", "HistoryEntry", "Receipt", "Status", "Tool"),
     ".worker.context": ("AsyncContext", "Context"),
     ".worker.plugin": ("Abort", "Deny", "Plugin"),

@@ -10,8 +10,8 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from .bundle.tree import Files
 from .errors import BadRequestError
-from .tree import Files
 from .values import EMPTY_MAP, NIL, Packed
 from .wire import UNREADABLE, Name
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-from . import deploy_tables
-from .core import Core
-from .ports import Journal
-from .promises import Promise
-from .spares import Spares
-from .store import Store
-from .timers import Timer
+from .core.core import Core
+from .model.ports import Journal
+from .processes.spares import Spares
+from .storage.store import Store
+from .tables import deploy_tables
+from .tasks.promises import Promise
+from .tasks.timers import Timer
 
 _QUIET = 0.02  # After a swap or an exit.
 _LINGER = 5.0  # An unused template waits this long for a corrected deploy or a rollback.

@@ -22,28 +22,28 @@ import zmq
 from ..protocol import allocator, errors, places
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
-from . import deploy_tables, schema
-from .bursts import Bursts
-from .children import Children
-from .control import Control
-from .core import Core
-from .edges import Parts, attach_edges
-from .environments import Environments
-from .gateway import Gateway
-from .history import History
-from .host import Host
+from .adapters.attach import Parts, attach_edges
+from .api.gateway import Gateway
+from .api.operations import Control
+from .api.status import StatusReporter
+from .core.core import Core
 from .housekeeping import Housekeeping
-from .journal import Journal
-from .launcher import Launcher
-from .log import Log
+from .model.history import History
+from .model.orders import Order
 from .options import Options
-from .orders import Order
-from .promises import Promise, begin, first
-from .sidecar import Sidecar
-from .state import StateFolder, storage_error
-from .status import StatusReporter
-from .store import Store
-from .timers import Timers
+from .processes.children import Children
+from .processes.environments import Environments
+from .processes.host import Host
+from .processes.launcher import Launcher
+from .storage.journal import Journal
+from .storage.store import Store
+from .system.bursts import Bursts
+from .system.log import Log
+from .system.side_thread import Sidecar
+from .system.state_folder import StateFolder, storage_error
+from .tables import deploy_tables, migrations
+from .tasks.promises import Promise, begin, first
+from .tasks.timers import Timers
 
 # How long we wait for the warden's last sweep, which a busy machine can make slow. It may use what
 # is left of the budget, and part of the half second that follows.
@@ -88,7 +88,7 @@ class _Server:
         loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
 
         self._state = state = StateFolder(options.state)
-        db = schema.connect(f"{state.path}/journal.sqlite")
+        db = migrations.connect(f"{state.path}/journal.sqlite")
         state.folder("logs")
         log.also_to(f"{state.path}/{places.LOG}")
         history = History(deploy_tables.entries(db))

@@ -45,7 +45,7 @@ def _boot(birth: str, package: str, tag: str, *loans: str) -> None:
     assert spec is not None and spec.loader is not None
     module = sys.modules["genswap"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    importlib.import_module("genswap.worker.template").main(birth)
+    importlib.import_module("genswap.worker.warm.template").main(birth)
 
 
 if __name__ == "__main__":

@@ -25,10 +25,10 @@ from .lanes import Lane, Pool, start_thread
 from .libraries import LazyImports, Libraries
 from .loader import load_plugin
 from .runner import Runner, examine
-from .signatures import Signature
+from .signatures.binding import Signature
 
 if TYPE_CHECKING:
-    from .mcp_plugin import CommandPlugin
+    from .mcp.plugin import CommandPlugin
 
 Then = Callable[[BaseException | None], None]
 
@@ -152,7 +152,7 @@ class Worker:
             self._libraries.preload(load.imports)
             self._lazy_imports = LazyImports(load.folder)
             if load.command is not None:
-                from .mcp_plugin import CommandPlugin  # Other plugins' workers never need it.
+                from .mcp.plugin import CommandPlugin  # Other plugins' workers never need it.
 
                 self._command = CommandPlugin(load, self._libraries, self._link.send)
             plugin = self._command.plugin if self._command else load_plugin(load)

@@ -19,7 +19,7 @@ from .ending import end_fork
 from .failures import Failures, describe, sentence, summary
 from .lanes import Work
 from .plugin import Abort, Deny, Plugin
-from .signatures import HookSignature, Signature, ToolSignature
+from .signatures.binding import HookSignature, Signature, ToolSignature
 
 _ABORTS = (Abort, asyncio.CancelledError, futures.CancelledError, ConnectionAbortedError)
 

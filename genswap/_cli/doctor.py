@@ -11,10 +11,10 @@ import click
 from msgspec import Struct
 
 from .._client.blocking import Client
-from ..protocol import tree as trees
+from ..protocol.bundle import tree as trees
+from ..protocol.bundle.tree import Scanner
 from ..protocol.errors import GenswapError, SupervisorUnavailableError, to_wire
 from ..protocol.results import Status
-from ..protocol.tree import Scanner
 from . import output
 from .options import with_client
 from .project import read_bundle

@@ -12,7 +12,7 @@ import click
 from .._client.blocking import Client
 from .._client.logs import recent
 from ..protocol.messages import UNWRITTEN
-from ..supervisor.log import console
+from ..supervisor.system.log import console
 from . import output
 from .options import with_client
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import click
 
-from ..protocol import config, manifest
-from ..protocol import tree as trees
-from ..protocol.bundle import Bundle, BundleReader
+from ..protocol.bundle import config, manifest
+from ..protocol.bundle import tree as trees
+from ..protocol.bundle.reader import Bundle, BundleReader
+from ..protocol.bundle.tree import Scanner, Tree
 from ..protocol.errors import BundleInvalidError
-from ..protocol.tree import Scanner, Tree
 from . import output
 from .options import as_json
 

@@ -8,9 +8,9 @@ from functools import partial
 
 from msgspec.msgpack import decode
 
-from ..protocol import tree as trees
+from ..protocol.bundle import tree as trees
+from ..protocol.bundle.tree import Files, Scanner, Tree
 from ..protocol.errors import BundleInvalidError
-from ..protocol.tree import Files, Scanner, Tree
 from .calling import settle
 from .steps import Driver, Offload, Steps, control
 

@@ -9,7 +9,7 @@ import msgspec
 
 from .._client.asynchronous import AsyncClient
 from ..protocol.errors import BadRequestError
-from ..worker.jsonrpc import Json
+from ..worker.mcp.jsonrpc import Json
 from .backends import ADMIN_TOOLS, tool_result
 from .catalog import Catalog
 from .private import PrivateSupervisor

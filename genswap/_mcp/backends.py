@@ -15,10 +15,10 @@ from .._client.asynchronous import AsyncCall, AsyncClient
 from ..protocol import errors, values
 from ..protocol.messages import HIDDEN
 from ..protocol.text import printable
-from ..worker import jsonrpc
-from ..worker.jsonrpc import Json, RpcError
-from ..worker.mcp_child import LISTS, ClientState, read_list
-from ..worker.mcp_plugin import CLIENT_FILE
+from ..worker.mcp import jsonrpc
+from ..worker.mcp.child import LISTS, ClientState, read_list
+from ..worker.mcp.jsonrpc import Json, RpcError
+from ..worker.mcp.plugin import CLIENT_FILE
 from .sources import SERVER
 
 ADMIN_TOOLS = ("genswap_status", "genswap_reload")

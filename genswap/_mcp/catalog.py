@@ -9,9 +9,9 @@ from typing import Any
 
 from .._client.asynchronous import AsyncClient
 from ..protocol.errors import GenswapError
-from ..worker import jsonrpc
-from ..worker.jsonrpc import Json
-from ..worker.mcp_plugin import SIGNAL
+from ..worker.mcp import jsonrpc
+from ..worker.mcp.jsonrpc import Json
+from ..worker.mcp.plugin import SIGNAL
 from .backends import Backend, Lists
 
 _CHANGES = ("generation_live", "worker_restarted", "deploy_failed")

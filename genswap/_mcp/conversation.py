@@ -16,8 +16,8 @@ from .._client.asynchronous import AsyncCall
 from .._client.steps import control
 from ..protocol.errors import GenswapError
 from ..protocol.results import CallEvent
-from ..worker import jsonrpc
-from ..worker.jsonrpc import Json, Peer, RpcError
+from ..worker.mcp import jsonrpc
+from ..worker.mcp.jsonrpc import Json, Peer, RpcError
 from .backends import Backend
 
 _PATIENCE = 3600  # For a stateless client to come back with its answer.

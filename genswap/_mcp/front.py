@@ -9,9 +9,9 @@ import importlib.metadata
 from .._client.asynchronous import AsyncClient
 from ..protocol import errors
 from ..protocol.errors import GenswapError
-from ..worker import jsonrpc
-from ..worker.jsonrpc import META, Json, Peer, RpcError, meta_of
-from ..worker.mcp_child import LISTS, ClientState
+from ..worker.mcp import jsonrpc
+from ..worker.mcp.child import LISTS, ClientState
+from ..worker.mcp.jsonrpc import META, Json, Peer, RpcError, meta_of
 from . import admin
 from .backends import ADMIN_TOOLS, Backend, WrappedBackend
 from .catalog import Catalog, explain

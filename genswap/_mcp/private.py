@@ -21,7 +21,7 @@ from ..protocol import places
 from ..protocol.errors import GenswapError
 from ..protocol.results import Receipt
 from ..protocol.text import printable
-from ..supervisor.watcher import Watcher
+from ..supervisor.adapters.file_changes import Watcher
 from .sources import CommandSource, Source
 
 

@@ -13,10 +13,10 @@ import time
 from pathlib import Path
 from typing import Protocol
 
-from ..protocol import config, patterns
+from ..protocol.bundle import config, patterns
+from ..protocol.bundle.tree import Scanner, check_manifest, watched
 from ..protocol.errors import GenswapError
 from ..protocol.text import printable
-from ..protocol.tree import Scanner, check_manifest, watched
 
 SERVER = "server"  # The plugin that a wrapped command is.
 

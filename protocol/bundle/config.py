@@ -1,0 +1,142 @@
+"""`genswap.toml`: its keys, their defaults, and errors that name the key."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .. import text, values
+from ..errors import BundleInvalidError, GenswapError, did_you_mean
+
+FILE = "genswap.toml"
+# A key of `config`, by which `genswap mcp` marks the command that it wraps.
+WRAPPED = "genswap_mcp"
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+_Table = TypeVar("_Table", bound=Struct)
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+class PluginConfig(Struct, frozen=True, omit_defaults=True):
+    """A `[plugins.NAME]` table. Defaults are left out of revisions, so new keys change none."""
+
+    config: dict[str, Any] = {}
+    env: dict[str, str] = {}
+    order: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
+    threads: Annotated[int, Meta(ge=1, le=1024)] = 16
+    preload: bool | list[str] = True
+    enabled: bool = True
+    exclusive: bool = False
+    handover_timeout: Seconds | None = None
+    requires: list[str] = []
+    max_memory: int | str | None = None
+    python: str | None = None
+    command: Annotated[list[str], Meta(min_length=1)] | None = None
+
+
+class Config(Struct, frozen=True):
+    exclude: list[str] = []
+    start_timeout: Seconds = 30
+    retire_after: Annotated[float, Meta(ge=0, le=1e9)] = 300
+    drain_budget: Seconds = 2
+    handover_timeout: Seconds = 5
+    settings: dict[str, Any] = {}
+    plugins: dict[str, PluginConfig] = {}
+
+
+def parse(data: bytes, path: str) -> Config:
+    """Read the bytes of a `genswap.toml`. `path` is for error messages."""
+    try:
+        table = tomllib.loads(text.decode(data))
+        plugins = table.pop("plugins", {})
+        if not isinstance(plugins, dict):
+            raise ValueError("`plugins` must hold tables such as [plugins.greeter]")
+        config = _convert(table, Config, "")
+        _check_sendable(config.settings, "settings")
+        tables = {name: _plugin(name, each) for name, each in plugins.items()}
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BundleInvalidError(
+            f"{path}: line {line} is not UTF-8.", "Save the file as UTF-8.", {"path": path}
+        ) from None
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+        raise BundleInvalidError(
+            f"{path}: {problem}{'' if problem.endswith(('.', '?')) else '.'}",
+            f"Correct {FILE} and deploy again.",
+            {"path": path},
+        ) from None
+    return msgspec.structs.replace(config, plugins=tables)
+
+
+class PythonCommand(Struct, frozen=True):
+    target: str
+    is_module: bool
+    arguments: list[str]
+
+
+def python_command(command: list[str]) -> PythonCommand | None:
+    """What `python FILE ...` or `python -m MODULE ...` runs. None for any other command."""
+    if not re.fullmatch(r"python[\d.]*", command[0].rpartition("/")[2]):
+        return None
+    words = command[2:] if command[1:2] == ["-u"] else command[1:]
+    if len(words) > 1 and words[0] == "-m":
+        return PythonCommand(words[1], True, words[2:])
+    if words and words[0].endswith(".py") and not words[0].startswith("-"):
+        return PythonCommand(words[0], False, words[1:])
+    return None
+
+
+def memory_limit(config: PluginConfig) -> int | None:
+    """`max_memory` in bytes."""
+    if config.max_memory is None:
+        return None
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)", str(config.max_memory).lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise ValueError(f'max_memory is {config.max_memory!r}, not a size such as "512MiB"')
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _plugin(name: str, table: object) -> PluginConfig:
+    where = f"plugins.{name}"
+    config = _convert(table, PluginConfig, f"{where}.")
+    _check_sendable(config.config, f"{where}.config")
+    try:
+        memory_limit(config)
+    except ValueError as error:
+        raise ValueError(f"{where}.{error}") from None
+    if sum(map(bool, (config.python, config.requires, config.command))) > 1:
+        raise ValueError(f"{where} may have only one of `python`, `requires` and `command`")
+    words = [*config.env, *config.env.values(), *(config.command or ()), config.python or ""]
+    if any("\0" in word for word in words) or any("=" in key or not key for key in config.env):
+        raise ValueError(f"{where} has a variable or command that no process can be given")
+    return config
+
+
+def _convert(table: object, kind: type[_Table], prefix: str) -> _Table:
+    if not isinstance(table, dict):
+        raise ValueError(f"`{prefix.rstrip('.')}` must be a table")
+    for key in table:
+        if key not in kind.__struct_fields__:
+            hint = did_you_mean(key, kind.__struct_fields__)
+            known = f" The keys are {', '.join(kind.__struct_fields__)}."
+            raise ValueError(f"unknown key `{prefix}{key}`.{hint or known}")
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        hint = " Write it without quotes." if problem.endswith("got `str`") else ""
+        if problem.startswith("Expected `array"):
+            hint = " Write it as a list, in square brackets."
+        raise ValueError(f"`{prefix}{key.rstrip('`')}`: {problem}.{hint}") from None
+
+
+def _check_sendable(table: dict[str, Any], where: str) -> None:
+    try:
+        values.pack(table)
+    except GenswapError as error:
+        raise ValueError(f"`{where}`: {error.message}") from None

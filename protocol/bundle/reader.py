@@ -1,0 +1,251 @@
+"""From a tree of files to its plugins and their revisions. No plugin code runs here."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import tomllib
+import traceback
+from collections.abc import Callable, Collection
+
+import msgspec
+from msgspec import Struct
+
+from ..errors import BundleInvalidError, DeployFailedError, did_you_mean
+from ..text import sendable
+from . import config as configs
+from . import source as sources
+from .config import Config, PluginConfig
+from .source import Source
+from .tree import Files, Tree, hash_files
+
+Read = Callable[[str], bytes]  # The contents at a relative path.
+_DEFAULTS = PluginConfig()
+
+
+class PluginSpec(Struct, frozen=True):
+    """One revision of one plugin. `imports` are `module` or `module:name`, in order."""
+
+    name: str
+    revision: str
+    config: PluginConfig
+    entry: str = ""  # Empty for a `command`.
+    code: bytes | None = None
+    imports: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    requires_python: str | None = None
+
+
+class Bundle(Struct, frozen=True):
+    generation: str
+    root: str  # The user's own folder, for messages.
+    config: Config
+    plugins: dict[str, PluginSpec]
+    reserved: list[str]  # Plugins, enabled or not: none can be imported.
+    helpers: list[str]  # The top-level modules that all plugins share.
+
+
+class BundleReader:
+    """Works out bundles, and repeats no work for the files that the last one shared."""
+
+    def __init__(self) -> None:
+        self._sources: dict[str, Source] = {}
+        self._specs: dict[tuple[object, ...], PluginSpec] = {}
+        self._config = ("", Config())
+        self._shared: tuple[Files, str] = ({}, hash_files({}))
+
+    def read(self, tree: Tree, read: Read, live: Collection[str] = ()) -> Bundle:
+        """`live` has the entry files of the live plugins, which must not be half-saved."""
+        config = self._read_config(tree, read)
+        reading = _Reading(tree, read, self._sources)
+        entries, helpers = reading.sort_modules(config, live)
+        own, shared = _divide(tree.files, entries)
+        for name, table in config.plugins.items():
+            if table.command and name not in entries:
+                own[name] = {}
+            elif table.command:
+                raise _invalid(tree, configs.FILE, f"{name!r} is both a file and a `command`.")
+            elif table.enabled and name not in entries:
+                problem = f"[plugins.{name}] names no plugin.{did_you_mean(name, entries)}"
+                raise _invalid(tree, configs.FILE, problem, "Correct or remove the table.")
+        if shared != self._shared[0]:
+            self._shared = (shared, hash_files(shared))
+        shared_hash = self._shared[1]
+        specs: dict[tuple[object, ...], PluginSpec] = {}
+        plugins = {}
+        for name in sorted(own):
+            table = config.plugins.get(name, _DEFAULTS)
+            if table.enabled:
+                key = (name, shared_hash, self._config[0], *own[name].items())
+                spec = self._specs.get(key) or reading.spec(
+                    name, table, entries, hash_files(own[name]) + shared_hash
+                )
+                specs[key] = plugins[name] = spec
+        self._specs, self._sources = specs, reading.keep()
+        return Bundle(tree.generation, tree.root, config, plugins, sorted(entries), helpers)
+
+    def _read_config(self, tree: Tree, read: Read) -> Config:
+        file = tree.files.get(configs.FILE)
+        if file is None:
+            self._config = ("", Config())
+        elif file.digest != self._config[0]:
+            path = f"{tree.root}/{configs.FILE}"
+            self._config = (file.digest, configs.parse(read(configs.FILE), path))
+        return self._config[1]
+
+
+class _Reading:
+    """The Python files of one tree, each parsed at most once."""
+
+    def __init__(self, tree: Tree, read: Read, cache: dict[str, Source]) -> None:
+        self._tree = tree
+        self._read = read
+        self._cache = cache
+
+    def keep(self) -> dict[str, Source]:
+        """The cache, once it is rid of what this tree does not need."""
+        if len(self._cache) <= len(self._tree.files) + 32:
+            return self._cache
+        present = {file.digest for file in self._tree.files.values()}
+        return {digest: each for digest, each in self._cache.items() if digest in present}
+
+    def source(self, path: str) -> Source:
+        digest = self._tree.files[path].digest
+        if digest not in self._cache:
+            self._cache[digest] = sources.analyse(self._read(path), f"{self._tree.root}/{path}")
+        return self._cache[digest]
+
+    def sort_modules(
+        self, config: Config, live: Collection[str]
+    ) -> tuple[dict[str, str], list[str]]:
+        """The entry file of each plugin by name, and the names of the helpers."""
+        entries: dict[str, str] = {}
+        helpers, folders = [], set()
+        for path in self._tree.files:
+            if not path.endswith(".py"):
+                continue
+            name = path.removesuffix("/__init__.py") if "/" in path else path[:-3]
+            if "/" in name:
+                folders.add(name.partition("/")[0])
+                continue
+            if self._is_plugin(name, path, config.plugins.get(name, _DEFAULTS)):
+                if name in entries:
+                    raise _invalid(self._tree, path, f"{entries[name]} is the plugin {name!r} too.")
+                entries[name] = path
+            elif path in live:
+                raise _invalid(
+                    self._tree,
+                    path,
+                    f"this is the live plugin {name!r}, and it no longer has `plugin`.",
+                    "Finish saving it. To remove the plugin, delete the file.",
+                )
+            else:
+                helpers.append(name)
+        # A folder of modules with no __init__.py would lose to a standard one, in silence.
+        clashes = (folders & sys.stdlib_module_names) - {*entries, *helpers, "test"}
+        return entries, helpers + sorted(clashes)
+
+    def _is_plugin(self, name: str, path: str, table: PluginConfig) -> bool:
+        try:
+            return self.source(path).defines_plugin
+        except SyntaxError as error:
+            # Another interpreter may know syntax that ours does not.
+            if table.python or not table.enabled:
+                return True
+            where = f"{self._tree.root}/{path}" + (f", line {error.lineno}" if error.lineno else "")
+            raise DeployFailedError(
+                sendable(f"{name} failed in import: SyntaxError: {error.msg} ({where})."),
+                details={
+                    "plugin": name,
+                    "phase": "import",
+                    "traceback": sendable("".join(traceback.format_exception_only(error))),
+                },
+            ) from None
+
+    def spec(
+        self, name: str, table: PluginConfig, entries: dict[str, str], files_hash: str
+    ) -> PluginSpec:
+        entry = entries.get(name, "")
+        if "." in name or "/" in name or not name or not name.isprintable():
+            problem = f"{name!r} cannot be a plugin's name, which holds no dot or slash."
+            raise _invalid(self._tree, entry or configs.FILE, problem, "Rename it.")
+        described = files_hash.encode() + msgspec.msgpack.encode((name, table), order="sorted")
+        revision = hashlib.sha256(described).hexdigest()[:16]
+        if not entry:
+            return PluginSpec(name, revision, table)
+        imports: list[str] = []
+        try:
+            source = self.source(entry)
+        except SyntaxError:
+            return PluginSpec(name, revision, table, entry)
+        if table.preload is not False:
+            self._follow(entry, entries, {entry}, imports)
+            imports += [] if table.preload is True else table.preload
+        requires, python = self._requirements(entry, source)
+        return PluginSpec(
+            name,
+            revision,
+            table,
+            entry,
+            source.code,
+            tuple(dict.fromkeys(imports)),
+            () if table.python else (*table.requires, *requires),
+            python,
+        )
+
+    def _requirements(self, entry: str, source: Source) -> tuple[list[str], str | None]:
+        if not source.metadata:
+            return [], None
+        try:
+            table = tomllib.loads(source.metadata.decode())
+            return (
+                msgspec.convert(table.get("dependencies", []), list[str]),
+                msgspec.convert(table.get("requires-python"), str | None),
+            )
+        except (ValueError, msgspec.ValidationError) as error:
+            problem = f"the `# /// script` block cannot be read: {error}."
+            raise _invalid(self._tree, entry, problem) from None
+
+    def _follow(self, path: str, entries: dict[str, str], seen: set[str], found: list[str]) -> bool:
+        """Add a file's leading imports to `found`. False once any other statement would run."""
+        try:
+            source = self.source(path)
+        except SyntaxError:
+            return False  # The worker reports it, if the file is really imported.
+        for each in source.leading:
+            above = path.split("/")[: -each.level] if each.level else []
+            parts = above + [part for part in each.module.split(".") if part]
+            modules = ["/".join(parts[: count + 1]) for count in range(len(parts))]
+            modules += ["/".join([*parts, name]) for name in each.names]
+            ours = [
+                file
+                for module in modules
+                for file in (f"{module}/__init__.py", f"{module}.py")
+                if file in self._tree.files
+            ]
+            if not each.level and parts[0] in entries and len(ours) < 2:
+                ours = []  # A plugin's name: if it imports at all, it is the library of that name.
+            if not ours and not each.level and parts[0] not in ("genswap", "__future__"):
+                found += [each.module, *(f"{each.module}:{name}" for name in each.names)]
+            for file in ours:
+                if file not in seen:
+                    seen.add(file)
+                    if not self._follow(file, entries, seen, found):
+                        return False
+        return source.only_imports
+
+
+def _divide(files: Files, entries: dict[str, str]) -> tuple[dict[str, Files], Files]:
+    """Each plugin's own files, and the shared ones."""
+    own: dict[str, Files] = {name: {} for name in entries}
+    by_top = {entry.partition("/")[0]: own[name] for name, entry in entries.items()}
+    shared: Files = {}
+    for path, file in files.items():
+        by_top.get(path.partition("/")[0], shared)[path] = file
+    shared.pop(configs.FILE, None)
+    return own, shared
+
+
+def _invalid(tree: Tree, file: str, problem: str, remedy: str | None = None) -> BundleInvalidError:
+    path = f"{tree.root}/{file}"
+    return BundleInvalidError(f"{path}: {problem}", remedy, {"path": path})

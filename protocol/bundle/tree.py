@@ -1,0 +1,238 @@
+"""The files of a generation: which ones count, and the ID that they hash to."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import stat
+import unicodedata
+
+from msgspec import Struct
+
+from .. import places
+from ..errors import BundleInvalidError
+from . import config, manifest, patterns
+
+MAX_FILES = 20_000
+MAX_BYTES = 512 * 1024 * 1024
+SMALL_BYTES = 1024 * 1024
+
+_LEFT_OUT = frozenset({"__pycache__", "node_modules", manifest.FILE})
+# A folder that holds one of these is a virtual environment or a state folder.
+_MARKS = frozenset({"pyvenv.cfg", "conda-meta", places.WARDEN_LOCK})
+_LEFT_OUT_ENDINGS = (".pyc", "~", ".swp")
+
+
+class File(Struct, frozen=True, array_like=True, gc=False):
+    digest: str  # SHA-256, in hex.
+    size: int
+    executable: bool
+
+
+Files = dict[str, File]  # By relative path.
+Excluded = patterns.Matches | None
+Signature = tuple[int, int, int, int]
+
+
+class Tree(Struct):
+    """A folder as it was read. `contents` has the small files that this read opened, by digest."""
+
+    root: str
+    generation: str
+    files: Files
+    contents: dict[str, bytes]
+
+
+def hash_files(files: Files) -> str:
+    """16 hex digits over paths, run bits and contents."""
+    lines = [f"{path}\0{'-x'[file.executable]}{file.digest}\n" for path, file in files.items()]
+    if not all(map(str.isascii, lines)):
+        # macOS may hand back an accented name decomposed, and the ID must not depend on that.
+        lines = [unicodedata.normalize("NFC", line) for line in lines]
+    lines.sort()
+    return hashlib.sha256("".join(lines).encode()).hexdigest()[:16]
+
+
+def differences(old: Files, new: Files) -> list[str]:
+    """The paths that were changed or added, then those that were removed."""
+    changed = [
+        path for path, file in new.items() if (was := old.get(path)) is not file and was != file
+    ]
+    return changed + [path for path in old if path not in new]
+
+
+def watched(tree: Tree) -> Files:
+    """The files whose change sets off a deploy. Workers write into our working directory."""
+    if not f"{os.getcwd()}/".startswith(f"{tree.root}/"):
+        return tree.files
+    is_output = patterns.matcher(patterns.OUTPUT)
+    return {path: file for path, file in tree.files.items() if not is_output(path)}
+
+
+def left_out(name: str) -> bool:
+    return (
+        name[0] == "."
+        or name in _LEFT_OUT
+        or name.endswith(_LEFT_OUT_ENDINGS)
+        or name[0] == name[-1] == "#"
+    )
+
+
+def signature(status: os.stat_result) -> Signature:
+    """What changes whenever a file does. No program can set a ctime back."""
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
+
+
+def check_limits(root: str, count: int, size: int) -> None:
+    if count > MAX_FILES or size > MAX_BYTES:
+        limit = f"{MAX_FILES:,} files" if count > MAX_FILES else "512 MiB"
+        raise BundleInvalidError(
+            f"{root} holds more than {limit}.",
+            f"List what the plugins do not need under `exclude` in {config.FILE}.",
+            {"path": root},
+        )
+
+
+class Scanner:
+    """Reads folders, and hashes again only the files that changed since its last read."""
+
+    def __init__(self) -> None:
+        self._hashed: dict[str, tuple[Signature, File]] = {}
+        self._exclusion: tuple[bytes, Excluded] = (b"", None)
+
+    def scan(self, path: str, now_ns: int, ignored: Excluded = None) -> Tree:
+        """`now_ns` is the wall clock, which tells how recently each file changed.
+
+        `ignored` is for a folder that is no bundle: it replaces `exclude`, and broken links pass.
+        """
+        root = os.path.realpath(path)
+        try:
+            if not stat.S_ISDIR(os.stat(root).st_mode):
+                raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
+            found = _find(root, ignored or self._excluded(root))
+            if ignored:
+                found = {path: each for path, each in found.items() if each is not _BROKEN_LINK}
+            tree = self._hash(root, found, now_ns)
+        except OSError as error:
+            culprit = error.filename or path
+            raise BundleInvalidError(
+                f"{culprit} cannot be read: {error.strerror}.",
+                "Name a folder of plugins that the supervisor can read; `genswap init` makes one.",
+                {"path": culprit},
+            ) from None
+        return tree
+
+    def _excluded(self, root: str) -> Excluded:
+        path = f"{root}/{config.FILE}"
+        if not os.path.isfile(path):
+            return None
+        with open(path, "rb") as file:
+            data = file.read(SMALL_BYTES)
+        if data != self._exclusion[0]:
+            self._exclusion = (data, _matcher(config.parse(data, path).exclude, path))
+        return self._exclusion[1]
+
+    def _hash(self, root: str, found: dict[str, os.stat_result], now_ns: int) -> Tree:
+        files: Files = {}
+        contents: dict[str, bytes] = {}
+        hashed = {}
+        for relative, status in found.items():
+            seen = signature(status)
+            known = self._hashed.get(relative)
+            if known is not None and known[0] == seen:
+                hashed[relative] = known
+                files[relative] = known[1]
+                continue
+            file = files[relative] = _hash_file(root, relative, status, contents)
+            # A second write within one tick of the file system's clock would go unseen.
+            tick_ns = 50_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
+            if now_ns - status.st_ctime_ns > tick_ns:
+                hashed[relative] = (seen, file)
+        self._hashed = hashed
+        return Tree(root, hash_files(files), files, contents)
+
+
+def check_manifest(tree: Tree) -> None:
+    stated = manifest.read(tree.root)
+    if stated is not None:
+        manifest.check(tree.root, stated, tree.generation, digests(tree.files))
+
+
+def digests(files: Files) -> dict[str, str]:
+    return {unicodedata.normalize("NFC", path): file.digest for path, file in files.items()}
+
+
+def _find(root: str, excluded: Excluded) -> dict[str, os.stat_result]:
+    """Every file that counts, by relative path. None is opened."""
+    found: dict[str, os.stat_result] = {}
+    size = folder_count = 0
+    folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
+    while folders:
+        prefix, above = folders.pop()
+        for name, status in _entries(f"{root}/{prefix}", is_root=not prefix):
+            relative = prefix + name
+            if stat.S_ISREG(status.st_mode):
+                if not (excluded and relative != config.FILE and excluded(relative)):
+                    found[relative] = status
+                    size += status.st_size
+            elif stat.S_ISDIR(status.st_mode):
+                identity = _identity(status)
+                if excluded and excluded(f"{relative}/"):
+                    continue
+                if identity in above:
+                    raise OSError(errno.ELOOP, "it links to its parent", f"{root}/{relative}")
+                folders.append((f"{relative}/", (*above, identity)))
+                folder_count += 1
+        # Links can multiply folders without adding one file.
+        check_limits(root, max(len(found), folder_count), size)
+    return found
+
+
+def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # Spares each stat the walk down the path.
+    entries = []
+    try:
+        names = os.listdir(fd)
+        for name in names if is_root or _MARKS.isdisjoint(names) else ():
+            try:
+                if not left_out(name):
+                    entries.append((name, os.stat(name, dir_fd=fd)))
+            except FileNotFoundError:
+                if os.path.islink(folder + name):  # Otherwise it was an editor's passing file.
+                    entries.append((name, _BROKEN_LINK))
+    finally:
+        os.close(fd)
+    return entries
+
+
+# Stands for a link to nothing, so that it can be excluded, and fails when it is opened if not.
+_BROKEN_LINK = os.stat_result((stat.S_IFREG, *[0] * 9))
+
+
+def _hash_file(root: str, relative: str, status: os.stat_result, small: dict[str, bytes]) -> File:
+    try:
+        relative.encode()
+    except UnicodeEncodeError:
+        raise OSError(errno.EILSEQ, "its name is not UTF-8", f"{root}/{relative!a}") from None
+    with open(f"{root}/{relative}", "rb", buffering=0) as file:
+        if status.st_size > SMALL_BYTES:
+            digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
+        else:
+            data = file.readall()
+            digest, size = hashlib.sha256(data).hexdigest(), len(data)
+            small[digest] = data
+    return File(digest, size, bool(status.st_mode & stat.S_IXUSR))
+
+
+def _matcher(exclude: list[str], path: str) -> Excluded:
+    try:
+        return patterns.matcher(exclude) if exclude else None
+    except ValueError as error:
+        raise BundleInvalidError(
+            f"{path}: `exclude`: {error}.", "Write the pattern as in .gitignore.", {"path": path}
+        ) from None
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino

@@ -1,0 +1,122 @@
+"""Prometheus metrics. Calls are counted in plain lists, which cost a call far less than the
+library's locked counters, and become metric families only at a scrape."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+
+from ...protocol.outcomes import Outcome
+from ..core.core import Core
+from ..model.call import Call
+from ..model.routing import SeatState
+from ..system.log import Log, Record
+
+_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300)
+# Log events, and the counters by plugin that they feed.
+_COUNTED = {
+    "worker_restarted": ("genswap_worker_restarts", "Workers started in place of another."),
+    "worker_crashed": ("genswap_worker_crashes", "Workers that died by themselves."),
+    "drain_budget_exceeded": ("genswap_drain_overruns", "Plugins cut short by the drain budget."),
+    "call_retrying": ("genswap_retries", "Attempts that were lost and tried again."),
+}
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BOUNDS) + 1)
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_BOUNDS, seconds)] += 1
+        self.total += seconds
+
+    def buckets(self) -> list[tuple[str, int]]:
+        bounds = [*(str(float(bound)) for bound in _BOUNDS), "+Inf"]
+        return list(zip(bounds, itertools.accumulate(self.counts), strict=True))
+
+
+class Metrics:
+    def __init__(self, core: Core, log: Log) -> None:
+        self._core = core
+        self._now = core.timers.now
+        self._calls: Counter[tuple[str, str, str]] = Counter()
+        self._latency: defaultdict[str, _Histogram] = defaultdict(_Histogram)
+        self._swap_latency = _Histogram()
+        self._swaps = Counter(live=0, failed=0)
+        self._events: dict[str, Counter[str]] = {event: Counter() for event in _COUNTED}
+        core.calls.observers.append(self._ended)
+        log.followers.append(self._logged)
+
+    def collect(self) -> Iterator[Metric]:
+        """On the loop's thread."""
+        routing = self._core.routing
+        seats = routing.live.seats.values() if routing.live else ()
+        yield _counter(
+            "genswap_calls", "Calls that ended.", ("tool", "outcome", "reason"), self._calls.items()
+        )
+        latency = HistogramMetricFamily(
+            "genswap_call_seconds", "From arrival to end.", labels=["tool"]
+        )
+        for tool, each in self._latency.items():
+            latency.add_metric([tool], each.buckets(), each.total)
+        yield latency
+        swaps = [((result,), count) for result, count in self._swaps.items()]
+        yield _counter("genswap_swaps", "Deploys and rollbacks.", ("result",), swaps)
+        took = self._swap_latency
+        yield HistogramMetricFamily(
+            "genswap_swap_seconds",
+            "From a deploy's turn to the switch.",
+            took.buckets(),
+            took.total,
+        )
+        yield CounterMetricFamily(
+            "genswap_stale_refusals", "Requests for another generation.", routing.refusals
+        )
+        for event, (name, text) in _COUNTED.items():
+            counts = dict.fromkeys((seat.name for seat in seats), 0) | self._events[event]
+            yield _counter(
+                name, text, ("plugin",), [((key,), count) for key, count in counts.items()]
+            )
+        up = GaugeMetricFamily("genswap_plugin_up", "1 if it has a worker.", labels=["plugin"])
+        for seat in seats:
+            up.add_metric([seat.name], seat.state is SeatState.READY)
+        yield up
+        yield GaugeMetricFamily(
+            "genswap_open_calls", "Unfinished calls and jobs.", len(self._core.calls.open)
+        )
+        live = GaugeMetricFamily("genswap_generation_info", "The live one.", labels=["generation"])
+        if routing.live is not None:
+            live.add_metric([routing.live.id], 1)
+        yield live
+
+    def _ended(self, call: Call, outcome: Outcome) -> None:
+        if call.target is None and call.plan is None and not call.is_own:
+            # A name that no tool has comes from a client, and must not make a series.
+            tool = call.name if call.handler is not None else "unknown"
+            self._calls[tool, outcome.state, outcome.reason] += 1
+            self._latency[tool].observe(self._now() - call.began)
+
+    def _logged(self, record: Record) -> None:
+        event = record["event"]
+        if event in self._events:
+            self._events[event][record["plugin"]] += 1
+        elif event == "deploy_failed":
+            self._swaps["failed"] += 1
+        elif event == "generation_live":
+            self._swaps["live"] += 1
+            self._swap_latency.observe(record["swap_ms"] / 1000)
+
+
+def _counter(
+    name: str, text: str, labels: tuple[str, ...], counts: Iterable[tuple[tuple[str, ...], int]]
+) -> Metric:
+    family = CounterMetricFamily(name, text, labels=labels)
+    for key, count in counts:
+        family.add_metric([str(each) for each in key], count)
+    return family

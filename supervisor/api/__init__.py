@@ -1,0 +1,1 @@
+"""The wire's ops. `operations.py` has them as plain methods, and `gateway.py` translates."""

@@ -1,0 +1,79 @@
+"""One client's request, and the way back to that client."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...protocol import errors, wire
+from ...protocol.errors import GenswapError
+from ...protocol.outcomes import Outcome, State
+from ...protocol.results import CallEvent
+from ...protocol.text import sendable
+from ...protocol.values import Packed
+from ..model.call import Call
+from ..system.router_socket import Peer, Router
+
+MOST_UNREAD_BYTES = 32 * 1024 * 1024
+
+
+class Client:
+    """What one connection has open."""
+
+    def __init__(self, router: Router, peer: Peer) -> None:
+        self.router = router
+        self.peer = peer
+        self.calls: dict[Call, None] = {}
+        self.call_bytes = 0
+        self.is_gone = False
+        self.pending = 0  # Control ops that have no reply yet.
+        self.streams: dict[Exchange, Callable[[], None]] = {}  # How to end each.
+
+
+class Exchange:
+    __slots__ = ("client", "envelope", "id", "wants_events")
+
+    def __init__(
+        self, client: Client, envelope: list[Packed], id: wire.RequestId, wants_events: bool = False
+    ) -> None:
+        self.client = client
+        self.envelope = envelope  # What a REQ socket put in front, and expects back.
+        self.id = id
+        self.wants_events = wants_events
+
+    def reply(self, payload: bytes, generation: str | None) -> None:
+        self._send(wire.Reply(wire.VERSION, self.id, True, generation), payload)
+
+    def refuse(self, error: GenswapError, generation: str | None) -> None:
+        self._send(wire.Reply(wire.VERSION, self.id, False, generation, _sendable(error)))
+
+    def end(self, outcome: Outcome, generation: str | None, attempts: int) -> None:
+        """The reply for a call, or for a follower of a job."""
+        self.client.streams.pop(self, None)
+        header = wire.Reply(wire.VERSION, self.id, outcome.error is None, generation)
+        if self.wants_events or outcome.state is not State.COMPLETED:
+            header.state, header.reason, header.attempt = outcome.state, outcome.reason, attempts
+        if outcome.error is None:
+            self._send(header, outcome.value)
+        else:
+            header.error = _sendable(outcome.error)
+            self._send(header)
+
+    def event(self, data: bytes, droppable: bool = False) -> None:
+        """Progress and log lines are dropped for a client that does not read; nothing else is."""
+        peer = self.client.peer
+        is_behind = len(peer.unread) > 10_000 or peer.unread_bytes > MOST_UNREAD_BYTES
+        if self.wants_events and not (droppable and is_behind):
+            self._send(wire.Reply(wire.VERSION, self.id, True, None, event=True), data)
+
+    def call_event(self, event: CallEvent) -> None:
+        self.event(wire.encode(event), event.kind == "progress")
+
+    def _send(self, header: wire.Reply, *payload: Packed) -> None:
+        client = self.client
+        client.router.send(client.peer, [*self.envelope, wire.encode(header), *payload])
+
+
+def _sendable(error: GenswapError) -> dict[str, object]:
+    fields = errors.to_wire(error)
+    details = {k: sendable(v) if type(v) is str else v for k, v in error.details.items()}
+    return {**fields, "message": sendable(error.message), "details": details}

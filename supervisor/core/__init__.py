@@ -1,0 +1,1 @@
+"""Joins the deciding packages into one `Core`, and takes it through its start and its stop."""

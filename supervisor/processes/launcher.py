@@ -1,0 +1,245 @@
+"""Gives each worker a process, and carries messages between the two."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import zmq
+
+from ...protocol import messages, values
+from ..model.ports import Log
+from ..model.routing import Worker
+from ..system.bursts import Bursts
+from ..system.router_socket import Peer, Router
+from ..system.state_folder import StateFolder
+from ..tasks.promises import Promise
+from ..tasks.timers import Timers
+from .children import Children
+from .pools import Process
+from .spares import Spares
+
+if TYPE_CHECKING:
+    from ..core.core import Core
+
+_LAST_REPLIES = 0.25  # If a fork of a dead worker holds its socket open, we stop waiting.
+_TRACE_PATIENCE = 0.05
+
+
+class Launcher:
+    core: Core  # Set once the core, which needs a launcher, has been made.
+
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        state: StateFolder,
+        children: Children,
+        bursts: Bursts,
+        timers: Timers,
+        log: Log,
+    ) -> None:
+        self._timers = timers
+        self._log = log
+        self._bursts = bursts
+        self._due: dict[Process, None] = {}
+        self._data = state.folder("data")
+        self._bytecode = state.folder("bytecode")
+        self._processes: dict[Worker, Process] = {}
+        self._traces: dict[Worker, list[Promise[str]]] = {}
+        self._farewells: dict[bytes, Promise[None]] = {}
+        self.spares = Spares(children, state.workers_endpoint, log, self._exited)
+        self.on_change: Callable[[], None] = lambda: None
+        socket = context.socket(zmq.ROUTER)
+        socket.sndhwm = 0  # Bounded by the workers' slots.
+        # Above what can be in flight, or a dead worker's last replies are lost.
+        socket.rcvhwm = 20_000
+        socket.backlog = 1024
+        self._router = Router(socket, state.workers_endpoint, bursts, self._receive, self._gone)
+
+    def launch(self, worker: Worker, check_libraries: bool = True) -> None:
+        seat = worker.seat
+        try:
+            process = self.spares.take(seat)
+        except OSError as error:
+            cause = f"No process can be started: {error}"
+            self._timers.after(0, self.core.workers.exited, worker, messages.UNUSABLE, -1, cause)
+            return
+        process.worker, worker.pid = worker, process.pid
+        self._processes[worker] = process
+        origin = {"plugin": seat.name, "generation": worker.generation}
+        process.output.on_line = lambda line: self._log("info", "output", **origin, text=line)
+        spec, bundle = seat.spec, seat.copy.bundle
+        load = messages.Load(
+            plugin=seat.name,
+            revision=spec.revision,
+            generation=worker.generation,
+            folder=seat.copy.folder,
+            source=bundle.root,
+            entry=spec.entry,
+            code=spec.code,
+            plugins=bundle.reserved,
+            helpers=bundle.helpers,
+            imports=list(spec.imports),
+            command=spec.config.command,
+            config=values.pack(spec.config.config),
+            threads=spec.config.threads,
+            data_dir=f"{self._data}/{seat.name}",
+            bytecode_dir=self._bytecode,
+            check_libraries=check_libraries,
+            may_fork=process.pool.forks and seat.python is not None,
+        )
+        self.send(worker, load)
+
+    def send(self, worker: Worker, message: messages.ToWorker) -> None:
+        process = self._processes.get(worker)
+        if process is None:
+            return
+        process.unsent.append(message)
+        self._flush_soon(process)
+        if type(message) is messages.SetUp:
+            process.set_up = message
+            self._flush()  # A swap waits for this, and other threads are about to want the GIL.
+
+    def kill(self, worker: Worker) -> None:
+        if (process := self._processes.get(worker)) is not None:
+            self.spares.kill(process)
+
+    def trace(self, worker: Worker) -> Promise[str]:
+        promise: Promise[str] = Promise()
+        process = self._processes.get(worker)
+        if process is None or process.peer is None:
+            promise.keep("")
+            return promise
+        self._traces.setdefault(worker, []).append(promise)
+        self.send(worker, messages.Trace())
+        # A worker that holds the GIL cannot answer, but faulthandler needs none.
+        self._timers.after(_TRACE_PATIENCE, self._trace_by_signal, worker, process, promise)
+        return promise
+
+    def close(self) -> None:
+        self._due.clear()
+        self._router.close()
+
+    def _flush_soon(self, process: Process) -> None:
+        self._due[process] = None
+        self._bursts.after(self._flush)
+
+    def _flush(self) -> None:
+        due, self._due = self._due, {}
+        for process in due:
+            if process.peer is not None and process.unsent:
+                batch, process.unsent = process.unsent, []
+                for frames in messages.to_frames(batch):
+                    self._router.send(process.peer, frames)
+        self._router.flush()
+
+    def _trace_by_signal(self, worker: Worker, process: Process, promise: Promise[str]) -> None:
+        def read(is_last_chance: bool) -> None:
+            if promise.done:
+                return
+            if is_last_chance or process.read_black_box()[1]:
+                self._traced(worker, process)
+            else:
+                self._timers.after(_TRACE_PATIENCE, read, True)
+
+        if not promise.done and not process.has_exited and process.pid is not None:
+            with contextlib.suppress(OSError):
+                os.kill(process.pid, signal.SIGUSR2)
+            self._timers.after(_TRACE_PATIENCE, read, False)
+
+    def _traced(self, worker: Worker, process: Process, answer: str = "") -> None:
+        """The signal may wake a blocked call, and then only its dump shows where that stood."""
+        text = _relocated(worker, process.read_black_box()[1]) + answer
+        for promise in self._traces.pop(worker, ()):
+            promise.keep(text)
+
+    def _receive(self, peer: Peer, frames: list[values.Packed]) -> None:
+        # First in line, so that the workers have their next calls while the clients are answered.
+        self._bursts.after(self._flush)
+        for message in messages.from_worker(frames):
+            self._handle(peer, message)
+
+    def _handle(self, peer: Peer, message: messages.FromWorker) -> None:
+        process: Process | None = peer.data
+        if process is None:
+            if isinstance(message, messages.Hello):
+                self._greet(peer, message.pid)
+        elif (worker := process.worker) is None:
+            pass
+        elif type(message) is messages.Returned:
+            self.core.calls.dispatcher.finished(worker, message)
+        elif isinstance(message, messages.Stacks):
+            self._traced(worker, process, message.text)
+        elif isinstance(message, messages.Outdated):
+            self._start_over(worker, process)
+        else:
+            if isinstance(message, messages.Ready):
+                self.spares.learn(process.pool, [*worker.seat.spec.imports, *message.lazy_imports])
+                self.on_change()
+            self.core.receive(worker, message)
+
+    def _greet(self, peer: Peer, pid: int) -> None:
+        token = peer.route.removesuffix(messages.OUTBOUND).decode()
+        process = peer.data = self.spares.processes.get(token)
+        if peer.route.endswith(messages.OUTBOUND):
+            return
+        if process is None:
+            self.spares.disown(pid)
+            return
+        process.peer = peer
+        self.spares.greeted(process, pid)
+        if process.worker is not None:
+            process.worker.pid = pid
+            self._flush_soon(process)
+
+    def _start_over(self, worker: Worker, process: Process) -> None:
+        self._log("info", "libraries_changed", plugin=worker.seat.name)
+        if process.unwanted:
+            return
+        process.worker = None
+        del self._processes[worker]
+        self.spares.kill(process)
+        self.spares.close(process.pool)
+        self.launch(worker, check_libraries=False)
+        if process.set_up is not None:
+            self.send(worker, process.set_up)
+
+    def _gone(self, peer: Peer) -> None:
+        if (farewell := self._farewells.get(peer.route)) is not None:
+            farewell.keep(None)
+
+    def _exited(self, process: Process, code: int) -> None:
+        if process.worker is not None:
+            self.core.workers.dying(process.worker)
+        self._router.drain()
+        route = process.token.encode() + messages.OUTBOUND
+        if process.worker is None or route not in self._router.peers:
+            self._bury(process, code)
+        else:
+            # What it sent before it died counts, and has all arrived once its socket has closed.
+            farewell: Promise[None] = Promise()
+            self._farewells[route] = farewell
+            self._timers.within(_LAST_REPLIES, farewell).then(lambda _: self._bury(process, code))
+
+    def _bury(self, process: Process, code: int) -> None:
+        self._farewells.pop(process.token.encode() + messages.OUTBOUND, None)
+        del self.spares.processes[process.token]
+        runs_taken, stacks = process.read_black_box()
+        worker, process.worker = process.worker, None
+        if worker is not None:
+            del self._processes[worker]
+            self._traced(worker, process)
+        process.close()
+        if worker is not None:
+            last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())
+            self.core.workers.exited(worker, code, runs_taken, last_words)
+        # A spare that died by itself is not replaced until something else happens, lest it loop.
+        if worker is not None or process.peer is not None:
+            self.on_change()
+
+
+def _relocated(worker: Worker, text: str) -> str:
+    return text.replace(worker.seat.copy.folder, worker.seat.copy.bundle.root)

@@ -1,0 +1,213 @@
+"""Keeps a process ready for each kind of plugin, so that a swap starts nothing.
+
+A spare is forked from its pool's template. Where forking is unsafe or fails, it is a fresh
+interpreter instead, and nothing else changes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Callable
+
+import msgspec
+
+from ...protocol import messages
+from ..model.ports import Log
+from ..model.routing import Seat
+from .booting import boot_command
+from .children import Children
+from .output import Output
+from .pools import Kind, Pool, Process, kind_of
+
+_MOST_LEARNED = 2000
+
+
+class Spares:
+    def __init__(
+        self,
+        children: Children,
+        endpoint: str,
+        log: Log,
+        on_exit: Callable[[Process, int], None],
+    ) -> None:
+        self._children = children
+        self._endpoint = endpoint
+        self._log = log
+        self._on_exit = on_exit
+        self._forks = children.adopts and os.environ.get("GENSWAP_FORK") != "0"
+        self._tokens = (f"{os.urandom(6).hex()}-{count}" for count in itertools.count())
+        self._pools: dict[Kind, Pool] = {}
+        self.processes: dict[str, Process] = {}
+
+    def take(self, seat: Seat) -> Process:
+        kind = kind_of(seat)
+        pool = self._pools.get(kind) or self._open(kind, seat)
+        spare, pool.spare = pool.spare, None
+        return spare or self._make(pool)
+
+    def learn(self, pool: Pool, imports: list[str]) -> None:
+        """Have later spares of this pool start with these loaded."""
+        new = [each for each in imports if each not in pool.imports]
+        if new and pool.kind.warm and len(pool.imports) + len(new) < _MOST_LEARNED:
+            pool.imports.update(dict.fromkeys(new))
+            pool.has_learned = True
+
+    def refill(self, seats: list[Seat], now: float, linger: float) -> bool:
+        """Give each kind in use a spare, and close the rest. True if some pool still lingers."""
+        used = {kind_of(seat): seat for seat in seats}
+        for kind, seat in used.items():
+            pool = self._pools.get(kind) or self._open(kind, seat)
+            pool.unused_since = None
+            if pool.has_learned:
+                pool.has_learned = False
+                self._tell_template(pool, messages.Learn(list(pool.imports)))
+                self._drop_spare(pool)
+            if pool.spare is None:
+                with contextlib.suppress(OSError):  # The deploy that needs it will report this.
+                    pool.spare = self._make(pool)
+        for pool in [pool for kind, pool in self._pools.items() if kind not in used]:
+            pool.unused_since = pool.unused_since or now
+            if now - pool.unused_since >= linger:
+                self.close(pool)
+        return len(self._pools) > len(used)
+
+    def close(self, pool: Pool) -> None:
+        if self._pools.get(pool.kind) is pool:
+            del self._pools[pool.kind]
+        self._drop_spare(pool)
+        if pool.template is not None:
+            self._children.kill(pool.template[0])
+
+    def greeted(self, process: Process, pid: int) -> None:
+        if process.pid is None:
+            process.pid = pid
+            if not self._children.adopt(
+                pid, process.token, lambda code: self._exited(process, code)
+            ):
+                self._exited(process, -9)
+        if process.unwanted:
+            self.kill(process)
+
+    def disown(self, pid: int) -> None:
+        """End a fork that came after we had stopped waiting for it."""
+        if self._children.adopts and self._children.adopt(pid, "", lambda code: None):
+            self._children.kill(pid)
+
+    def kill(self, process: Process) -> None:
+        process.unwanted = True
+        if process.pid is not None:
+            self._children.kill(process.pid)
+        elif process.worker is not None:
+            # Its template may be stuck in an import. If it is forked after all, nobody knows it.
+            self._children.loop.call_soon(self._exited, process, -9)
+
+    def _open(self, kind: Kind, seat: Seat) -> Pool:
+        self._pools[kind] = Pool(kind, seat.spec.imports, self._forks and kind.warm)
+        return self._pools[kind]
+
+    def _drop_spare(self, pool: Pool) -> None:
+        spare, pool.spare = pool.spare, None
+        if spare is not None:
+            self.kill(spare)
+
+    def _make(self, pool: Pool) -> Process:
+        process = Process(next(self._tokens), pool, self._capture())
+        try:
+            if pool.forks and pool.template is None:
+                self._start_template(pool)
+            fds = [process.output.writer, process.black_box]
+            if self._tell_template(pool, messages.Fork(process.token), fds):
+                process.output.handed_over()
+                process.output.on_end = lambda: self._never_forked(process)
+            else:
+                self._start_fresh(process)
+        except OSError:
+            process.close()
+            raise
+        self.processes[process.token] = process
+        return process
+
+    def _never_forked(self, process: Process) -> None:
+        """The pipe closed before any hello, so the template exited or the fork died."""
+        if process.pid is not None:
+            return
+        with contextlib.suppress(OSError):
+            if not process.unwanted:
+                on_line = process.output.on_line
+                process.output = self._capture()
+                process.output.on_line = on_line
+                # A new name, since the hello of a dead fork may still be on its way.
+                del self.processes[process.token]
+                process.token = next(self._tokens)
+                self.processes[process.token] = process
+                self._start_fresh(process)
+                return
+        self._exited(process, -9)
+
+    def _start_fresh(self, process: Process) -> None:
+        process.pid = self._boot(
+            process.pool,
+            process.token,
+            process.black_box,
+            process.output,
+            lambda code: self._exited(process, code),
+        )
+
+    def _start_template(self, pool: Pool) -> None:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours.setblocking(False)
+        output = self._capture()
+
+        def exited(code: int) -> None:
+            ours.close()
+            output.close()
+            pool.template = None
+            if code == messages.UNFORKABLE:
+                pool.forks = False
+                self._log("info", "forking_unsafe", libraries=list(pool.kind.libraries))
+
+        with theirs:
+            try:
+                pool.template = (self._boot(pool, None, theirs.fileno(), output, exited), ours)
+            except OSError:
+                exited(0)
+                raise
+
+    def _tell_template(
+        self, pool: Pool, request: messages.Fork | messages.Learn, fds: list[int] | None = None
+    ) -> bool:
+        if pool.template is None:
+            return False
+        try:
+            socket.send_fds(pool.template[1], [messages.encode(request)], fds or [])
+        except OSError:
+            return False
+        return True
+
+    def _boot(
+        self, pool: Pool, token: str | None, fd: int, output: Output, on_exit: Callable[[int], None]
+    ) -> int:
+        kind = pool.kind
+        birth = messages.Birth(os.getpid(), self._endpoint, list(pool.imports), fd, token)
+        command = boot_command(kind.python or sys.executable, msgspec.json.encode(birth).decode())
+        foreign = (
+            ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV") if kind.python and not kind.command else ()
+        )
+        environment = {key: value for key, value in os.environ.items() if key not in foreign}
+        return self._children.spawn(
+            command, environment | dict(kind.env), output, on_exit, token or "", keep_fd=fd
+        )
+
+    def _capture(self) -> Output:
+        return Output(self._children.loop, lambda line: self._log("info", "output", text=line))
+
+    def _exited(self, process: Process, code: int) -> None:
+        if process.pool.spare is process:
+            process.pool.spare = None
+        if not process.has_exited:
+            process.has_exited = True
+            self._on_exit(process, code)

@@ -1,0 +1,98 @@
+"""A folder that workers run from. It is only a cache of the journal, and is never synced.
+
+A folder is brought from one generation to another by writing just the difference. So a spare one,
+kept equal to the live generation, makes a deploy cost what changed and not what there is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+
+from ...protocol.bundle.tree import File, Files, Signature, signature
+
+Fetch = Callable[[Iterable[File]], Mapping[str, bytes | str]]
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._files: Files = {}
+        self._written: dict[str, Signature] = {}
+        os.makedirs(path, exist_ok=True)
+
+    def move(self, path: str) -> None:
+        os.rename(self.path, path)
+        self.path = path
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def sync(self, files: Files, fetch: Fetch) -> None:
+        have = self._files
+        new = {
+            path: file
+            for path, file in files.items()
+            if (was := have.get(path)) is not file and was != file
+        }
+        gone = [path for path in have if path not in files]
+        for path in gone:
+            self._unlink(path)
+            self._prune_parents(path)
+        contents = fetch(new.values())
+        for path, file in new.items():
+            if path in have:
+                self._unlink(path)  # Some process may have the old one mapped.
+            self._write(path, file, contents[file.digest])
+
+    def forget_changed(self) -> None:
+        """Have the next `sync` write again whatever somebody changed or deleted."""
+        for path, written in list(self._written.items()):
+            with contextlib.suppress(OSError):
+                if signature(os.lstat(f"{self.path}/{path}")) == written:
+                    continue
+            self._unlink(path)
+
+    def remove_foreign(self) -> None:
+        """Delete what a plugin left here, before another generation gets this folder."""
+        for folder, folders, names in os.walk(self.path, topdown=False):
+            prefix = f"{folder}/"[len(self.path) + 1 :]
+            links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
+            for name in names + links:
+                if prefix + name not in self._files:
+                    os.unlink(f"{folder}/{name}")
+            if prefix:
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)  # Succeeds only if it is empty.
+
+    def _write(self, path: str, file: File, content: bytes | str) -> None:
+        target = f"{self.path}/{path}"
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o755 if file.executable else 0o644
+        try:
+            fd = os.open(target, flags, mode)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            fd = os.open(target, flags, mode)
+        try:
+            if isinstance(content, str):
+                shutil.copyfile(content, target)
+            else:
+                rest = memoryview(content)
+                while rest:
+                    rest = rest[os.write(fd, rest) :]
+            self._written[path] = signature(os.fstat(fd))
+        finally:
+            os.close(fd)
+        self._files[path] = file
+
+    def _unlink(self, path: str) -> None:
+        del self._files[path], self._written[path]
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(f"{self.path}/{path}")
+
+    def _prune_parents(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            while path := os.path.dirname(path):
+                os.rmdir(f"{self.path}/{path}")

@@ -1,0 +1,108 @@
+"""The journal: one SQLite connection on one thread.
+
+Whatever has queued up during a commit shares the next one, so concurrent jobs share each sync.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sqlite3
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from ...protocol.errors import GenswapError, StorageFailedError
+from ..model.ports import Log
+from ..system.side_thread import post
+from ..tasks.promises import Promise
+
+T = TypeVar("T")
+Transaction = Callable[[sqlite3.Connection], Any]
+Result = tuple[Any, GenswapError | None]
+# The work, whether it writes, and who gets its result: the loop, or a thread that waits.
+Item = tuple[Transaction, bool, "Promise[Any] | SimpleQueue[Result]"]
+_LARGEST_BATCH = 512
+
+
+class Journal:
+    def __init__(self, db: sqlite3.Connection, loop: asyncio.AbstractEventLoop, log: Log) -> None:
+        self._db = db
+        self._loop = loop
+        self._log = log
+        self._is_failing = False
+        self._inbox: SimpleQueue[Item | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
+        self._thread.start()
+
+    def write(self, transaction: Callable[[sqlite3.Connection], T]) -> Promise[T]:
+        promise: Promise[T] = Promise()
+        self._inbox.put((transaction, True, promise))
+        return promise
+
+    def read(self, query: Callable[[sqlite3.Connection], T]) -> Promise[T]:
+        promise: Promise[T] = Promise()
+        self._inbox.put((query, False, promise))
+        return promise
+
+    def wait_for(self, work: Callable[[sqlite3.Connection], T], writes: bool = False) -> T:
+        """For threads other than the loop's."""
+        results: SimpleQueue[Result] = SimpleQueue()
+        self._inbox.put((work, writes, results))
+        value, error = results.get()
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join(5)
+
+    def _serve(self) -> None:
+        while True:
+            batch = [self._inbox.get()]
+            while len(batch) < _LARGEST_BATCH and not self._inbox.empty():
+                batch.append(self._inbox.get())
+            self._deliver([item for item in batch if item is not None])
+            if None in batch:
+                with contextlib.suppress(sqlite3.Error):
+                    self._db.close()
+                return
+
+    def _deliver(self, batch: list[Item]) -> None:
+        settled = []
+        for (_, writes, receiver), result in zip(batch, self._run(batch), strict=True):
+            if isinstance(receiver, Promise):
+                settled.append((receiver, writes, result))
+            else:
+                receiver.put(result)
+        if settled:
+            post(self._loop, self._settle, settled)
+
+    def _run(self, batch: list[Item]) -> list[Result]:
+        db = self._db
+        try:
+            if any(writes for _, writes, _ in batch):
+                db.execute("BEGIN IMMEDIATE")
+            results: list[Result] = [(work(db), None) for work, _, _ in batch]
+            if db.in_transaction:
+                db.execute("COMMIT")
+        except Exception as error:
+            with contextlib.suppress(sqlite3.Error):
+                db.execute("ROLLBACK")
+            if len(batch) > 1:  # One large write must not fail its neighbours.
+                return [result for item in batch for result in self._run([item])]
+            return [(None, StorageFailedError(f"The journal cannot be used: {error}."))]
+        return results
+
+    def _settle(self, settled: list[tuple[Promise[Any], bool, Result]]) -> None:
+        for promise, writes, (value, error) in settled:
+            if writes and self._is_failing != (error is not None):
+                self._is_failing = error is not None
+                if error is not None:
+                    self._log("error", "storage_failed", error=error.message, remedy=error.remedy)
+            try:
+                promise.keep(value) if error is None else promise.fail(error)
+            except Exception as bug:  # The rest of the batch is owed its results all the same.
+                self._loop.call_exception_handler({"message": "", "exception": bug})

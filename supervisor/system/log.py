@@ -1,0 +1,157 @@
+"""The log: to stderr, to a file in the state folder, and to clients that follow it.
+
+Each destination has a thread and a bounded queue. A reader that stalls loses lines, which are
+counted, and never holds up the supervisor.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import structlog
+
+from ...protocol.messages import UNWRITTEN
+from ...protocol.text import printable, sendable
+
+Record = dict[str, Any]
+_MOST_QUEUED = 10_000
+_MOST_FILE_BYTES = 2 * 1024 * 1024  # And as much again in the file before it.
+_GATHER = 0.01  # Keeps the writing away from the swap or the call that is being logged.
+_BLOCKS = ("traceback", "stack", "output")
+
+_as_json = structlog.processors.JSONRenderer(lambda record, **_: msgspec.json.encode(record))
+
+
+def json_line(record: Record) -> bytes:
+    line = _as_json(None, "", record)
+    assert isinstance(line, bytes)
+    return line + b"\n"
+
+
+def console(colors: bool) -> Callable[[Record], str]:
+    """Renders a record for people. Values are quoted, so that none can pose as a line of ours."""
+    render = structlog.dev.ConsoleRenderer(colors=colors, sort_keys=False, repr_native_str=True)
+
+    def line(record: Record) -> str:
+        fields = {key: value for key, value in record.items() if value not in (None, "", [])}
+        blocks = [str(fields.pop(key)) for key in _BLOCKS if key in fields]
+        moment = datetime.fromisoformat(fields["timestamp"]).astimezone()
+        text = render(None, "", {**fields, "timestamp": f"{moment:%H:%M:%S}"})
+        indented = [f"\n    {printable(each)}" for block in blocks for each in block.splitlines()]
+        return text + "".join(indented)
+
+    return line
+
+
+class Log:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._will_wake = False
+        self.followers: list[Callable[[Record], None]] = []
+        self._file: _Sink | None = None
+        if sys.stderr is not None and sys.stderr.isatty():
+            render = console(colors="NO_COLOR" not in os.environ)
+            self._sinks = [_Sink(lambda record: f"{render(record)}\n".encode(), _write_stderr)]
+        else:
+            self._sinks = [_Sink(json_line, _write_stderr)]
+
+    def __call__(self, level: str, event: str, /, **fields: object) -> None:
+        record: Record = {"event": event, "level": level, "timestamp": _timestamp()}
+        for key, value in fields.items():
+            if value is not None:
+                record[key] = (
+                    sendable(value, 128_000) if type(value) is str and level != UNWRITTEN else value
+                )
+        for sink in () if level == UNWRITTEN else self._sinks:
+            sink.add(record)
+        if not self._will_wake:
+            self._will_wake = True
+            self._loop.call_later(_GATHER, self._wake)
+        for follow in self.followers:
+            follow(record)
+
+    def also_to(self, path: str) -> None:
+        self._file = _Sink(json_line, lambda data: _append(path, data))
+        self._sinks.append(self._file)
+
+    def flush_file(self) -> None:
+        if self._file is not None:
+            self._file.flush(1)
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.flush(0.1)
+
+    def _wake(self) -> None:
+        self._will_wake = False
+        for sink in self._sinks:
+            sink.wake.set()
+
+
+class _Sink:
+    def __init__(self, render: Callable[[Record], bytes], write: Callable[[bytes], None]) -> None:
+        self._render = render
+        self._write = write
+        self._queue: deque[Record] = deque()
+        self._dropped = 0
+        self.wake = threading.Event()
+        self._written = threading.Condition()
+        self._counts = [0, 0]  # Added and written.
+        threading.Thread(target=self._serve, name="log", daemon=True).start()
+
+    def add(self, record: Record) -> None:
+        # A plugin's chatter must not crowd out the supervisor's own events.
+        chatter = record["event"] in ("output", "plugin_log")
+        if len(self._queue) >= (_MOST_QUEUED // 5 if chatter else _MOST_QUEUED):
+            self._dropped += 1
+            return
+        self._counts[0] += 1
+        self._queue.append(record)
+
+    def flush(self, patience: float) -> None:
+        added = self._counts[0]
+        self.wake.set()
+        with self._written:
+            self._written.wait_for(lambda: self._counts[1] >= added, patience)
+
+    def _serve(self) -> None:
+        while self.wake.wait():
+            self.wake.clear()
+            records = [self._queue.popleft() for _ in range(len(self._queue))]
+            count = len(records)
+            if self._dropped:
+                dropped, self._dropped = self._dropped, 0
+                notice = {"event": "log_dropped", "level": "warning", "timestamp": _timestamp()}
+                records.append({**notice, "lines": dropped})
+            with contextlib.suppress(OSError):  # A full disk or a closed pipe; nowhere to say so.
+                self._write(b"".join(map(self._render, records)))
+            with self._written:
+                self._counts[1] += count
+                self._written.notify_all()
+
+
+def _timestamp() -> str:
+    return datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="microseconds")
+
+
+def _write_stderr(data: bytes) -> None:
+    # Not sys.stderr: a thread that is stuck holding its lock would abort the interpreter's exit.
+    while data:
+        data = data[os.write(2, data) :]
+
+
+def _append(path: str, data: bytes) -> None:
+    with open(path, "ab") as file:
+        file.write(data)
+        if file.tell() > _MOST_FILE_BYTES:
+            os.replace(path, f"{path}.1")

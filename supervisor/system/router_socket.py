@@ -1,0 +1,215 @@
+"""A ROUTER socket on the loop that never blocks, never drops in silence, and knows who has left.
+
+ZeroMQ does not say which peer disconnected, only which descriptor. So each peer's descriptor is
+noted with its first message, after the monitor has been read up to that moment. Any later
+disconnect of that descriptor then proves that the peer is gone, even if the number was reused.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from ...protocol.values import LARGE, Packed
+from .bursts import Bursts
+
+# pyzmq's wrappers and flag enums cost more than the system calls behind them.
+_send: Any = zmq.backend.Socket.send
+_recv: Any = zmq.backend.Socket.recv
+_NOW, _MORE_NOW, _POLLIN = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
+_MONITOR_EVENT = struct.Struct("=HI")
+_BURST = 200  # Messages per turn of the loop, so that one flood starves nobody.
+_MOST_FRAMES = 8
+_MOST_UNREAD = 200_000
+
+
+class Peer:
+    def __init__(self, route: bytes, fd: int) -> None:
+        self.route = route
+        self.fd = fd
+        self.user: str | None = None  # Its CURVE key.
+        self.unread: deque[list[Packed]] = deque()  # What ZeroMQ has no room for yet.
+        self.unread_bytes = 0
+        self.data: Any = None  # For the router's owner.
+
+
+class Router:
+    def __init__(
+        self,
+        socket: zmq.Socket[bytes],
+        endpoint: str,
+        bursts: Bursts,
+        on_message: Callable[[Peer, list[Packed]], None],
+        on_gone: Callable[[Peer], None],
+    ) -> None:
+        self._socket = socket
+        self._bursts = bursts
+        self._loop = loop = bursts.loop
+        self._on_message = on_message
+        self._on_gone = on_gone
+        self._is_keyed = bool(socket.curve_server)
+        self.peers: dict[bytes, Peer] = {}
+        self._by_fd: dict[int, list[Peer]] = {}
+        self._gone: list[Peer] = []
+        self._outbox: list[tuple[Peer, list[Packed]]] = []
+        self._congested: set[Peer] = set()
+        self._will_look = False
+        socket.router_mandatory = True
+        socket.linger = 0
+        self._monitor = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        try:
+            socket.bind(endpoint)
+        except zmq.ZMQError:
+            self._close_sockets(0)
+            raise
+        self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
+        loop.add_reader(socket.fileno(), self.drain)
+        loop.add_reader(self._monitor.fileno(), self._look_after_monitor)
+        loop.call_soon(self._look_after_monitor)
+
+    def send(self, peer: Peer, frames: list[Packed]) -> None:
+        """It goes out after the present burst, or at `flush`."""
+        self._outbox.append((peer, frames))
+        self._bursts.after(self.flush)
+
+    def drain(self) -> None:
+        with self._bursts:
+            self._drain()
+
+    def _drain(self) -> None:
+        try:
+            is_empty = self._take_burst()
+        except BaseException:
+            self._look_soon()
+            raise
+        if not is_empty:
+            self._look_soon()
+        while is_empty and self._gone:  # Only now has everything that they sent been handled.
+            self._part_with(self._gone.pop())
+
+    def _take_burst(self) -> bool:
+        """False if more may be waiting."""
+        socket, peers = self._socket, self.peers
+        for count in range(_BURST):
+            # Most bursts are one message, and asking costs less than an exception.
+            if count == 1 and not self._is_readable():
+                return True
+            try:
+                route = _recv(socket, _NOW)
+            except zmq.Again:
+                return True
+            frame = _recv(socket, _NOW, False)
+            peer = peers.get(route) or self._meet(route, frame)
+            if self._is_keyed:
+                peer.user = _user_of(frame)
+            frames: list[Packed] = [frame.bytes]
+            while frame.more:
+                frame = _recv(socket, _NOW, False)
+                if len(frames) < _MOST_FRAMES:
+                    frames.append(frame.bytes if len(frame) < LARGE else frame.buffer)
+            self._on_message(peer, frames)
+        return False
+
+    def _is_readable(self) -> bool:
+        return bool(self._socket.get(zmq.EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def flush(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for peer, frames in outbox:
+            if peer.unread or not self._try_send(peer, frames):
+                if len(peer.unread) < _MOST_UNREAD:
+                    peer.unread.append(frames)
+                    peer.unread_bytes += sum(map(len, frames))
+                if not self._congested:
+                    self._loop.call_later(0.002, self._relieve)
+                self._congested.add(peer)
+        # The descriptor signals edges, and a send may have swallowed one.
+        if outbox and (self._gone or self._is_readable()):
+            self._look_soon()
+
+    def close(self, linger_ms: int = 0) -> None:
+        self.flush()
+        self._relieve()
+        self._congested.clear()
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_reader(self._monitor.fileno())
+        self._close_sockets(linger_ms)
+
+    def _close_sockets(self, linger_ms: int) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        self._socket.close(linger_ms)
+
+    def _look_soon(self) -> None:
+        if not self._will_look:
+            self._will_look = True
+            self._loop.call_soon(self._look)
+
+    def _look(self) -> None:
+        self._will_look = False
+        if not self._socket.closed:
+            self.drain()
+
+    def _try_send(self, peer: Peer, frames: list[Packed]) -> bool:
+        socket = self._socket
+        try:
+            _send(socket, peer.route, _MORE_NOW)
+        except zmq.Again:
+            return False
+        except zmq.ZMQError:
+            self._gone.append(peer)
+            return True
+        *leading, last = frames
+        for frame in leading:
+            _send(socket, frame, _MORE_NOW)
+        _send(socket, last, _NOW, len(last) < LARGE)
+        return True
+
+    def _relieve(self) -> None:
+        for peer in list(self._congested):
+            while peer.unread and self._try_send(peer, peer.unread[0]):
+                peer.unread_bytes -= sum(map(len, peer.unread.popleft()))
+            if not peer.unread:
+                self._congested.remove(peer)
+        if self._congested:
+            self._loop.call_later(0.002, self._relieve)
+        self._look_soon()
+
+    def _meet(self, route: bytes, frame: zmq.Frame) -> Peer:
+        self._read_monitor()
+        try:
+            fd = int(frame.get(zmq.SRCFD))
+        except zmq.ZMQError:
+            fd = -1
+        peer = self.peers[route] = Peer(route, fd)
+        self._by_fd.get(fd, self._gone).append(peer)
+        return peer
+
+    def _look_after_monitor(self) -> None:
+        if not self._monitor.closed:
+            self._read_monitor()
+            self.drain()
+
+    def _read_monitor(self) -> None:
+        while self._monitor.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
+            event, fd = _MONITOR_EVENT.unpack(self._monitor.recv_multipart()[0])
+            self._gone += self._by_fd.pop(fd, ())
+            if event == zmq.EVENT_ACCEPTED:
+                self._by_fd[fd] = []
+
+    def _part_with(self, peer: Peer) -> None:
+        if self.peers.get(peer.route) is peer:
+            del self.peers[peer.route]
+            peer.unread.clear()
+            self._on_gone(peer)
+
+
+def _user_of(frame: zmq.Frame) -> str | None:
+    try:
+        return str(frame.get("User-Id"))
+    except zmq.ZMQError:
+        return None

@@ -1,0 +1,1 @@
+"""Waiting without an event loop: promises, timers, and the scopes that own every task."""

@@ -1,0 +1,61 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from rig import REPO
+
+import genswap
+from genswap.protocol.bundle import config
+
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(
+            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_a_python_example(rig, code):
+    if "Plugin()" in code:
+        rig.file("example.py", code)
+        assert list(rig.start().status().plugins) == ["example"]
+        return
+    shutil.copytree(REPO / "examples/plugins", rig.bundle, dirs_exist_ok=True)
+    script = rig.file("test_it.py", code, rig.folder)
+    runner = ["-m", "pytest", "-q"] if code.startswith("def test") else []
+    done = subprocess.run([sys.executable, *runner, script], cwd=rig.folder, capture_output=True)
+    assert done.returncode == 0 and done.stdout, done
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_a_toml_example(text):
+    assert config.parse(text.encode(), "example").plugins
+
+
+def test_the_example_host():
+    shown = subprocess.check_output([sys.executable, REPO / "examples/host.py"], text=True)
+    assert shown == "Hello, Ada\npublished 2026\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_loads_and_every_error_code_is_documented():
+    manual = (REPO / "docs/deploying.md").read_text()
+    for name in genswap.__all__:
+        value = getattr(genswap, name)
+        assert value.__doc__
+        assert not name.endswith("Error") or f"`{value.code}`" in manual

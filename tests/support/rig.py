@@ -1,0 +1,183 @@
+"""A real supervisor in a temporary folder, driven as a user would."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from genswap import Client, SupervisorUnavailableError
+
+GENSWAP = [sys.executable, "-m", "genswap"]
+REPO = Path(__file__).parents[2]
+FORKS = sys.platform == "linux" and os.environ.get("GENSWAP_FORK") != "0"
+PATIENCE = 30
+
+# Plugins run in the rig's folder. They tell a test things with `note`, and wait for it with `gate`.
+PRELUDE = """\
+import asyncio, os, sys, time
+from genswap import Abort, AsyncContext, Context, Deny, Plugin
+plugin = Plugin()
+def note(text):
+    with open("notes", "a") as file:
+        file.write(f"{text}\\n")
+def gate(name, sleep=time.sleep):
+    while not os.path.exists(name):
+        sleep(0.005)
+"""
+
+
+def until(condition, what=None):
+    """Wait for `condition()` to be true, and return it."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"never happened: {what or condition}"
+        time.sleep(0.005)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def can_unshare(*flags):
+    unshare = shutil.which("unshare")
+    return unshare and not subprocess.run([unshare, *flags, "true"], capture_output=True).returncode
+
+
+def version(number, extra=""):
+    """A plugin whose tool `version` returns `number`."""
+    return f"@plugin.tool\ndef version():\n    return {number!r}\n" + textwrap.dedent(extra)
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.bundle = self.folder / "plugins"
+        self.state = self.folder / "state"
+        self.bundle.mkdir(parents=True, exist_ok=True)
+        self.client = Client(self.state)
+        self.process = None
+        self._log = self.folder / "stderr"
+
+    def plugin(self, name, source, folder=None):
+        self.file(f"{name}.py", PRELUDE + textwrap.dedent(source), folder)
+
+    def file(self, name, text, folder=None):
+        path = Path(folder or self.bundle, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def config(self, text):
+        self.file("genswap.toml", text)
+
+    def launch(self, *words, bundle=True, env=None, program=GENSWAP, prefix=()):
+        command = [*prefix, *program, "run", *([self.bundle] if bundle else [])]
+        with open(self._log, "ab") as log:
+            self.process = subprocess.Popen(
+                [*command, "--state", self.state, *words],
+                cwd=self.folder,
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+                start_new_session=True,
+            )
+        return self.process
+
+    def start(self, *words, **options):
+        self.launch(*words, **options)
+        until(self._serves, "the supervisor serves")
+        return self.client
+
+    def serve(self, **plugins):
+        for name, source in plugins.items():
+            self.plugin(name, source)
+        return self.start()
+
+    def deploy(self, **plugins):
+        for name, source in plugins.items():
+            self.plugin(name, source)
+        return self.client.deploy(self.bundle)
+
+    def stop(self, reason="shutdown"):
+        self.client.stop(reason)
+        assert self.process.wait(PATIENCE) == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def cli(self, *words, code=0, state=True, **options):
+        address = ["--state", self.state] if state else []
+        done = subprocess.run(
+            [*GENSWAP, words[0], *address, *words[1:]],
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=100,
+            **({"stdin": subprocess.DEVNULL} if "input" not in options else {}),
+            **options,
+        )
+        assert done.returncode == code, done
+        assert "genswap/_cli" not in done.stderr, done.stderr
+        return done
+
+    def json(self, *words, **options):
+        return json.loads(self.cli(*words, "--json", **options).stdout)
+
+    def pid(self, plugin):
+        return self.client.status().plugins[plugin].pid
+
+    def family(self):
+        return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
+
+    def notes(self):
+        path = self.folder / "notes"
+        return path.read_text().splitlines() if path.exists() else []
+
+    def noted(self, text, count=1):
+        until(lambda: self.notes().count(text) >= count, f"{text!r} is noted")
+
+    def open(self, gate):
+        (self.folder / gate).touch()
+
+    def log(self, event=None):
+        lines = self._log.read_text().splitlines(keepends=True) if self._log.exists() else []
+        records = [json.loads(line) for line in lines if line[0] == "{" and line[-1] == "\n"]
+        return [record for record in records if event in (None, record["event"])]
+
+    def logged(self, event, count=1):
+        until(lambda: len(self.log(event)) >= count, f"{event} is logged")
+        return self.log(event)[count - 1]
+
+    def stderr(self):
+        return self._log.read_text()
+
+    def close(self):
+        """Every test also checks that the stop is clean."""
+        self.client.close()
+        if self.process is not None and self.process.poll() is None:
+            family = self.family()
+            self.process.send_signal(signal.SIGTERM)
+            try:
+                self.process.wait(PATIENCE)
+            finally:
+                self.process.kill()
+            until(lambda: not any(map(alive, family)), "no process is left")
+        assert not self.log("internal_error"), self.log("internal_error")[0]["traceback"]
+
+    def _serves(self):
+        assert self.process.poll() is None, self.stderr()
+        with contextlib.suppress(SupervisorUnavailableError):
+            return self.client.status().generation

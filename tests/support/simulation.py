@@ -1,0 +1,217 @@
+"""The supervisor's core with a fake clock and fake workers, and real SQL in memory.
+
+Nothing happens unless a test makes it: each worker message, exit and commit is a step of its own.
+"""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+from genswap.protocol import errors, messages, values
+from genswap.protocol.bundle.config import Config, PluginConfig
+from genswap.protocol.bundle.reader import Bundle, PluginSpec
+from genswap.protocol.outcomes import Reason
+from genswap.supervisor.core.core import Core
+from genswap.supervisor.model.call import Call
+from genswap.supervisor.model.history import History
+from genswap.supervisor.model.orders import Order
+from genswap.supervisor.tables import deploy_tables, migrations
+from genswap.supervisor.tasks.promises import Promise, begin, kept
+from genswap.supervisor.tasks.timers import Timers
+
+TOOLS = [
+    messages.Handler("work", "work", False, False, 300, retries=3),
+    messages.Handler("watched", "watched", False, True, 20, 2, 3, retry_on_crash=True),
+]
+HOOKS = [
+    messages.Handler(f"{name}#0", name, True, False, 15)
+    for name in ("before_call", "after_call", "settings")
+]
+
+
+@dataclass(eq=False)
+class Copy:
+    """A bundle is named by its revisions, such as `a1 b2`. `x` is exclusive, `h` has hooks."""
+
+    name: str
+    folder: str = ""
+    changed: tuple = ()
+
+    def __post_init__(self):
+        plugins = {
+            word[0]: PluginSpec(word[0], word, PluginConfig(threads=2, exclusive=word[0] == "x"))
+            for word in self.name.split()
+        }
+        self.bundle = Bundle(self.name, self.name, Config(retire_after=60), plugins, [], [])
+
+
+@dataclass
+class Process:
+    said: list = field(default_factory=list)
+    runs: dict = field(default_factory=dict)  # Those without a reply, by attempt.
+    halted: set = field(default_factory=set)
+    admitted: dict = field(default_factory=dict)
+    taken: int = 0
+    loaded: bool = False
+    ready: bool = False
+    killed: bool = False
+
+    def was_told(self, kind):
+        return any(isinstance(message, kind) for message in self.said)
+
+
+class World:
+    def __init__(self):
+        self.now = 0.0
+        self.db = migrations.connect(":memory:")
+        self.on_run = lambda worker, run: None
+        self.on_send = lambda worker, message: None
+        self.records = []
+        self.ids = map("id{}".format, itertools.count())
+        self.boot()
+
+    def boot(self, bundle=None):
+        """Start a supervisor, as after a SIGKILL: only what was committed is left."""
+        self.processes = {}
+        self.transactions = deque()
+        self.timers = Timers(lambda: self.now, lambda: 1e9 + self.now)
+        history = History(deploy_tables.entries(self.db))
+        self.core = Core(
+            history, self.timers, self, self, self, self.log, lambda: 0, self.ids.__next__
+        )
+        self.core.start(bundle, None)
+
+    # The ports.
+
+    def log(self, level, event, /, **fields):
+        self.records.append({"event": event, **fields})
+
+    def launch(self, worker):
+        self.processes[worker] = Process()
+
+    def send(self, worker, message):
+        if (process := self.processes.get(worker)) is None:
+            return
+        self.on_send(worker, message)
+        process.said.append(message)
+        if isinstance(message, messages.Admit):
+            process.admitted[message.stamp] = message
+        elif isinstance(message, messages.Run):
+            self.on_run(worker, message)
+            process.runs[message.attempt] = message
+            process.taken += 1
+        elif isinstance(message, messages.Halt):
+            process.halted.add(message.attempt)
+
+    def kill(self, worker):
+        if worker in self.processes:
+            self.processes[worker].killed = True
+
+    def trace(self, worker):
+        return kept("stack")
+
+    def write(self, transaction):
+        self.transactions.append((transaction, True, Promise()))
+        return self.transactions[-1][2]
+
+    def read(self, query):
+        self.transactions.append((query, False, Promise()))
+        return self.transactions[-1][2]
+
+    def identify(self, path):
+        return kept(path)
+
+    def prepare(self, order, live):
+        return kept(Copy(order.generation or order.source))
+
+    def repair(self, copy):
+        return kept(None)
+
+    def environment(self, seat, report):
+        return kept(None)
+
+    def record(self, entry, copy):
+        return self.write(lambda db: deploy_tables.add(db, entry))
+
+    # What a test can make happen.
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        while self.timers.due <= end:
+            self.now = max(self.now, self.timers.due)
+            self.timers.fire()
+        self.now = end
+
+    def commit(self, disk_full=False):
+        work, writes, promise = self.transactions.popleft()
+        if disk_full and writes:
+            promise.fail(errors.StorageFailedError("The disk is full."))
+        else:
+            promise.keep(work(self.db))
+
+    def step(self, worker):
+        """Let a worker take its next step, if it has one. Running a handler is no such step."""
+        process = self.processes[worker]
+        if process.killed:
+            self.exit(worker, -9)
+        elif not process.loaded:
+            process.loaded = True
+            hooks = HOOKS if worker.seat.name == "h" else []
+            self.core.receive(worker, messages.Loaded(TOOLS + hooks))
+        elif not process.ready and process.was_told(messages.SetUp):
+            process.ready = True
+            self.core.receive(worker, messages.Ready([]))
+        elif process.was_told(messages.Stop):
+            self.core.receive(worker, messages.Cleaned())
+            self.exit(worker, 0)
+        else:
+            return False
+        return True
+
+    def exit(self, worker, code, untaken=0):
+        process = self.processes.pop(worker)
+        self.core.workers.exited(
+            worker, code, process.taken - untaken if process.loaded else -1, ""
+        )
+
+    def settle(self):
+        """Let everything run that needs no time. Hooks return None; tools are left running."""
+        while True:
+            self.wait(0)
+            hooks = [(worker, run) for worker, run in self.running() if "#" in run.key]
+            if self.transactions:
+                self.commit()
+            elif hooks:
+                self.finish(*hooks[0])
+            elif not any(self.step(worker) for worker in list(self.processes)):
+                return
+
+    def running(self):
+        return [(w, run) for w, process in self.processes.items() for run in process.runs.values()]
+
+    def finish(self, worker, run, reason=None, retry_after=None):
+        del self.processes[worker].runs[run.attempt]
+        error = errors.to_wire(errors.PluginError("It failed."))
+        failure = messages.Raised(run.attempt, reason or Reason.ERROR, error, retry_after)
+        self.core.receive(worker, failure if reason else messages.Returned(run.attempt, values.NIL))
+
+    def request(self, worker, run, kind, name=""):
+        self.core.receive(
+            worker, messages.Request(run.attempt, hash(next(self.ids)), kind, name, values.NIL)
+        )
+
+    def deploy(self, name, **options):
+        return begin(self.core.swaps.deploy(Order(name, **options)))
+
+    def call(self, name, on_end=lambda call: None):
+        call = Call(next(self.ids), name, values.NIL, on_end)
+        call.events = []
+        call.on_event = call.events.append
+        self.core.calls.submit(call)
+        return call
+
+    def job(self, name):
+        return begin(self.core.jobs.start(name, values.NIL, None))
+
+    def stored_jobs(self):
+        return dict(self.db.execute("SELECT id, state FROM jobs"))

@@ -1,0 +1,198 @@
+"""A `command` plugin: an MCP server whose tools are the plugin's tools.
+
+The server is this worker's child, and they end together. So a swap, a crash and a stop mean for
+it what they mean for any plugin, and its stdin is closed only after its calls have drained.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from ...protocol import messages
+from ...protocol.bundle.config import WRAPPED
+from ...protocol.messages import Handler
+from ...protocol.text import sendable
+from ..context import AsyncContext, Context
+from ..lanes import start_thread
+from ..libraries import Libraries
+from ..plugin import Function, Plugin
+from . import jsonrpc, process
+from .child import Child, ClientState, read_list
+from .jsonrpc import Json, RpcError
+
+CLIENT_FILE = "client.json"  # In the data folder, written by the MCP front.
+SIGNAL = "mcp_notification"
+
+
+class ToolError(Exception):
+    """The server answered a call with `isError`."""
+
+
+class CommandPlugin:
+    def __init__(
+        self, load: messages.Load, libraries: Libraries, send: Callable[[messages.Log], None]
+    ) -> None:
+        self._load = load
+        self._libraries = libraries
+        self._send = send
+        self._is_stopping = False
+        self.imports: list[str] = []
+        self.plugin = plugin = Plugin()
+        plugin.setup(self._start)
+        plugin.setup(self._connect)
+        plugin.cleanup(self._close)
+
+    def _start(self, ctx: Context) -> None:
+        command = [word.replace("{bundle}", self._load.folder) for word in self._load.command or ()]
+        try:
+            self._process = process.start(command, self._libraries, self._load.may_fork)
+        except OSError as error:
+            raise OSError(f"the command {command[0]!r} cannot be run: {error.strerror}") from None
+
+    async def _connect(self, ctx: AsyncContext) -> None:
+        loop, self._exited = asyncio.get_running_loop(), asyncio.Event()
+        start_thread(
+            lambda: loop.call_soon_threadsafe(self._on_exit, self._process.wait()), "reaper"
+        )
+        self._is_wrapped = bool(ctx.config.get(WRAPPED))
+        self._child = child = Child(self._client(ctx), self._signal, ctx.log.warning)
+        await child.peer.open(self._process.stdout, self._process.stdin)
+        self._watcher = asyncio.ensure_future(self._end_if_mute())
+        await child.shake_hands()
+        has_tools = "tools" in (child.hello.get("capabilities") or {})
+        tools = await read_list(child.request, "tools/list") if has_tools else []
+        self.imports = self._process.imports()
+        for tool in tools:
+            self._offer(
+                sendable(str(tool["name"])),
+                self._caller(tool["name"]),
+                timeout=300,
+                description=sendable(str(tool.get("description") or "")),
+                input_schema=_schema(tool.get("inputSchema")) or {"type": "object"},
+                output_schema=_schema(tool.get("outputSchema")),
+            )
+        if self._is_wrapped:
+            self._offer(f"{messages.HIDDEN}request", self._forward, timeout=None)
+            self._offer(f"{messages.HIDDEN}replay", self._replay, timeout=30)
+
+    async def _close(self, ctx: AsyncContext) -> None:
+        """As the protocol has it: close stdin, then SIGTERM. The supervisor has the SIGKILL."""
+        self._is_stopping = True
+        self._child.peer.close_writer()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._exited.wait(), ctx.remaining / 2)
+        if not self._exited.is_set():
+            os.kill(self._process.pid, signal.SIGTERM)
+            await self._exited.wait()
+
+    def _on_exit(self, code: int) -> None:
+        self._exited.set()
+        if not self._is_stopping:
+            # A moment later, so that its last answers are passed on.
+            asyncio.get_running_loop().call_later(0.01, _exit_as, code)
+
+    async def _end_if_mute(self) -> None:
+        await self._child.peer.ended.wait()
+        await asyncio.sleep(0.5)
+        if not self._is_stopping:
+            print("The server closed its stdout.")
+            _exit_as(1)
+
+    def _offer(self, name: str, function: Function, **traits: Any) -> None:
+        self.plugin._handlers[name] = (Handler(name, name, False, True, **traits), function)
+
+    def _caller(self, name: str) -> Function:
+        async def call(ctx: AsyncContext, arguments: Any) -> object:
+            async def relay(method: str, params: Json) -> Json:
+                # An ask is a yes or a no, so a form that needs more cannot be filled in.
+                if method != "elicitation/create":
+                    raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"{method} is not supported.")
+                if (params.get("requestedSchema") or {}).get("required") or "url" in params:
+                    return {"action": "decline"}
+                await ctx.ask(params.get("message"))
+                return {"action": "accept", "content": {}}
+
+            def progress(params: Json) -> None:
+                ctx.progress({key: params[key] for key in params if key != "progressToken"})
+
+            params = {
+                "name": name,
+                "arguments": jsonrpc.loads(msgspec.json.encode(arguments or {})),
+            }
+            return _value_of(await self._child.request("tools/call", params, relay, progress))
+
+        call.__name__ = name  # For errors.
+        return call
+
+    async def _forward(self, ctx: AsyncContext, message: bytes) -> bytes:
+        """For the MCP front: any request, with questions and answers passed on as they are."""
+
+        async def relay(method: str, params: Json) -> Json:
+            question = jsonrpc.dumps({"method": method, "params": params})
+            answer = jsonrpc.loads(await ctx._activity.request_async("ask", "", question))
+            if "error" in answer:
+                raise RpcError.of(answer["error"])
+            return dict(answer["result"])
+
+        def progress(params: Json) -> None:
+            ctx.progress(jsonrpc.dumps(params))
+
+        method, params = jsonrpc.loads(message)
+        wants_progress = "progressToken" in jsonrpc.meta_of(params)
+        try:
+            result = await self._child.request(
+                method, params, relay, progress if wants_progress else None
+            )
+        except RpcError as error:
+            return jsonrpc.dumps({"error": error.body})
+        return jsonrpc.dumps({"result": result})
+
+    async def _replay(self, ctx: AsyncContext, nothing: object) -> bytes:
+        """For the MCP front: catch up with its client. Returns the response, and the hello."""
+        response = await self._child.replay(self._client(ctx))
+        return jsonrpc.dumps([response, self._child.hello])
+
+    def _client(self, ctx: AsyncContext) -> ClientState:
+        if not self._is_wrapped:
+            return ClientState(capabilities={"elicitation": {}})
+        return msgspec.convert(
+            jsonrpc.loads((ctx.data_dir / CLIENT_FILE).read_bytes()), ClientState
+        )
+
+    def _signal(self, method: str, params: Json) -> None:
+        if self._is_wrapped:
+            text = jsonrpc.dumps([method, params]).decode()
+            self._send(messages.Log(messages.UNWRITTEN, SIGNAL, {"json": text}))
+
+
+def _value_of(result: Json) -> object:
+    content = result.get("content") or []
+    texts = [block.get("text", "") for block in content if block.get("type") == "text"]
+    if result.get("isError"):
+        raise ToolError("\n".join(texts))
+    if result.get("structuredContent") is not None:
+        return result["structuredContent"]
+    return "\n".join(texts) if len(texts) == len(content) else content
+
+
+def _schema(given: object) -> Json | None:
+    try:
+        msgspec.msgpack.encode(given)
+    except (OverflowError, ValueError):
+        return None
+    return given if isinstance(given, dict) else None
+
+
+def _exit_as(code: int) -> None:
+    if code < 0:
+        with contextlib.suppress(OSError, ValueError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code if code >= 0 else 128 - code)

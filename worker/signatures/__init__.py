@@ -1,0 +1,1 @@
+"""From a function's annotations to its JSON Schemas, and to the checks on its arguments."""

@@ -1,0 +1,94 @@
+"""Takes a dummy plugin through a worker's whole life, before the real one is known.
+
+A fork copies each page when it first writes to it, and Python writes to whatever it touches. Left
+to the swap, those copies took as long as all the rest of it.
+"""
+
+from __future__ import annotations
+
+import marshal
+import mmap
+import sys
+from importlib.util import MAGIC_NUMBER
+from queue import SimpleQueue
+
+from ...protocol import messages, values
+from ...protocol.outcomes import CleanupReason
+from ..lanes import Pool
+from ..libraries import Libraries
+from ..lifecycle import Worker
+
+_NAME = "genswap_rehearsal"
+_SOURCE = """
+from genswap import AsyncContext, Context, Plugin
+
+plugin = Plugin()
+
+@plugin.setup
+def set_up(ctx: Context) -> None: ...
+
+@plugin.tool
+def simple(name: str, ctx: Context) -> str:
+    "A tool."
+    return ctx.generation + name
+
+@plugin.tool(timeout=1)
+def typed(tags: list[int] | None = None) -> dict[str, int]: ...
+"""
+_LOAD = messages.Load(
+    plugin=_NAME,
+    revision="",
+    generation="",
+    folder=f"/{_NAME}",
+    source="",
+    entry=f"{_NAME}.py",
+    code=MAGIC_NUMBER + marshal.dumps(compile(_SOURCE, _NAME, "exec", dont_inherit=True)),
+    plugins=[_NAME],
+    helpers=[],
+    imports=[],
+    command=None,
+    config=values.EMPTY_MAP,
+    threads=2,
+    data_dir=f"/{_NAME}/data",
+    bytecode_dir="",
+    check_libraries=True,
+)
+_RUN = messages.Run(1, 1, "", "simple", values.pack({"name": ""}), "", 1, 1)
+_STOP = messages.Stop(CleanupReason.SWAP, 0, "", values.EMPTY_MAP)
+
+
+class Rehearsal:
+    """Plays the supervisor's part. Some other thread must run `worker.listen`."""
+
+    def __init__(self, pool: Pool, libraries: Libraries) -> None:
+        self._libraries = libraries
+        self._script: SimpleQueue[list[values.Packed]] = SimpleQueue()
+        self.worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), libraries)
+
+    def perform(self) -> None:
+        finders, places = sys.meta_path[:], sys.path[:]
+        self._libraries.exercise()
+        self._say(_LOAD, messages.SetUp(values.EMPTY_MAP, 1))
+        self.worker.serve()
+        self._say()
+        sys.meta_path[:], sys.path[:] = finders, places
+        sys.modules.pop(_NAME, None)
+
+    def receive(self) -> list[messages.ToWorker]:
+        return messages.to_worker(self._script.get())
+
+    def post(self, message: messages.Returned) -> None:
+        self.send(message)
+
+    def flush(self) -> None:
+        pass
+
+    def send(self, message: messages.FromWorker) -> None:
+        messages.encode(message)
+        if isinstance(message, messages.Ready):
+            self._say(messages.Admit(1, "", "", values.EMPTY_MAP, []), _RUN)
+        elif not isinstance(message, messages.Loaded | messages.Cleaned):
+            self._say(_STOP)
+
+    def _say(self, *lines: messages.ToWorker) -> None:
+        self._script.put([messages.encode(lines)])

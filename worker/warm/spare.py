@@ -1,0 +1,47 @@
+"""A spare: a process that has done all that can be done before its plugin is known."""
+
+from __future__ import annotations
+
+import faulthandler
+import mmap
+import os
+import signal
+import traceback
+
+from ...protocol import messages
+from ..ending import wind_up
+from ..lanes import Pool, start_thread
+from ..libraries import Libraries
+from ..lifecycle import Worker, set_title
+from ..link import Link
+from .rehearsal import Rehearsal
+
+
+def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) -> None:
+    set_title("spare")
+    os.environ[messages.FAMILY_VARIABLE] = token
+    os.set_inheritable(black_box_fd, False)
+    # These two work even while the plugin holds the GIL.
+    faulthandler.enable(black_box_fd)
+    faulthandler.register(signal.SIGUSR2, black_box_fd)
+    link, pool = Link(endpoint, token), Pool()
+    worker = Worker(link, pool, mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size), libraries)
+    rehearsal = Rehearsal(pool, libraries)
+
+    def listen() -> None:
+        rehearsal.worker.listen()
+        worker.listen()
+
+    start_thread(listen, "receiver")
+    rehearsal.perform()
+    link.greet()
+    pid = os.getpid()
+    try:
+        worker.serve()
+        wind_up(worker.folder)  # The link is still open, so a thread that hangs can be traced.
+        if os.getpid() == pid:  # A plugin's own fork has no ZeroMQ threads to wait for.
+            link.close()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

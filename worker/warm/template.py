@@ -1,0 +1,108 @@
+"""A template: a process with libraries imported, which forks spares on request.
+
+It holds no plugin code, no thread and no ZeroMQ context. Each spare is forked twice, which makes
+it a child of the supervisor, so a template may exit or be killed at no cost to any worker.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import signal
+import socket
+import sys
+import time
+
+import msgspec
+
+from ...protocol import allocator, messages
+from ...protocol.messages import Birth, Fork, Learn
+from .. import libraries as library_tools
+from ..libraries import Libraries
+from ..lifecycle import set_title
+from . import spare
+
+_PR_SET_PDEATHSIG = 1
+_decode = msgspec.msgpack.Decoder[Fork | Learn](Fork | Learn).decode
+
+
+def main(argument: str) -> None:
+    """The entry point of every process that the supervisor starts for plugins."""
+    birth = msgspec.json.decode(argument, type=Birth)
+    del sys.argv[1:]
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def die_with_supervisor() -> None:
+        if prctl is not None:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != birth.supervisor:
+            os._exit(1)
+
+    die_with_supervisor()
+    allocator.keep_freed_pages()
+    libraries = Libraries()
+    if birth.token is None:
+        token, black_box = _serve_forks(birth, libraries)
+        die_with_supervisor()
+        library_tools.reseed()
+    else:
+        token, black_box = birth.token, birth.channel
+        libraries.preload(birth.imports)
+    spare.serve(birth.endpoint, token, black_box, libraries)
+
+
+def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
+    """Returns only in a new spare, with its token and its black box."""
+    set_title("template")
+    channel = socket.socket(fileno=birth.channel)
+    channel.set_inheritable(False)
+    descriptors = _count("fd")
+    imports = birth.imports
+    while True:
+        if imports:
+            libraries.preload(imports)
+        # A forked thread is lost with its locks held, and a forked descriptor is shared.
+        if len(sys._current_frames()) > 1 or _count("fd") > descriptors:
+            os._exit(messages.UNFORKABLE)
+        gc.freeze()  # The collector would otherwise write to, and so copy, every shared page.
+        data, fds, _, _ = socket.recv_fds(channel, 256 * 1024, 2)
+        if not data:
+            os._exit(0)
+        request = _decode(data)
+        imports = request.imports if isinstance(request, Learn) else []
+        if isinstance(request, Fork):
+            output, black_box = fds
+            if _fork_twice():
+                channel.close()
+                os.dup2(output, 1)
+                os.dup2(output, 2)
+                os.close(output)
+                return request.token, black_box
+            os.close(output)
+            os.close(black_box)
+
+
+def _fork_twice() -> bool:
+    """True in the grandchild, once the supervisor has adopted it."""
+    if _count("task") > 1:
+        # Native threads are safe if their library stops them around a fork, as OpenBLAS does.
+        if (probe := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(probe, 0)
+        if _count("task") > 1:
+            os._exit(messages.UNFORKABLE)
+    if (child := os.fork()) != 0:
+        os.waitpid(child, 0)
+        return False
+    parent = os.getpid()
+    if os.fork() != 0:
+        os._exit(0)
+    os.setsid()
+    while os.getppid() == parent:
+        time.sleep(0.0002)
+    return True
+
+
+def _count(what: str) -> int:
+    return len(os.listdir(f"/proc/self/{what}"))
