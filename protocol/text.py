@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import io
+import json
+
 _LIMIT = 32_000
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
@@ -22,10 +25,4 @@ def printable(text: str) -> str:
 
 def decode(data: bytes) -> str:
     """Text as editors and shells save it: UTF-8 or UTF-16, with any BOM and any line ends."""
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import os
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol import messages, values
+from ..protocol.files import replacing
 from .activity import Activity
 from .logger import Logger
 
@@ -110,18 +110,8 @@ class _BaseContext:
         """
         target = self.data_dir / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{os.urandom(6).hex()}.draft")
-        try:
-            with open(draft, "xb") as file:
-                with contextlib.suppress(FileNotFoundError):
-                    os.fchmod(file.fileno(), target.stat().st_mode)
-                file.write(data.encode() if isinstance(data, str) else data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+        with replacing(target, sync=True) as file:
+            file.write(data.encode() if isinstance(data, str) else data)
         return target
 
     def _progress(self, value: object) -> None:

@@ -123,6 +123,8 @@ class Connection:
     def check_link(self) -> None:
         """Notice a finished handshake or a lost supervisor."""
         while self._monitor is not None and self._monitor.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
+            # `zmq.utils.monitor` reads this too, but it imports asyncio, which every run of
+            # `genswap deploy` would then have to wait for.
             (event,) = struct.unpack_from("=H", self._monitor.recv_multipart()[0])
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 unsent, self._unsent = self._unsent or [], None

@@ -13,6 +13,7 @@ import msgspec
 
 from .._client.asynchronous import AsyncCall, AsyncClient
 from ..protocol import errors, values
+from ..protocol.files import replacing
 from ..protocol.messages import HIDDEN
 from ..protocol.text import printable
 from ..worker.mcp import jsonrpc
@@ -134,9 +135,8 @@ class WrappedBackend:
 
     def remember(self, client: ClientState) -> None:
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._file.with_suffix(".draft")
-        draft.write_bytes(jsonrpc.dumps(msgspec.to_builtins(client)))
-        draft.replace(self._file)
+        with replacing(self._file) as file:
+            file.write(jsonrpc.dumps(msgspec.to_builtins(client)))
 
     async def replay(self) -> Json:
         response, self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))

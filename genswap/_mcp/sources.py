@@ -13,9 +13,12 @@ import time
 from pathlib import Path
 from typing import Protocol
 
+import tomli_w
+
 from ..protocol.bundle import config, patterns
 from ..protocol.bundle.tree import Scanner, check_manifest, watched
 from ..protocol.errors import GenswapError
+from ..protocol.files import replacing
 from ..protocol.text import printable
 
 SERVER = "server"  # The plugin that a wrapped command is.
@@ -85,18 +88,19 @@ class CommandSource:
         content = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
         folder = Path(state, "wrapped")
         folder.mkdir(exist_ok=True)
-        draft = folder / ".draft"  # The supervisor may be reading the last one.
-        draft.write_text(
-            f"start_timeout = {self._start_timeout}\n"
-            f"handover_timeout = {self._start_timeout}\n"
-            "retire_after = 86400\n"  # A call or an open ask takes as long as its client allows.
-            f"[plugins.{SERVER}]\n"
-            f"command = {json.dumps(self._command, ensure_ascii=False)}\n"
-            f"exclusive = {json.dumps(self._exclusive)}\n"
-            f'config = {{ {config.WRAPPED} = "{content}" }}\n',
-            encoding="utf-8",
-        )
-        draft.replace(folder / config.FILE)
+        server = {
+            "command": self._command,
+            "exclusive": self._exclusive,
+            "config": {config.WRAPPED: content},
+        }
+        settings = {
+            "start_timeout": self._start_timeout,
+            "handover_timeout": self._start_timeout,
+            "retire_after": 86400,  # A call or an open ask takes as long as its client allows.
+            "plugins": {SERVER: server},
+        }
+        with replacing(folder / config.FILE) as file:  # The supervisor may be reading the last one.
+            tomli_w.dump(settings, file)
         return str(folder)
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from .. import text
 from ..errors import BundleInvalidError
+from ..files import replacing
 
 FILE = "genswap-manifest.json"
 _REBUILD = "Finish copying the bundle, or run `genswap build` on it again."
@@ -35,11 +36,8 @@ def read(bundle: str) -> Manifest | None:
 
 
 def write(bundle: str, manifest: Manifest) -> None:
-    # A dot file is no part of a generation, so a deploy at this moment sees no difference.
-    draft = os.path.join(bundle, f".{FILE}.{os.getpid()}")
-    with open(draft, "wb") as file:
+    with replacing(os.path.join(bundle, FILE)) as file:
         file.write(msgspec.json.format(msgspec.json.encode(manifest, order="sorted")) + b"\n")
-    os.replace(draft, os.path.join(bundle, FILE))
 
 
 def check(bundle: str, manifest: Manifest, generation: str, digests: Mapping[str, str]) -> None:

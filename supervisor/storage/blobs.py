@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 from ...protocol.bundle.tree import MAX_BYTES, SMALL_BYTES, File, Files, Tree
 from ...protocol.errors import BadRequestError, BundleInvalidError, StorageFailedError
+from ...protocol.files import replacing
 from ..system.state_folder import StateFolder
 from ..tables import deploy_tables
 from .journal import Journal
@@ -115,20 +116,13 @@ class Blobs:
                 os.unlink(f"{self._uploads}/{digest}")
 
     def _store_large(self, source: BinaryIO, file: File, path: str) -> None:
-        draft = f"{self._folder}/draft"
-        try:
-            with open(draft, "wb") as target:
-                digest = hashlib.sha256()
-                while target.tell() <= file.size and (chunk := source.read(SMALL_BYTES)):
-                    digest.update(chunk)
-                    target.write(chunk)
-                _verify((digest.hexdigest(), target.tell()), file, path)
-                target.flush()
-                os.fsync(target.fileno())
-            os.replace(draft, f"{self._folder}/{file.digest}")
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+        with replacing(f"{self._folder}/{file.digest}", sync=True) as target:
+            digest = hashlib.sha256()
+            while target.tell() <= file.size and (chunk := source.read(SMALL_BYTES)):
+                digest.update(chunk)
+                target.write(chunk)
+            _verify((digest.hexdigest(), target.tell()), file, path)
+        # The journal is about to name this file, so its entry in the folder must last too.
         folder = os.open(self._folder, os.O_RDONLY)
         try:
             os.fsync(folder)

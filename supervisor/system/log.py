@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from datetime import UTC, datetime
+from logging.handlers import RotatingFileHandler
 from typing import Any
 
 import msgspec
@@ -150,8 +152,14 @@ def _write_stderr(data: bytes) -> None:
         data = data[os.write(2, data) :]
 
 
+class _LogFile(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk loses the lines. `logging` would print a traceback into our stderr."""
+
+
 def _append(path: str, data: bytes) -> None:
-    with open(path, "ab") as file:
-        file.write(data)
-        if file.tell() > _MOST_FILE_BYTES:
-            os.replace(path, f"{path}.1")
+    # The file is opened for each batch, so that the log goes on if somebody moves or deletes it.
+    file = _LogFile(path, maxBytes=_MOST_FILE_BYTES, backupCount=1, encoding="utf-8")
+    file.terminator = ""
+    with contextlib.closing(file):
+        file.emit(logging.makeLogRecord({"msg": data.decode()}))

@@ -7,12 +7,12 @@ disconnect of that descriptor then proves that the peer is gone, even if the num
 
 from __future__ import annotations
 
-import struct
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from ...protocol.values import LARGE, Packed
 from .bursts import Bursts
@@ -21,7 +21,6 @@ from .bursts import Bursts
 _send: Any = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
 _NOW, _MORE_NOW, _POLLIN = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
-_MONITOR_EVENT = struct.Struct("=HI")
 _BURST = 200  # Messages per turn of the loop, so that one flood starves nobody.
 _MOST_FRAMES = 8
 _MOST_UNREAD = 200_000
@@ -196,7 +195,8 @@ class Router:
 
     def _read_monitor(self) -> None:
         while self._monitor.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
-            event, fd = _MONITOR_EVENT.unpack(self._monitor.recv_multipart()[0])
+            message = recv_monitor_message(self._monitor)
+            event, fd = message["event"], int(message["value"])
             self._gone += self._by_fd.pop(fd, ())
             if event == zmq.EVENT_ACCEPTED:
                 self._by_fd[fd] = []

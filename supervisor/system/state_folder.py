@@ -11,6 +11,7 @@ import time
 
 from ...protocol import places
 from ...protocol.errors import StorageFailedError
+from ...protocol.files import replacing
 
 _LONGEST_SOCKET_PATH = 100  # Linux allows 107 bytes and macOS 103.
 _WARDEN_PATIENCE = 5.0
@@ -40,9 +41,8 @@ class StateFolder:
         with contextlib.suppress(OSError), open(path) as file:
             if file.read() == self.endpoint:
                 return
-        with open(f"{path}.draft", "w") as file:
-            file.write(self.endpoint)
-        os.replace(f"{path}.draft", path)
+        with replacing(path) as draft:
+            draft.write(self.endpoint.encode())
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
