@@ -1,6 +1,6 @@
 """`genswap`, with the call machine cut down to what a swap alone needs.
 
-It keeps the generation's count of calls, the queue, the slots and the time-outs. It has no retry,
+It keeps the generation's leases, the queue, the slots and the time-outs. It has no retry,
 ask, job, hook or stop, and so shows what those cost a plain call.
 """
 
@@ -10,15 +10,16 @@ from genswap.supervisor.calls.machine import Calls
 
 
 def submit(self, call, delay=0):
-    generation = call.generation = self._routing.live
-    generation.calls[call] = None
-    self.dispatcher.enqueue(call, *generation.find(call.name))
+    call.lease = self._routing.lease(call)
+    call.generation = call.lease.generation
+    seat, call.handler = call.generation.find(call.name)
+    self.dispatcher.enqueue(call, seat, call.handler)
 
 
 def returned(self, call, payload):
     call.outcome = completed(payload)
     call.on_end(call)
-    self._unbind(call)
+    call.lease.release()
 
 
 if __name__ == "__main__":

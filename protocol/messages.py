@@ -30,8 +30,6 @@ FAMILY_VARIABLE = "GENSWAP_WORKER"
 OUTBOUND = b">"
 # A tool whose name begins with this is for the MCP front, and is not listed.
 HIDDEN = "$"
-# A `Log` of this level goes to those who follow the log, and is written nowhere.
-UNWRITTEN = "signal"
 # A template exits with this when its libraries cannot be forked.
 UNFORKABLE = 86
 # `boot.py` exits with this when the interpreter cannot run a worker. Its last line says why.
@@ -223,6 +221,12 @@ class Log(_Message):
     fields: dict[str, Any]
 
 
+class McpNotification(_Message):
+    """A wrapped server's notification, as the JSON of its method and its parameters."""
+
+    json: bytes
+
+
 class Cleaned(_Message):
     """Every cleanup has run. The process exits next."""
 
@@ -244,6 +248,7 @@ FromWorker = (
     | Request
     | Withdraw
     | Log
+    | McpNotification
     | Cleaned
     | Stacks
 )

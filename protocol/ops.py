@@ -54,6 +54,11 @@ class Listing(Nothing):
     limit: Annotated[int, Meta(ge=0, le=10**9)] | None = None
 
 
+class Events(Nothing):
+    # Only the MCP front gives this: the names of the events that it acts on. None is dropped.
+    only: list[str] | None = None
+
+
 class ById(Nothing):
     id: str
 
@@ -78,6 +83,29 @@ class Withdraw(Nothing):
     id: str | int
 
 
+# What each control op takes.
+ARGUMENTS: dict[str, type[Nothing]] = {
+    "deploy": Deploy,
+    "rollback": Rollback,
+    "missing": Missing,
+    "upload": Upload,
+    "ping": Nothing,
+    "status": Nothing,
+    "history": Nothing,
+    "tools": Nothing,
+    "settings": Nothing,
+    "stop": Stop,
+    "events": Events,
+    "logs": Listing,
+    "withdraw": Withdraw,
+    "job": ById,
+    "jobs": Listing,
+    "result": ById,
+    "cancel": ById,
+    "answer": Answer,
+    "open_session": OpenSession,
+    "end_session": EndSession,
+}
 _Arguments = TypeVar("_Arguments", bound=Nothing)
 
 

@@ -62,6 +62,16 @@ def unpack(data: Packed) -> Any:
         raise InvalidArgumentsError(f"The value cannot be read: {cause}.", _REMEDY) from None
 
 
+def map_size(data: Packed) -> int | None:
+    """The number of entries if a packed value is a map, and otherwise None. Nothing is decoded."""
+    unpacker = msgpack.Unpacker()
+    unpacker.feed(data[:5])  # No header is longer.
+    try:
+        return int(unpacker.read_map_header())
+    except (ValueError, msgpack.OutOfData):
+        return None
+
+
 def check_size(data: Packed) -> None:
     if len(data) > MAX_BYTES:
         raise TooLargeError(f"The value takes {len(data):,} bytes, and the limit is 64 MiB.")

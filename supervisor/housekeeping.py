@@ -5,29 +5,41 @@ from __future__ import annotations
 from functools import partial
 
 from .core.core import Core
-from .model.ports import Journal
+from .model.events import DeployEnded, GenerationRetired
+from .processes.environments import Environments
 from .processes.spares import Spares
+from .storage.journal import Journal
 from .storage.store import Store
 from .tables import deploy_tables
+from .tables.retry import write_if_possible
 from .tasks.promises import Promise
 from .tasks.timers import Timer
 
-_QUIET = 0.02  # After a swap or an exit.
+_QUIET = 0.02  # It waits this long after a swap or an exit, to stay out of the first calls' way.
 _LINGER = 5.0  # An unused template waits this long for a corrected deploy or a rollback.
-_MOST_SKIPPED = 8  # Deploys that follow each other without a pause still get pruned.
+_MOST_SKIPPED = 8  # Deploys that follow each other without a pause still get pruned this often.
 
 
 class Housekeeping:
     def __init__(
-        self, core: Core, store: Store, spares: Spares, journal: Journal, bundle: str | None
+        self,
+        core: Core,
+        store: Store,
+        journal: Journal,
+        spares: Spares,
+        environments: Environments,
+        bundle: str | None,
     ) -> None:
         self._core = core
         self._store = store
-        self._spares = spares
         self._journal = journal
+        self._spares = spares
+        self._environments = environments
         self._bundle = bundle
         self._timer: Timer | None = None
         self._skipped = 0
+        core.events.subscribe(DeployEnded, self._deploy_ended)
+        core.events.subscribe(GenerationRetired, lambda _: self.soon())
 
     def soon(self, delay: float = _QUIET) -> None:
         timers = self._core.timers
@@ -35,22 +47,18 @@ class Housekeeping:
             timers.cancel(self._timer)
             self._timer = timers.after(delay, self._run)
 
-    def turn_over(self) -> None:
+    def _deploy_ended(self, _: DeployEnded) -> None:
         self._skipped += 1
-        if self._skipped >= _MOST_SKIPPED:
+        if self._skipped >= _MOST_SKIPPED and not self._core.routing.stopping:
             self._tidy()
         self.soon()
 
     def _run(self) -> None:
         self._timer = None
-        core, routing = self._core, self._core.routing
-        if core.swaps.turns or routing.stopping:
+        core, live = self._core, self._core.routing.live
+        if core.deployer.queue or core.routing.stopping:
             return  # The end of the deploy calls us again.
-        seats = (
-            [each for each in routing.live.seats.values() if not each.builtin]
-            if routing.live
-            else []
-        )
+        seats = [seat for seat in live.seats.values() if not seat.builtin] if live else []
         if self._spares.refill(seats, core.timers.now(), _LINGER):
             self.soon(_LINGER)
         self._tidy()
@@ -58,16 +66,15 @@ class Housekeeping:
     def _tidy(self) -> None:
         self._skipped = 0
         core, routing = self._core, self._core.routing
-        generations = [routing.live, *routing.draining] if routing.live else []
-        used = {each.copy for each in generations}
-        used |= {seat.copy for each in generations for seat in each.seats.values()}
-        used |= {seat.copy for seat in routing.builtins.values()}
+        used = {each.copy for each in routing.generations}
+        used |= {seat.copy for each in routing.generations for seat in each.seats.values()}
         used |= {worker.seat.copy for worker in core.workers.alive}
         if dropped := core.history.trim(self._bundle):
-            self._journal.write(partial(deploy_tables.erase, serials=dropped))
+            write_if_possible(self._journal, partial(deploy_tables.erase, serials=dropped))
         live = routing.live.copy if routing.live else None
-        self._store.tidy(core.history.kept(), used, live).then(self._report)
+        tidied = self._store.tidy(core.history.kept(), used, live, self._environments.prune)
+        tidied.then(self._report)
 
     def _report(self, tidied: Promise[None]) -> None:
         if tidied.error is not None:
-            self._core.log("warning", "prune_failed", error=tidied.error.message)
+            self._core.events.note("warning", "prune_failed", error=tidied.error.message)

@@ -1,13 +1,11 @@
-"""The supervisor process: gives the core its real ports, and runs it from start to exit."""
+"""The supervisor process, from its start to its exit: its signals, its owner and its host."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import gc
-import math
 import os
-import random
 import resource
 import signal
 import socket
@@ -19,31 +17,18 @@ from typing import Any
 import msgspec
 import zmq
 
-from ..protocol import allocator, errors, places
+from ..protocol import allocator, errors
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
-from .adapters.attach import Parts, attach_edges
-from .api.gateway import Gateway
-from .api.operations import Control
-from .api.status import StatusReporter
-from .core.core import Core
-from .housekeeping import Housekeeping
-from .model.history import History
+from .assembly import Assembly
+from .model.events import Events, Report
 from .model.orders import Order
 from .options import Options
-from .processes.children import Children
-from .processes.environments import Environments
 from .processes.host import Host
-from .processes.launcher import Launcher
-from .storage.journal import Journal
-from .storage.store import Store
-from .system.bursts import Bursts
 from .system.log import Log
-from .system.side_thread import Sidecar
-from .system.state_folder import StateFolder, storage_error
-from .tables import deploy_tables, migrations
-from .tasks.promises import Promise, begin, first
-from .tasks.timers import Timers
+from .system.state_folder import storage_error
+from .tasks.promises import Promise, first
+from .tasks.scopes import Scope
 
 # How long we wait for the warden's last sweep, which a busy machine can make slow. It may use what
 # is left of the budget, and part of the half second that follows.
@@ -79,72 +64,42 @@ class _Server:
     ) -> None:
         self._options, self._loop, self._log, self._owner = options, loop, log, owner
         self._host: Host | None = None
-        self._asked: Promise[Reason] = Promise()
-        self._released: Promise[None] = Promise()
+        self._asked: Promise[Reason] = Promise()  # Somebody has asked for a stop.
+        self._released: Promise[None] = Promise()  # The state folder is free again.
         self._signals = 0
-        loop.set_exception_handler(self._report_bug)
+        self._scope = Scope("supervisor", self._task_failed)
+        self._events = Events(time.time)
+        self._events.subscribe(Report, log.write)
+        loop.set_exception_handler(self._callback_failed)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal)
         loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
-
-        self._state = state = StateFolder(options.state)
-        db = migrations.connect(f"{state.path}/journal.sqlite")
-        state.folder("logs")
-        log.also_to(f"{state.path}/{places.LOG}")
-        history = History(deploy_tables.entries(db))
-        self._journal = journal = Journal(db, loop, log)
-        self._timers = timers = _timers_on(loop)
-        self._context = context = zmq.Context()
-        context.max_sockets = 4096
-        self._children = children = Children(loop, state.warden_lock)
-        store = Store(state, journal, Environments(state, children, timers), loop)
-        bursts = Bursts(loop)
-        self._launcher = launcher = Launcher(context, state, children, bursts, timers, log)
-        self._core = launcher.core = core = Core(
-            history, timers, launcher, store, journal, log, random.random, _new_id
-        )
-        housekeeping = Housekeeping(core, store, launcher.spares, journal, options.bundle)
-        launcher.on_change, core.swaps.turns.on_over = housekeeping.soon, housekeeping.turn_over
-        core.swaps.on_retired = housekeeping.soon
-        chores = Sidecar(loop, "chores")
-        reporter = StatusReporter(core, chores, options.bundle)
-        control = Control(core, store, state, log, reporter, chores, self._stop)
-        gateway = Gateway(context.socket(zmq.ROUTER), state.endpoint, bursts, core, control)
-        self._parts = Parts(
-            options,
-            loop,
-            bursts,
-            context,
-            core,
-            store,
-            control,
-            log,
-            chores,
-            [gateway],
-            self._asked,
-        )
-        state.publish_endpoint()
+        self._parts = Assembly(options, loop, self._scope, self._events, log, self._stop)
+        self._core = self._parts.core
         if owner is not None:
             owner.set_inheritable(False)
             loop.add_reader(owner, self._on_owner_gone, owner)
 
     def run(self) -> int:
-        result = begin(self._live())
+        result = self._scope.run(self._live())
         result.then(lambda _: self._loop.call_soon(self._loop.stop))
         self._loop.run_forever()
-        for gateway in self._parts.gateways:
-            gateway.router.close(linger_ms=200)
-        self._launcher.close()
-        for close in self._parts.closers:
-            close()
-        self._context.term()
+        # Each request that is still waiting is answered, while there is a socket to do it with.
+        self._scope.cancel(
+            errors.SupervisorUnavailableError(
+                "The supervisor stopped before it had answered.",
+                "Start it again, and see whether the request had its effect.",
+                {"sent": True},
+            )
+        )
+        self._parts.close()
         if result.error is not None:
             raise result.error
         return result.value
 
     async def _live(self) -> int:
         try:
-            attach_edges(self._parts)
+            self._parts.attach_adapters(self._asked)
             await self._start()
             await self._asked
         finally:
@@ -153,23 +108,23 @@ class _Server:
         return self._host.exit_code() if self._host else 0
 
     async def _start(self) -> None:
-        core, options = self._core, self._options
-        self._log("info", "starting", pid=os.getpid(), endpoint=self._state.endpoint)
+        core, options, endpoint = self._core, self._options, self._parts.state.endpoint
+        self._events.note("info", "starting", pid=os.getpid(), endpoint=endpoint)
         core.start(options.bundle, options.builtins, exactly=self._owner is not None)
         await first(core.started, self._asked)
         if self._asked.done:
             return
         await core.started
         gc.collect()
-        gc.freeze()  # Keeps later collections, which pause every call, short.
+        gc.freeze()  # This keeps later collections short, and each of them pauses every call.
         _tell(self._owner, core.started.value)
         if options.host:
-            generation = core.routing.live.id if core.routing.live else ""
-            self._host = Host(options.host, self._children, self._state.endpoint, generation)
+            generation = core.routing.live_id or ""
+            self._host = Host(options.host, self._parts.children, endpoint, generation)
             self._host.exited.then(lambda _: self._asked.keep(Reason.SHUTDOWN))
 
     async def _wind_down(self, reason: Reason) -> None:
-        stop, host, timers = self._core.stop, self._host, self._timers
+        parts, stop, host, timers = self._parts, self._core.stop, self._host, self._parts.timers
         began = timers.now()
         if host is not None and not host.exited.done:
             # It may need its plugins to shut down, so they serve on through the first quarter.
@@ -182,13 +137,13 @@ class _Server:
             if not await timers.within(left, host.exited):
                 host.signal(signal.SIGKILL)
         left = began + stop.budget + _OVERTIME - timers.now()
-        await timers.within(min(max(left, _SHORTEST_SWEEP), _LONGEST_SWEEP), self._children.close())
-        last_writes = self._journal.read(lambda db: None)
-        await timers.within(0.1, last_writes)
-        self._log("info", "stopped", reason=reason.value)
-        self._journal.close()
+        await timers.within(min(max(left, _SHORTEST_SWEEP), _LONGEST_SWEEP), parts.children.close())
+        # The journal works in order, so an empty read is answered after the last write.
+        await timers.within(0.1, parts.journal.read(lambda db: None))
+        self._events.note("info", "stopped", reason=reason.value)
+        parts.journal.close()
         self._log.flush_file()
-        self._state.release()
+        parts.state.release()
         self._released.keep(None)
 
     def _stop(self, reason: Reason) -> Promise[None]:
@@ -204,7 +159,7 @@ class _Server:
 
     def _on_hangup(self) -> None:
         if self._options.bundle is not None:
-            begin(self._core.swaps.deploy(Order(self._options.bundle)))
+            self._core.deployer.deploy_unattended(Order(self._options.bundle))
 
     def _on_owner_gone(self, owner: socket.socket) -> None:
         self._loop.remove_reader(owner)
@@ -213,30 +168,18 @@ class _Server:
                 self._asked.keep(Reason.RESTART)
         self._asked.keep(Reason.SHUTDOWN)
 
-    def _report_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    def _task_failed(self, scope: str, error: Exception) -> None:
+        if isinstance(error, GenswapError):
+            fields = {"code": error.code, "error": error.message, "remedy": error.remedy}
+            self._events.note("error", "task_failed", scope=scope, **fields)
+        else:
+            text = "".join(traceback.format_exception(error))
+            self._events.note("error", "internal_error", scope=scope, traceback=text)
+
+    def _callback_failed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
         text = "".join(traceback.format_exception(error)) if error else context.get("message")
-        self._log("error", "internal_error", traceback=text)
-
-
-def _timers_on(loop: asyncio.AbstractEventLoop) -> Timers:
-    timers = Timers(time.monotonic, time.time)
-    handle: asyncio.Handle | None = None
-
-    def fire() -> None:
-        try:
-            timers.fire()
-        finally:
-            arm()
-
-    def arm() -> None:
-        nonlocal handle
-        if handle is not None:
-            handle.cancel()
-        handle = loop.call_at(timers.due, fire) if timers.due != math.inf else None
-
-    timers.on_sooner = arm
-    return timers
+        self._events.note("error", "internal_error", traceback=text)
 
 
 def _prepare_process() -> None:
@@ -255,10 +198,6 @@ def _tell(owner: socket.socket | None, error: GenswapError | None) -> None:
     if owner is not None:
         with contextlib.suppress(OSError):
             owner.sendall(msgspec.json.encode(error and errors.to_wire(error)) + b"\n")
-
-
-def _new_id() -> str:
-    return os.urandom(8).hex()
 
 
 def main(options: str) -> int:

@@ -11,7 +11,6 @@ import click
 
 from .._client.blocking import Client
 from .._client.logs import recent
-from ..protocol.messages import UNWRITTEN
 from ..supervisor.system.log import console
 from . import output
 from .options import with_client
@@ -42,9 +41,5 @@ def logs(client: Client, follow: bool, lines: int, plugin: str | None, as_json: 
         show(record)
     with contextlib.suppress(KeyboardInterrupt):
         for event in events:
-            if (
-                event.level != UNWRITTEN
-                and plugin in (None, event.plugin)
-                and event not in past[-1000:]
-            ):
+            if plugin in (None, event.plugin) and event not in past[-1000:]:
                 show(event)

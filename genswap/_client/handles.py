@@ -120,9 +120,9 @@ class BaseCall:
 class Subscription:
     """Log events from the moment that the supervisor takes the request."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, only: list[str] | None = None) -> None:
         self._driver = driver
-        self._exchange = send(driver, "events", events=True)
+        self._exchange = send(driver, "events", {"only": only} if only else None, events=True)
         self._ready: deque[Packed] = deque()
         self._was_heard = False
 
@@ -141,7 +141,7 @@ class Subscription:
                 self._ready.extend(exchange.events[:count])
                 del exchange.events[:count]
             if not self._ready:
-                if not self._was_heard:
+                if not self._was_heard or exchange.header is not None:
                     exchange.result()
                 return None
             self._was_heard = True

@@ -1,4 +1,4 @@
-"""What is on offer, and whether the last edit was rejected. The log keeps it current."""
+"""What is on offer, and whether the last edit was rejected. Events keep it current."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from .._client.asynchronous import AsyncClient
-from ..protocol.errors import GenswapError
+from .._client.asynchronous import AsyncClient, AsyncEvents
+from .._client.replies import LogEvent
+from ..protocol.errors import GenswapError, OverloadedError
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.jsonrpc import Json
-from ..worker.mcp.plugin import SIGNAL
 from .backends import Backend, Lists
 
 _CHANGES = ("generation_live", "worker_restarted", "deploy_failed")
+_FOLLOWED = [*_CHANGES, "restart_failed", "mcp_notification"]
 _TRACEBACK_LINES = 12
 
 
@@ -43,24 +44,32 @@ class Catalog:
 
     async def follow(self) -> None:
         """Until the supervisor goes away."""
-        events, refreshing = self._client.events(), asyncio.ensure_future(self._keep_fresh())
-        self._stale.set()
+        refreshing = asyncio.ensure_future(self._keep_fresh())
         try:
-            async for event in events:
-                if event.event == SIGNAL:
-                    method, params = jsonrpc.loads(event["json"].encode())
-                    if method.endswith("/list_changed"):
-                        self._stale.set()
-                    else:
-                        self._notify(method, params)
-                elif event.event == "restart_failed":
-                    ending = _ending(event.get("traceback"))
-                    self._down[event["plugin"]] = "\n".join([event["error"], *ending])
-                elif event.event in _CHANGES:
-                    self._down.clear()  # One that is still down says so again at its next try.
+            while True:
+                # A follower that falls far behind is told so, and then catches up from the start.
+                with contextlib.suppress(OverloadedError):
+                    events = AsyncEvents(self._client._driver, only=_FOLLOWED)
                     self._stale.set()
+                    async for event in events:
+                        self._take(event)
+                    return
         finally:
             refreshing.cancel()
+
+    def _take(self, event: LogEvent) -> None:
+        if event.event == "mcp_notification":
+            method, params = jsonrpc.loads(event["json"])
+            if method.endswith("/list_changed"):
+                self._stale.set()
+            else:
+                self._notify(method, params)
+        elif event.event == "restart_failed":
+            ending = _ending(event.get("traceback"))
+            self._down[event["plugin"]] = "\n".join([event["error"], *ending])
+        else:
+            self._down.clear()  # A plugin that is still down says so again at its next try.
+            self._stale.set()
 
     async def refresh(self) -> None:
         """Announces each list that really changed."""

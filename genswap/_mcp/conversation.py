@@ -64,7 +64,7 @@ class Conversations:
                     else:  # Beside this loop, which must see it if the call ends meanwhile.
                         asking.append(self._beside(self._ask(call, event, request)))
         except asyncio.CancelledError:
-            self._beside(_cancel(call))
+            _ = self._beside(_cancel(call))
             raise
         finally:
             for task in asking:

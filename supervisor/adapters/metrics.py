@@ -11,19 +11,26 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from ...protocol.outcomes import Outcome
 from ..core.core import Core
-from ..model.call import Call
-from ..model.routing import SeatState
-from ..system.log import Log, Record
+from ..model.events import (
+    CallEnded,
+    CallRetrying,
+    DeployFailed,
+    DrainBudgetExceeded,
+    GenerationLive,
+    WorkerCrashed,
+    WorkerRestarted,
+)
+from ..model.states import SeatState
 
 _BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300)
-# Log events, and the counters by plugin that they feed.
-_COUNTED = {
-    "worker_restarted": ("genswap_worker_restarts", "Workers started in place of another."),
-    "worker_crashed": ("genswap_worker_crashes", "Workers that died by themselves."),
-    "drain_budget_exceeded": ("genswap_drain_overruns", "Plugins cut short by the drain budget."),
-    "call_retrying": ("genswap_retries", "Attempts that were lost and tried again."),
+_AboutPlugin = WorkerRestarted | WorkerCrashed | DrainBudgetExceeded | CallRetrying
+# Each of these events feeds a counter by plugin, which has this name and this help.
+_COUNTED: dict[type[_AboutPlugin], tuple[str, str]] = {
+    WorkerRestarted: ("genswap_worker_restarts", "Workers started in place of another."),
+    WorkerCrashed: ("genswap_worker_crashes", "Workers that died by themselves."),
+    DrainBudgetExceeded: ("genswap_drain_overruns", "Plugins cut short by the drain budget."),
+    CallRetrying: ("genswap_retries", "Attempts that were lost and tried again."),
 }
 
 
@@ -42,19 +49,22 @@ class _Histogram:
 
 
 class Metrics:
-    def __init__(self, core: Core, log: Log) -> None:
+    def __init__(self, core: Core) -> None:
         self._core = core
         self._now = core.timers.now
         self._calls: Counter[tuple[str, str, str]] = Counter()
         self._latency: defaultdict[str, _Histogram] = defaultdict(_Histogram)
         self._swap_latency = _Histogram()
         self._swaps = Counter(live=0, failed=0)
-        self._events: dict[str, Counter[str]] = {event: Counter() for event in _COUNTED}
-        core.calls.observers.append(self._ended)
-        log.followers.append(self._logged)
+        self._events: dict[type, Counter[str]] = {kind: Counter() for kind in _COUNTED}
+        core.events.subscribe(CallEnded, self._call_ended)
+        core.events.subscribe(GenerationLive, self._went_live)
+        core.events.subscribe(DeployFailed, lambda _: self._swaps.update(failed=1))
+        for kind in _COUNTED:
+            core.events.subscribe(kind, self._count)
 
     def collect(self) -> Iterator[Metric]:
-        """On the loop's thread."""
+        """This must run on the loop's thread."""
         routing = self._core.routing
         seats = routing.live.seats.values() if routing.live else ()
         yield _counter(
@@ -95,22 +105,20 @@ class Metrics:
             live.add_metric([routing.live.id], 1)
         yield live
 
-    def _ended(self, call: Call, outcome: Outcome) -> None:
+    def _call_ended(self, ended: CallEnded) -> None:
+        call, outcome = ended.call, ended.outcome
         if call.target is None and call.plan is None and not call.is_own:
             # A name that no tool has comes from a client, and must not make a series.
             tool = call.name if call.handler is not None else "unknown"
             self._calls[tool, outcome.state, outcome.reason] += 1
             self._latency[tool].observe(self._now() - call.began)
 
-    def _logged(self, record: Record) -> None:
-        event = record["event"]
-        if event in self._events:
-            self._events[event][record["plugin"]] += 1
-        elif event == "deploy_failed":
-            self._swaps["failed"] += 1
-        elif event == "generation_live":
-            self._swaps["live"] += 1
-            self._swap_latency.observe(record["swap_ms"] / 1000)
+    def _went_live(self, live: GenerationLive) -> None:
+        self._swaps["live"] += 1
+        self._swap_latency.observe(live.swap_ms / 1000)
+
+    def _count(self, event: _AboutPlugin) -> None:
+        self._events[type(event)][event.plugin] += 1
 
 
 def _counter(

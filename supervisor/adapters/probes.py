@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 import socketserver
 import sys
@@ -11,14 +12,18 @@ from http.server import BaseHTTPRequestHandler
 from queue import Empty, SimpleQueue
 
 from ...protocol.errors import BadRequestError
+from ...protocol.outcomes import Reason
+from ..core.core import Core
 from ..system.side_thread import post
-from .attach import Parts
+from ..tasks.promises import Promise
 
 _LOOP_PATIENCE = 5
 Page = tuple[int, bytes]
 
 
-def attach(parts: Parts, address: str) -> None:
+def attach(
+    address: str, core: Core, loop: asyncio.AbstractEventLoop, stop_asked: Promise[Reason]
+) -> None:
     try:
         from prometheus_client import CollectorRegistry, generate_latest
 
@@ -29,13 +34,13 @@ def attach(parts: Parts, address: str) -> None:
             f"Run `{sys.executable} -m pip install prometheus-client`; the extra `metrics` has it.",
         ) from None
     registry = CollectorRegistry()
-    registry.register(Metrics(parts.core, parts.log))
+    registry.register(Metrics(core))
 
     def ready() -> Page:
-        live = parts.core.routing.live
-        if live is None or parts.stop_asked.done:
+        live = core.routing.live_id
+        if live is None or stop_asked.done:
             return 503, b"not serving\n"
-        return 200, f"serving {live.id}\n".encode()
+        return 200, f"serving {live}\n".encode()
 
     pages: dict[str, Callable[[], Page]] = {
         "/metrics": lambda: (200, generate_latest(registry)),
@@ -47,7 +52,7 @@ def attach(parts: Parts, address: str) -> None:
         if path not in pages:
             return 404, f"The pages are {', '.join(pages)}.\n".encode()
         result: SimpleQueue[Page] = SimpleQueue()
-        post(parts.loop, lambda: result.put(pages[path]()))
+        post(loop, lambda: result.put(pages[path]()))
         try:
             return result.get(timeout=_LOOP_PATIENCE)
         except Empty:
@@ -55,7 +60,7 @@ def attach(parts: Parts, address: str) -> None:
 
     server = _listen(address, answer)
     threading.Thread(target=server.serve_forever, args=(3600,), name="http", daemon=True).start()
-    parts.log("info", "serving_http", port=server.server_address[1])
+    core.events.note("info", "serving_http", port=server.server_address[1])
 
 
 def _listen(address: str, answer: Callable[[str], Page]) -> socketserver.ThreadingTCPServer:

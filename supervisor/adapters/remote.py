@@ -6,8 +6,11 @@ ours starts before the socket and stops after it, and each request must also car
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import zmq
@@ -15,14 +18,14 @@ from zmq.auth.certs import load_certificate
 from zmq.auth.thread import ThreadAuthenticator
 
 from ...protocol.errors import BadRequestError, UnauthorizedError
-from ..api.gateway import Gateway
+from ..api.gateway import Authorize, Gateway
+from ..model.events import Events
 from ..system.router_socket import Peer
-from ..system.side_thread import post
-from ..tasks.promises import begin
-from .attach import Parts
+from ..system.side_thread import SideThread, post
+from ..tasks.timers import Timers
 
 ROLES = ("call", "deploy")
-_RELOAD = 1.0  # So that removing a key also ends what its open connections may do.
+_RELOAD = 1.0  # The keys are read this often, so that removing one also stops its connections.
 _FOR_CALLERS = {
     *("call", "start", "transform", "emit", "open_session", "end_session"),
     *("job", "jobs", "result", "cancel", "answer", "withdraw"),
@@ -30,46 +33,21 @@ _FOR_CALLERS = {
 }
 
 
-def attach(parts: Parts, endpoint: str, folder: str) -> None:
-    public, secret = _server_key(folder)
-    keys = _Keys(Path(folder), parts)
-    # The logger would print to stderr in a format of its own.
-    authenticator = ThreadAuthenticator(parts.context, log=logging.Logger("zap", logging.CRITICAL))
-    authenticator.start()
-    parts.closers.append(authenticator.stop)
-    authenticator.configure_curve_callback("genswap", keys)
-    socket = parts.context.socket(zmq.ROUTER)
-    socket.curve_server = True
-    socket.curve_publickey, socket.curve_secretkey = public, secret
-    socket.zap_domain = b"genswap"
-    socket.ipv6 = "[" in endpoint
-    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
-    try:
-        gateway = Gateway(socket, endpoint, parts.bursts, parts.core, parts.control, keys.authorize)
-    except zmq.ZMQError as error:
-        raise BadRequestError(
-            f"{endpoint} cannot be listened on: {error.strerror}.",
-            "Give tcp://ADDRESS:PORT with an address of this machine and a free port.",
-        ) from None
-    parts.gateways.append(gateway)
-    parts.log("info", "listening", endpoint=gateway.router.endpoint)
-    begin(keys.keep_fresh())
+class Keys:
+    """The folder of `--keys`: the supervisor's own pair, and the clients that it allows."""
 
-
-class _Keys:
-    def __init__(self, folder: Path, parts: Parts) -> None:
-        self._folder = folder
-        self._parts = parts
+    def __init__(self, folder: str, loop: asyncio.AbstractEventLoop, events: Events) -> None:
+        self._folder = Path(folder)
+        self._loop = loop
+        self._events = events
         self._roles: dict[str, str] = {}
+        self.public, self.secret = _server_key(folder)
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """For the authenticator, on its thread, at each handshake."""
+        """The authenticator calls this on its own thread, at each handshake."""
         self._reload()
         if key.decode() not in self._roles:
-            post(
-                self._parts.loop,
-                lambda: self._parts.log("warning", "key_refused", key=key.decode()),
-            )
+            post(self._loop, partial(self._events.note, "warning", "key_refused", key=key.decode()))
         return key.decode() in self._roles
 
     def authorize(self, peer: Peer, op: str) -> None:
@@ -82,10 +60,10 @@ class _Keys:
                 "Use a key whose public file is in the `deploy` folder of the supervisor's keys.",
             )
 
-    async def keep_fresh(self) -> None:
+    async def keep_fresh(self, timers: Timers, thread: SideThread) -> None:
         while True:
-            await self._parts.core.timers.sleep(_RELOAD)
-            await self._parts.chores.submit(self._reload)
+            await timers.sleep(_RELOAD)
+            await thread.submit(self._reload)
 
     def _reload(self) -> None:
         roles = {}
@@ -94,6 +72,34 @@ class _Keys:
                 with contextlib.suppress(OSError, ValueError):  # What cannot be read admits nobody.
                     roles[load_certificate(path)[0].decode()] = role
         self._roles = roles
+
+
+def listen(
+    endpoint: str,
+    keys: Keys,
+    context: zmq.Context[zmq.Socket[bytes]],
+    open_gateway: Callable[[zmq.Socket[bytes], str, Authorize], Gateway],
+    at_exit: contextlib.ExitStack,
+) -> Gateway:
+    """`at_exit` unwinds in reverse, so the authenticator outlasts the gateway's socket."""
+    # The default logger would print to stderr in a format of its own.
+    authenticator = ThreadAuthenticator(context, log=logging.Logger("zap", logging.CRITICAL))
+    authenticator.start()
+    at_exit.callback(authenticator.stop)
+    authenticator.configure_curve_callback("genswap", keys)
+    socket = context.socket(zmq.ROUTER)
+    socket.curve_server = True
+    socket.curve_publickey, socket.curve_secretkey = keys.public, keys.secret
+    socket.zap_domain = b"genswap"
+    socket.ipv6 = "[" in endpoint
+    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
+    try:
+        return open_gateway(socket, endpoint, keys.authorize)
+    except zmq.ZMQError as error:
+        raise BadRequestError(
+            f"{endpoint} cannot be listened on: {error.strerror}.",
+            "Give tcp://ADDRESS:PORT with an address of this machine and a free port.",
+        ) from None
 
 
 def _server_key(folder: str) -> tuple[bytes, bytes]:

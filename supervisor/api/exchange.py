@@ -11,7 +11,7 @@ from ...protocol.results import CallEvent
 from ...protocol.text import sendable
 from ...protocol.values import Packed
 from ..model.call import Call
-from ..system.router_socket import Peer, Router
+from ..system.router_socket import Peer, RouterSocket
 
 MOST_UNREAD_BYTES = 32 * 1024 * 1024
 
@@ -19,14 +19,17 @@ MOST_UNREAD_BYTES = 32 * 1024 * 1024
 class Client:
     """What one connection has open."""
 
-    def __init__(self, router: Router, peer: Peer) -> None:
-        self.router = router
+    def __init__(self, socket: RouterSocket, peer: Peer) -> None:
+        self.socket = socket
         self.peer = peer
-        self.calls: dict[Call, None] = {}
+        self.calls: dict[Call, int] = {}  # The size of each one's payload.
         self.call_bytes = 0
         self.is_gone = False
-        self.pending = 0  # Control ops that have no reply yet.
-        self.streams: dict[Exchange, Callable[[], None]] = {}  # How to end each.
+        self.pending = 0  # The number of other requests that have no reply yet.
+        self.streams: dict[Exchange, Callable[[], None]] = {}  # How to end each one.
+
+    def is_behind(self) -> bool:
+        return len(self.peer.unread) > 10_000 or self.peer.unread_bytes > MOST_UNREAD_BYTES
 
 
 class Exchange:
@@ -44,6 +47,7 @@ class Exchange:
         self._send(wire.Reply(wire.VERSION, self.id, True, generation), payload)
 
     def refuse(self, error: GenswapError, generation: str | None) -> None:
+        self.wants_events = False  # A build may go on after its deploy has failed, and still talk.
         self._send(wire.Reply(wire.VERSION, self.id, False, generation, _sendable(error)))
 
     def end(self, outcome: Outcome, generation: str | None, attempts: int) -> None:
@@ -60,17 +64,19 @@ class Exchange:
 
     def event(self, data: bytes, droppable: bool = False) -> None:
         """Progress and log lines are dropped for a client that does not read; nothing else is."""
-        peer = self.client.peer
-        is_behind = len(peer.unread) > 10_000 or peer.unread_bytes > MOST_UNREAD_BYTES
-        if self.wants_events and not (droppable and is_behind):
+        if self.wants_events and not (droppable and self.client.is_behind()):
             self._send(wire.Reply(wire.VERSION, self.id, True, None, event=True), data)
+
+    def progress(self, text: str) -> None:
+        """A line about a deploy that is under way."""
+        self.event(wire.encode(text), droppable=True)
 
     def call_event(self, event: CallEvent) -> None:
         self.event(wire.encode(event), event.kind == "progress")
 
     def _send(self, header: wire.Reply, *payload: Packed) -> None:
         client = self.client
-        client.router.send(client.peer, [*self.envelope, wire.encode(header), *payload])
+        client.socket.send(client.peer, [*self.envelope, wire.encode(header), *payload])
 
 
 def _sendable(error: GenswapError) -> dict[str, object]:

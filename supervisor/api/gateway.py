@@ -1,35 +1,36 @@
-"""The clients' side of the wire: reads requests, applies limits, and starts calls."""
+"""The clients' side of the wire. It only translates: frames into operations, results into replies.
+
+All that is decided here is what one connection may do, and how much of it at once.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from typing import Any
 
 import zmq
 
-from ...protocol import errors, values, wire
+from ...protocol import errors, ops, values, wire
 from ...protocol.errors import GenswapError
-from ...protocol.outcomes import OWN_HOOKS, Reason, failed
+from ...protocol.outcomes import Reason, failed
 from ...protocol.values import Packed
-from ..calls import hooks, verdicts
+from ..calls import verdicts
 from ..core.core import Core
-from ..model.call import Call, Plan
+from ..model.call import Call
 from ..system.bursts import Bursts
-from ..system.router_socket import Peer, Router
-from ..tasks.promises import Promise, begin
+from ..system.router_socket import Peer, RouterSocket
+from ..tasks.promises import Promise
+from ..tasks.scopes import Scope
 from .exchange import MOST_UNREAD_BYTES, Client, Exchange
-from .operations import Control
+from .operations import CALLING, Operations
+from .streams import Streams
 
-MOST_OPEN = 10_000  # Requests of one client.
+MOST_OPEN = 10_000  # These two limit the calls of one client.
 MOST_OPEN_BYTES = 256 * 1024 * 1024
+MOST_PENDING = 20_000  # This limits its other requests.
 _LARGEST_FRAME = 2 * values.MAX_BYTES  # Above this ZeroMQ drops the connection, with no reply.
-_PLANS: dict[str, Plan | None] = {
-    "call": None,
-    "start": None,
-    "transform": hooks.transform,
-    "emit": hooks.emit,
-}
+
 Authorize = Callable[[Peer, str], None]
 
 
@@ -38,26 +39,33 @@ class Gateway:
         self,
         socket: zmq.Socket[bytes],
         endpoint: str,
+        authorize: Authorize | None,
         bursts: Bursts,
+        scope: Scope,
         core: Core,
-        control: Control,
-        authorize: Authorize | None = None,
+        operations: Operations,
     ) -> None:
-        """Clients are remote if there is a way to `authorize` them."""
-        self._core = core
-        self._routing = core.routing
-        self._control = control
+        """Clients are remote if there is a way to `authorize` them.
+
+        Requests run in `scope` and not in one of their client's, since a deploy or a cancel must go
+        on if its client leaves.
+        """
         self._authorize = authorize
-        self._call_ids = map(f"{core.new_id()[:8]}-{{}}".format, itertools.count(1))
+        self._scope = scope
+        self._calls = core.calls
+        self._routing = core.routing
+        self._operations = operations
+        self._streams = Streams(core)
         socket.maxmsgsize = _LARGEST_FRAME
         socket.sndhwm = 128  # Beyond this, replies wait where we can count their bytes.
         socket.backlog = 1024
-        self.router = Router(socket, endpoint, bursts, self._receive, self._gone)
+        self.socket = RouterSocket(socket, endpoint, bursts, self._receive, self._gone)
 
     def _receive(self, peer: Peer, frames: list[Packed]) -> None:
         client = peer.data
         if client is None:
-            client = peer.data = Client(self.router, peer)
+            client = peer.data = Client(self.socket, peer)
+        # A REQ socket puts frames in front that end with an empty one, and expects them back.
         envelope: list[Packed] = []
         if not frames[0] or (len(frames) > 2 and not frames[1]):
             start = frames.index(b"") + 1 if len(frames) > 1 else 0
@@ -74,85 +82,37 @@ class Gateway:
                 self._authorize(peer, request.op)
             if len(payload) > values.MAX_BYTES:
                 values.check_size(payload)
-            if request.op in _PLANS:
+            if request.op in CALLING:
                 self._call(exchange, request, payload)
             else:
-                self._track(
-                    exchange, self._control.perform(exchange, request.op, payload, self._is_remote)
-                )
+                self._control(exchange, request.op, payload)
         except GenswapError as error:
             self._refuse(exchange, error)
 
-    @property
-    def _is_remote(self) -> bool:
-        return self._authorize is not None
-
     def _call(self, exchange: Exchange, request: wire.Request, payload: Packed) -> None:
-        core, client, name = self._core, exchange.client, request.name
-        plan = _PLANS[request.op]
-        if request.generation is not None and (self._routing.live or core.started.done):
-            self._routing.check(request.generation)
-        if name is None:
-            raise errors.BadRequestError(f"The op {request.op!r} needs a `name` in its header.")
-        if self._routing.stopping or self._routing.live is None:
-            self._check_serving()
+        client = exchange.client
         if (
             len(client.calls) + client.pending >= MOST_OPEN
             or client.call_bytes > MOST_OPEN_BYTES
             or client.peer.unread_bytes > MOST_UNREAD_BYTES
         ):
             raise errors.OverloadedError("This client has too many requests or unread replies.")
-        if request.session is not None:
-            core.sessions.check(request.session)
-        if plan is not None and name in OWN_HOOKS:
-            raise errors.BadRequestError(
-                f"Only the supervisor runs the {name!r} hooks.", "Give your hook another name."
-            )
         if request.durable or request.key is not None:
-            self._track(exchange, begin(self._start_job(request, name, payload)))
+            self._serve(
+                exchange, self._reply(exchange, self._operations.start_job(request, payload))
+            )
             return
-        id = request.call_id or next(self._call_ids)
-        if id in core.calls.open:
-            raise errors.BadRequestError(f"The call ID {id!r} is in use.", "Make each one unique.")
-        call = Call(id, name, payload, partial(self._ended, exchange))
-        call.plan, call.session, call.pinned = plan, request.session, request.generation
-        if request.timeout is not None:
-            call.deadline = core.timers.now() + request.timeout
-        if request.events:
-            call.on_event = exchange.call_event
-        client.calls[call] = None
-        client.call_bytes += len(payload)
-        core.calls.submit(call)
-
-    async def _start_job(self, request: wire.Request, name: str, payload: Packed) -> bytes:
-        if request.op != "start" or not request.durable or request.timeout is not None:
-            raise errors.BadRequestError(
-                "A job is made by `start` with `durable`. Only a job has a `key`, and it has no "
-                "`timeout` but its tool's."
-            )
-        core = self._core
-        await core.started
-        self._check_serving()
-        self._routing.check(request.generation)
-        assert self._routing.live is not None
-        self._routing.live.find(name)
-        id = await core.jobs.start(name, bytes(payload), request.session, request.key)
-        return wire.encode({"id": id})
-
-    def _check_serving(self) -> None:
-        self._routing.check_running()
-        if self._routing.live is None and self._core.started.done:
-            raise errors.PluginUnavailableError(
-                "Nothing has been deployed yet.", "Run `genswap deploy BUNDLE`."
-            )
+        on_event = exchange.call_event if request.events else None
+        call = self._operations.call(request, payload, partial(self._ended, exchange), on_event)
+        if call.outcome is None:
+            client.calls[call] = len(payload)
+            client.call_bytes += len(payload)
 
     def _ended(self, exchange: Exchange, call: Call) -> None:
         client, outcome, generation = exchange.client, call.outcome, call.generation
         assert outcome is not None
-        del client.calls[call]
-        client.call_bytes -= len(call.payload)
-        served = generation or self._routing.live
-        exchange.end(outcome, served.id if served else None, call.attempts)
+        client.call_bytes -= client.calls.pop(call, 0)
+        exchange.end(outcome, generation.id if generation else self._routing.live_id, call.attempts)
         if client.peer.unread_bytes > 2 * MOST_UNREAD_BYTES and outcome.error is None:
             self._shed(client)
 
@@ -160,33 +120,55 @@ class Gateway:
         """Refuse what has not run, since its replies would only pile up."""
         refusal = failed(errors.OverloadedError("This client has too many unread replies."))
         for call in [each for each in client.calls if not (each.attempts or each.children)]:
-            self._core.calls.end(call, refusal)
+            self._calls.end(call, refusal)
 
-    def _track(self, exchange: Exchange, result: Promise[bytes | None] | Promise[bytes]) -> None:
-        """Reply when `result` settles. None means that the op replies by itself."""
+    def _control(self, exchange: Exchange, op: str, payload: Packed) -> None:
+        if op not in ops.ARGUMENTS:
+            known = [*CALLING, *ops.ARGUMENTS]
+            raise errors.BadRequestError(
+                f"There is no op {op!r}.{errors.did_you_mean(op, known)}",
+                f"The ops are {', '.join(known)}.",
+            )
+        given, client = ops.decode(op, payload, ops.ARGUMENTS[op]), exchange.client
+        if self._authorize and isinstance(given, ops.Deploy) and given.path is not None:
+            raise errors.UnauthorizedError(
+                "A remote peer cannot name a path on the supervisor's machine.",
+                "Upload the bundle, as `genswap deploy --endpoint` does.",
+            )
+        if client.pending + len(client.streams) >= MOST_PENDING:
+            raise errors.OverloadedError("This client has too many requests without a reply.")
+        if stream := getattr(self._streams, op, None):
+            self._serve(exchange, stream(exchange, given))
+            return
+        operation = getattr(self._operations, op)
+        if isinstance(given, ops.Deploy | ops.Rollback):
+            operation = partial(operation, report=exchange.progress)
+        self._serve(exchange, self._reply(exchange, operation(given)))
 
-        def settled(_: object) -> None:
+    async def _reply(self, exchange: Exchange, operation: Awaitable[object]) -> None:
+        result = await operation
+        exchange.reply(wire.encode(result), self._routing.live_id)
+
+    def _serve(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+        """Run work that replies by itself. If it fails, the client gets its error."""
+
+        def ended(result: Promise[None]) -> None:
             exchange.client.pending -= 1
             if result.error is not None:
                 self._refuse(exchange, result.error)
-            elif result.value is not None:
-                exchange.reply(result.value, self._live_id())
 
         exchange.client.pending += 1
-        result.then(settled)
+        self._scope.run(work).then(ended)
 
     def _refuse(self, exchange: Exchange, error: GenswapError) -> None:
-        exchange.refuse(error, self._live_id())
-
-    def _live_id(self) -> str | None:
-        return self._routing.live.id if self._routing.live else None
+        exchange.refuse(error, self._routing.live_id)
 
     def _gone(self, peer: Peer) -> None:
         client: Client | None = peer.data
         if client is not None:
             client.is_gone = True
             for call in list(client.calls):
-                self._core.calls.end(call, verdicts.cancelled(Reason.DISCONNECT))
+                self._calls.end(call, verdicts.cancelled(Reason.DISCONNECT))
             for end in list(client.streams.values()):
                 end()
             client.streams.clear()

@@ -1,95 +1,121 @@
-"""The control ops: everything on the wire that is not a call. Each has the name of its method."""
+"""What a client may ask for, as plain methods that know nothing of sockets or of who is asking.
+
+Each has the name of its op on the wire. Those that go on sending are in `streams.py`.
+"""
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 
-from ...protocol import errors, ops, places, values, wire
+from ...protocol import errors, ops, places, wire
 from ...protocol.bundle.config import WRAPPED
-from ...protocol.outcomes import Reason
-from ...protocol.results import Tool
+from ...protocol.outcomes import OWN_HOOKS, Reason
+from ...protocol.results import CallEvent, CallInfo, HistoryEntry, Receipt, Status, Tool
 from ...protocol.values import Packed
+from ..calls import hooks
 from ..core.core import Core
-from ..model.orders import Order
-from ..model.routing import Generation
+from ..model.call import Call, Plan
+from ..model.generation import Generation
+from ..model.orders import Order, unheard
 from ..storage.store import Store
 from ..system.log import Log, Record
-from ..system.side_thread import Sidecar
-from ..system.state_folder import StateFolder
-from ..tasks.promises import Promise, begin
-from .exchange import Exchange
+from ..system.side_thread import SideThread
+from ..tasks.promises import Promise
 from .status import StatusReporter
 
-_MOST_PENDING = 20_000
-_STREAMING = object()  # The op replies by itself, later.
-_ARGUMENTS: dict[str, type[ops.Nothing]] = {
-    "deploy": ops.Deploy,
-    "rollback": ops.Rollback,
-    "missing": ops.Missing,
-    "upload": ops.Upload,
-    "ping": ops.Nothing,
-    "status": ops.Nothing,
-    "history": ops.Nothing,
-    "tools": ops.Nothing,
-    "settings": ops.Nothing,
-    "stop": ops.Stop,
-    "events": ops.Nothing,
-    "logs": ops.Listing,
-    "withdraw": ops.Withdraw,
-    "job": ops.ById,
-    "jobs": ops.Listing,
-    "result": ops.ById,
-    "cancel": ops.ById,
-    "answer": ops.Answer,
-    "open_session": ops.OpenSession,
-    "end_session": ops.EndSession,
+# These ops make a call. Two of them follow a plan in place of running a tool.
+CALLING: dict[str, Plan | None] = {
+    "call": None,
+    "start": None,
+    "transform": hooks.transform,
+    "emit": hooks.emit,
 }
 
 
-class Control:
+class Operations:
     def __init__(
         self,
         core: Core,
         store: Store,
-        state: StateFolder,
-        log: Log,
         reporter: StatusReporter,
-        chores: Sidecar,
+        log: Log,
+        state: str,
+        thread: SideThread,
         stop: Callable[[Reason], Promise[None]],
     ) -> None:
         self._core = core
+        self._routing = core.routing
         self._store = store
-        self._state = state
-        self._log = log
         self._reporter = reporter
-        self._chores = chores
+        self._log = log
+        self._state = state
+        self._thread = thread
         self._stop = stop
+        self._call_ids = map(f"{os.urandom(4).hex()}-{{}}".format, itertools.count(1))
 
-    def perform(
-        self, exchange: Exchange, op: str, payload: Packed, remote: bool
-    ) -> Promise[bytes | None]:
-        kind = _ARGUMENTS.get(op)
-        if kind is None:
-            known = ["call", "start", "transform", "emit", *_ARGUMENTS]
+    # Calls and jobs.
+
+    def call(
+        self,
+        request: wire.Request,
+        payload: Packed,
+        on_end: Callable[[Call], None],
+        on_event: Callable[[CallEvent], None] | None,
+    ) -> Call:
+        """Set a plain call going, or raise. It may have ended by the time that this returns."""
+        core, name, timeout = self._core, self._check(request), request.timeout
+        id = request.call_id or next(self._call_ids)
+        if id in core.calls.open:
+            raise errors.BadRequestError(f"The call ID {id!r} is in use.", "Make each one unique.")
+        deadline = math.inf if timeout is None else core.timers.now() + timeout
+        session, pinned, plan = request.session, request.generation, CALLING[request.op]
+        call = Call(id, name, payload, on_end, on_event, session, pinned, deadline, plan)
+        core.calls.submit(call)
+        return call
+
+    async def start_job(self, request: wire.Request, payload: Packed) -> dict[str, str]:
+        name = self._check(request)
+        if request.op != "start" or not request.durable or request.timeout is not None:
             raise errors.BadRequestError(
-                f"There is no op {op!r}.{errors.did_you_mean(op, known)}",
-                f"The ops are {', '.join(known)}.",
+                "A job is made by `start` with `durable`. Only a job has a `key`, and it has no "
+                "`timeout` but its tool's."
             )
-        arguments = ops.decode(op, payload, kind)
-        if remote and isinstance(arguments, ops.Deploy) and arguments.path is not None:
-            raise errors.UnauthorizedError(
-                "A remote peer cannot name a path on the supervisor's machine.",
-                "Upload the bundle, as `genswap deploy --endpoint` does.",
-            )
-        if exchange.client.pending + len(exchange.client.streams) >= _MOST_PENDING:
-            raise errors.OverloadedError("This client has too many requests without a reply.")
-        return begin(_encoded(getattr(self, op)(exchange, arguments)))
+        live = await self._live()
+        self._check_serving()
+        self._routing.check(request.generation)
+        assert live is not None
+        live.find(name)  # An unknown tool is refused now, and not when the job comes to run.
+        return {
+            "id": await self._core.jobs.start(name, bytes(payload), request.session, request.key)
+        }
 
-    async def deploy(self, exchange: Exchange, given: ops.Deploy) -> object:
+    async def job(self, given: ops.ById) -> CallInfo:
+        return await self._core.jobs.info(given.id)
+
+    async def jobs(self, given: ops.Listing) -> list[CallInfo]:
+        return await self._core.jobs.listing(-1 if given.limit is None else given.limit)
+
+    async def cancel(self, given: ops.ById) -> bool:
+        return await self._core.jobs.cancel(given.id)
+
+    async def answer(self, given: ops.Answer) -> None:
+        await self._core.asks.answer(given.id, given.allow, given.ask_id, given.value)
+
+    async def open_session(self, given: ops.OpenSession) -> dict[str, object]:
+        id, resumed = await self._core.sessions.start(given.id)
+        return {"id": id, "resumed": resumed}
+
+    async def end_session(self, given: ops.EndSession) -> None:
+        await self._core.sessions.end(given.id, given.reason)
+
+    # Deploys.
+
+    async def deploy(self, given: ops.Deploy, report: Callable[[str], None] = unheard) -> Receipt:
         if given.files is None and not (given.path and os.path.isabs(given.path)):
             raise errors.BadRequestError(
                 "A deploy needs the bundle's absolute `path`.",
@@ -106,112 +132,89 @@ class Control:
             probation=given.probation or 0,
             allow_breaking=given.allow_breaking,
             provisional=given.provisional,
+            report=report,
         )
-        return await self._order(exchange, order)
+        return await self._core.deployer.deploy(order)
 
-    async def rollback(self, exchange: Exchange, given: ops.Rollback) -> object:
-        live = self._core.routing.live
+    async def rollback(
+        self, given: ops.Rollback, report: Callable[[str], None] = unheard
+    ) -> Receipt:
+        live = self._routing.live
         if live and any(WRAPPED in seat.spec.config.config for seat in live.seats.values()):
             raise errors.NotFoundError(
                 "A wrapped command runs in place, so there is no earlier copy to roll back to.",
                 "Undo the edit instead.",
             )
-        order = Order(generation=given.generation, kind="rollback", expect=given.expect)
-        return await self._order(exchange, order)
+        order = Order("", given.generation, kind="rollback", expect=given.expect, report=report)
+        return await self._core.deployer.deploy(order)
 
-    async def missing(self, exchange: Exchange, given: ops.Missing) -> object:
+    async def missing(self, given: ops.Missing) -> list[str]:
         return await self._store.missing(given.files)
 
-    async def upload(self, exchange: Exchange, given: ops.Upload) -> None:
+    async def upload(self, given: ops.Upload) -> None:
         await self._store.upload(given.pieces)
 
-    async def status(self, exchange: Exchange, given: ops.Nothing) -> object:
+    # The supervisor itself.
+
+    async def ping(self, given: ops.Nothing) -> None:
+        pass
+
+    async def status(self, given: ops.Nothing) -> Status:
         return await self._reporter.status()
 
-    async def history(self, exchange: Exchange, given: ops.Nothing) -> object:
+    async def history(self, given: ops.Nothing) -> list[HistoryEntry]:
         return self._core.history.listing()
 
-    async def tools(self, exchange: Exchange, given: ops.Nothing) -> object:
+    async def tools(self, given: ops.Nothing) -> list[Tool]:
         live = await self._live()
         return [
             Tool(name, each.description, each.input_schema, each.output_schema)
             for name, each in (live.tools() if live else {}).items()
         ]
 
-    async def settings(self, exchange: Exchange, given: ops.Nothing) -> object:
+    async def settings(self, given: ops.Nothing) -> msgspec.Raw:
         live = await self._live()
         if live is None:
             # An empty table would read as "all defaults".
             raise errors.PluginUnavailableError("Nothing has been deployed yet.", "Deploy first.")
         return msgspec.Raw(live.settings)
 
-    async def stop(self, exchange: Exchange, given: ops.Stop) -> object:
+    async def logs(self, given: ops.Listing) -> list[Record]:
+        def read() -> list[Record]:
+            self._log.flush_file()
+            return places.read_log(self._state, 100 if given.limit is None else given.limit)
+
+        return await self._thread.submit(read)
+
+    async def stop(self, given: ops.Stop) -> dict[str, str]:
         await self._stop(Reason(given.reason))
         return {"reason": given.reason}
 
-    async def events(self, exchange: Exchange, given: ops.Nothing) -> object:
-        def follow(record: Record) -> None:
-            exchange.event(wire.encode(record), droppable=True)
+    def _check(self, request: wire.Request) -> str:
+        """Refuse a call or a job that cannot be taken. Returns the name of its tool or hook."""
+        routing, name = self._routing, request.name
+        # While the supervisor is still starting, a stamp is checked once something is live.
+        if request.generation is not None and (routing.live or self._core.started.done):
+            routing.check(request.generation)
+        if name is None:
+            raise errors.BadRequestError(f"The op {request.op!r} needs a `name` in its header.")
+        if routing.stopping or routing.live is None:
+            self._check_serving()
+        if request.session is not None:
+            self._core.sessions.check(request.session)
+        if name in OWN_HOOKS and CALLING[request.op] is not None:
+            raise errors.BadRequestError(
+                f"Only the supervisor runs the {name!r} hooks.", "Give your hook another name."
+            )
+        return name
 
-        exchange.wants_events = True
-        self._log.followers.append(follow)
-        exchange.client.streams[exchange] = lambda: self._log.followers.remove(follow)
-        exchange.event(values.NIL)  # Says that nothing is missed from here on.
-        return _STREAMING
-
-    async def logs(self, exchange: Exchange, given: ops.Listing) -> object:
-        def read() -> object:
-            self._log.flush_file()
-            return places.read_log(self._state.path, 100 if given.limit is None else given.limit)
-
-        return await self._chores.submit(read)
-
-    async def ping(self, exchange: Exchange, given: ops.Nothing) -> None:
-        pass
-
-    async def withdraw(self, exchange: Exchange, given: ops.Withdraw) -> None:
-        streams = exchange.client.streams
-        for stream in [each for each in streams if each.id == given.id]:
-            streams.pop(stream)()
-            stream.reply(values.NIL, None)
-
-    async def job(self, exchange: Exchange, given: ops.ById) -> object:
-        return await self._core.jobs.info(given.id)
-
-    async def jobs(self, exchange: Exchange, given: ops.Listing) -> object:
-        return await self._core.jobs.listing(-1 if given.limit is None else given.limit)
-
-    async def result(self, exchange: Exchange, given: ops.ById) -> object:
-        job = await self._core.jobs.follow(given.id, exchange)
-        if job is not None and exchange.client.is_gone:
-            job.followers.remove(exchange)
-        elif job is not None:
-            exchange.client.streams[exchange] = lambda: job.followers.remove(exchange)
-        return _STREAMING
-
-    async def cancel(self, exchange: Exchange, given: ops.ById) -> object:
-        return await self._core.jobs.cancel(given.id)
-
-    async def answer(self, exchange: Exchange, given: ops.Answer) -> None:
-        await self._core.asks.answer(given.id, given.allow, given.ask_id, given.value)
-
-    async def open_session(self, exchange: Exchange, given: ops.OpenSession) -> object:
-        id, resumed = await self._core.sessions.start(given.id)
-        return {"id": id, "resumed": resumed}
-
-    async def end_session(self, exchange: Exchange, given: ops.EndSession) -> None:
-        await self._core.sessions.end(given.id, given.reason)
-
-    async def _order(self, exchange: Exchange, order: Order) -> object:
-        if exchange.wants_events:
-            order.report = lambda text: exchange.event(wire.encode(text), droppable=True)
-        return await self._core.swaps.deploy(order)
+    def _check_serving(self) -> None:
+        self._routing.check_running()
+        if self._routing.live is None and self._core.started.done:
+            raise errors.PluginUnavailableError(
+                "Nothing has been deployed yet.", "Run `genswap deploy BUNDLE`."
+            )
 
     async def _live(self) -> Generation | None:
         await self._core.started
-        return self._core.routing.live
-
-
-async def _encoded(op: Coroutine[Any, Any, object]) -> bytes | None:
-    result = await op
-    return None if result is _STREAMING else wire.encode(result)
+        return self._routing.live

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from ...protocol import errors
 from ...protocol.outcomes import Outcome, Reason, failed
-from ..model.backlog import MOST_WAITING
-from ..model.call import Call
-from ..model.routing import Seat, SeatState
+from ..model.backlog import MOST_WAITING, Backlog
+from ..model.call import Attempt, Call
+from ..model.seat import Seat, Worker
+from ..model.states import SeatState
 
 MOST_NESTING = 64
+AttemptsIn = Callable[[Worker], Iterable[Attempt]]
 
 
-def check(call: Call, seat: Seat) -> None:
+def check(call: Call, seat: Seat, backlog: Backlog | None, attempts_in: AttemptsIn) -> None:
     details = {"plugin": seat.name}
     if seat.state is SeatState.CLOSED or (
         seat.state is SeatState.BACKOFF and not call.attempts and call.root.job is None
     ):
         raise _unavailable(seat)
-    if call.job is None and not call.attempts and seat.backlog.is_full():
+    if call.job is None and not call.attempts and backlog is not None and backlog.is_full():
         raise errors.OverloadedError(
             f"{MOST_WAITING:,} calls are waiting for {seat.name} already.",
             "Slow down, or raise the plugin's `threads`.",
@@ -31,7 +35,7 @@ def check(call: Call, seat: Seat) -> None:
             "Look for tools that call each other without end.",
             details,
         )
-    if seat.slots[0] == 1 and _waits_for_itself(call, seat):
+    if seat.slots[0] == 1 and _waits_for_itself(call, seat, attempts_in):
         raise errors.DeadlockError(
             f"{call.name} needs the only thread of {seat.name}, which is waiting for this call.",
             details=details,
@@ -39,10 +43,11 @@ def check(call: Call, seat: Seat) -> None:
 
 
 def given_up(call: Call, seat: Seat) -> Outcome:
-    """The end of a call whose worker does not come back. One that has run says so."""
-    if call.attempts and call.last_error is not None and call.retry is not None:
-        error = errors.amended(call.last_error, attempts=call.attempts)
-        return failed(error, Reason(call.retry.reason or Reason.ERROR))
+    """The end of a call whose worker does not come back. If it has run, its error says so."""
+    error, latest = call.retries.last_error, call.retries.latest
+    if call.attempts and error is not None and latest is not None:
+        error = errors.amended(error, attempts=call.attempts)
+        return failed(error, Reason(latest.reason or Reason.ERROR))
     return failed(_unavailable(seat))
 
 
@@ -53,13 +58,12 @@ def _unavailable(seat: Seat) -> errors.GenswapError:
     )
 
 
-def _waits_for_itself(call: Call, seat: Seat) -> bool:
+def _waits_for_itself(call: Call, seat: Seat, attempts_in: AttemptsIn) -> bool:
     """Follow who holds each single thread, and whom they wait for, back to this call's callers."""
     callers = set(call.lineage())
     seats, seen = [seat], {seat}
     while seats:
-        worker = seats.pop().worker
-        for attempt in worker.attempts.values() if worker else ():
+        for attempt in (each for worker in seats.pop().serving for each in attempts_in(worker)):
             if attempt.handler.coroutine or attempt.halted:
                 continue
             if attempt.call in callers:

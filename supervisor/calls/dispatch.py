@@ -1,4 +1,4 @@
-"""Attempts: gives out a worker's slots, stamps each run, and watches its deadlines.
+"""Attempts: gives out the workers' slots, stamps each run, and watches its deadlines.
 
 Calls queue here and never in a worker. So a time-out counts from the real start, a call that is
 cancelled in the queue never runs, and a crash is blamed only on calls that the worker had taken.
@@ -8,25 +8,31 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
+from collections.abc import Collection
 from typing import Protocol
 
 from ...protocol import errors, messages
 from ...protocol.errors import GenswapError
-from ...protocol.outcomes import Reason, State
+from ...protocol.outcomes import Reason
 from ...protocol.values import Packed
-from ..model.backlog import SUSPECT, lane_of
+from ..model.backlog import SUSPECT, Backlog, Passing, lane_of
 from ..model.call import Attempt, Call
-from ..model.ports import Launcher
-from ..model.routing import Seat, Worker
+from ..model.generation import Generation
+from ..model.ports import Ports
+from ..model.routing import Routing
+from ..model.seat import Seat, Worker
+from ..model.states import CallState, SeatState
+from ..tables.retry import RETRY_DELAY
 from ..tasks.promises import Promise
-from ..tasks.timers import Timers
-from . import verdicts
+from . import admission, verdicts
 
 STOP_GRACE = 5.0  # How long a handler may ignore a stop before it costs its worker.
-STORAGE_PAUSE = 1.0
 
 
 class Listener(Protocol):
+    """This hears how each attempt ends."""
+
     def returned(self, call: Call, payload: Packed) -> None: ...
 
     def lost(
@@ -38,41 +44,87 @@ class Listener(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, timers: Timers, launcher: Launcher, listener: Listener) -> None:
-        self._timers = timers
-        self._launcher = launcher
+    def __init__(self, ports: Ports, routing: Routing, listener: Listener) -> None:
+        self._timers = ports.timers
+        self._launcher = ports.launcher
+        self._routing = routing
         self._listener = listener
         self._ids = itertools.count(1)
+        # A seat has a backlog from the first time that a call waits, until it is closed and empty.
+        self._backlogs: defaultdict[Seat, Backlog] = defaultdict(Backlog)
+        self._attempts: defaultdict[Worker, dict[int, Attempt]] = defaultdict(dict)
+        self._held_up: set[Call] = set()  # See `must_wait`.
+
+    # The backlogs.
 
     def enqueue(self, call: Call, seat: Seat, handler: messages.Handler) -> None:
-        call.seat, call.handler = seat, handler
-        worker, kind = seat.worker, handler.coroutine
-        has_room = worker is not None and worker.has_room(kind)
-        is_next = has_room and not (seat.backlog.waiting or seat.holds or call.crashes)
-        # A deploy must not wait for a busy plugin's calls to get its settings.
-        if worker and (
-            is_next or (handler.name == "settings" and handler.hook and seat.slots[0] > 1)
-        ):
+        """Start the call or let it wait. Raises if it could only wait in vain."""
+        backlog, worker = self._backlogs.get(seat), seat.worker_with_room(handler.coroutine)
+        has_queue = backlog is not None and (backlog.waiting or backlog.pauses)
+        is_next = worker is not None and not (has_queue or call.retries.crashes)
+        if not is_next or call.parent is not None:
+            admission.check(call, seat, backlog, self.attempts_in)
+        call.seat = seat
+        if worker is not None and is_next:
             self._start(call, worker, handler)
+        elif handler.hook and handler.name == "settings" and seat.serving and seat.slots[0] > 1:
+            # A deploy must not wait for a busy plugin's calls to get its settings.
+            self._start(call, seat.serving[0], handler)
         else:
-            seat.backlog.add(call, kind)
-            if has_room:
+            self._backlogs[seat].add(call, handler.coroutine)
+            if worker is not None:
                 self.pump(seat)
+
+    def dequeue(self, call: Call) -> None:
+        if call.seat is not None and (backlog := self._backlogs.get(call.seat)) is not None:
+            backlog.remove(call)
+            if not backlog.waiting:
+                self.forget_if_over(call.seat)
 
     def pump(self, seat: Seat) -> None:
         """Start as many waiting calls as there is room for."""
+        backlog = self._backlogs.get(seat)
+        if backlog is None:
+            return
         for kind in (False, True):
             while (
-                seat.backlog.waiting
-                and (worker := seat.worker) is not None
-                and worker.has_room(kind)
-                and (call := _next_call(seat, worker, kind))
+                backlog.waiting
+                and (worker := seat.worker_with_room(kind)) is not None
+                and (call := backlog.take(kind, no_suspect=worker.suspect is not None))
             ):
                 assert call.handler is not None
                 self._start(call, worker, call.handler)
 
+    def waiting_for(self, seat: Seat) -> Collection[Call]:
+        return self._backlogs[seat].waiting if seat in self._backlogs else ()
+
+    def waiting_but_jobs(self, seat: Seat) -> list[Call]:
+        return self._backlogs[seat].all_but_jobs() if seat in self._backlogs else []
+
+    def pause(self, seat: Seat, passing: Passing) -> None:
+        self._backlogs[seat].pauses.append(passing)
+
+    def unpause(self, seat: Seat, passing: Passing) -> None:
+        self._backlogs[seat].pauses.remove(passing)
+        self.pump(seat)
+        self.forget_if_over(seat)
+
+    def forget_if_over(self, seat: Seat) -> None:
+        backlog = self._backlogs.get(seat)
+        if seat.state is SeatState.CLOSED and backlog and not (backlog.waiting or backlog.pauses):
+            del self._backlogs[seat]
+
+    # The attempts.
+
+    def attempts_in(self, worker: Worker) -> Collection[Attempt]:
+        return self._attempts[worker].values() if worker in self._attempts else ()
+
+    def find(self, worker: Worker, id: int) -> Attempt | None:
+        attempts = self._attempts.get(worker)
+        return attempts.get(id) if attempts else None
+
     def finished(self, worker: Worker, reply: messages.Returned | messages.Raised) -> None:
-        attempt = worker.attempts.get(reply.attempt)
+        attempt = self.find(worker, reply.attempt)
         if attempt is None:
             return
         call, was_halted = attempt.call, attempt.halted
@@ -87,20 +139,20 @@ class Dispatcher:
         self._make_use_of(worker)
 
     def worker_died(self, worker: Worker, exit_code: int, runs_taken: int) -> None:
-        for attempt in list(worker.attempts.values()):
+        """`runs_taken` is how many of the runs that it was sent had reached its plugin."""
+        for attempt in list(self.attempts_in(worker)):
             call = attempt.call
-            if attempt.id not in worker.attempts:
-                continue
-            if attempt.halted:
-                pass
-            elif 0 < attempt.position <= runs_taken:
-                call.crashes += 1
-                self._listener.lost(call, Reason.CRASH, _crash(call, worker, exit_code))
-            elif attempt.position:
-                call.attempts -= 1
-            if attempt.id in worker.attempts:
+            if call.attempt is attempt and attempt.position and not attempt.halted:
+                if attempt.position <= runs_taken:
+                    call.retries.note_crash()
+                    crash = verdicts.crash(call, worker.seat.name, exit_code)
+                    self._listener.lost(call, Reason.CRASH, crash)
+                else:
+                    call.attempts -= 1
+            if call.attempt is attempt:
                 self._release(attempt)
                 self._listener.proceed(call)
+        self._attempts.pop(worker, None)
         self._make_use_of(worker)
 
     def halt(self, attempt: Attempt, reason: Reason) -> None:
@@ -119,8 +171,14 @@ class Dispatcher:
             attempt.holds_up = [*attempt.call.lineage()][1:]
             for above in attempt.holds_up:
                 above.unwinding += 1
-        # Later, since our caller is in the middle of ending calls that may be next in the queue.
+        # This comes later, since our caller may be about to end the calls that are next in line.
         self._timers.after(0, self._make_use_of, worker)
+
+    def must_wait(self, call: Call) -> bool:
+        """Whether handlers of its last attempt still run. If so, it proceeds once they end."""
+        if call.unwinding:
+            self._held_up.add(call)
+        return bool(call.unwinding)
 
     def lend_slot(self, attempt: Attempt) -> None:
         """A handler that is blocked or stuck does not count, unless it has the only thread."""
@@ -134,74 +192,38 @@ class Dispatcher:
             attempt.has_slot = True
             attempt.worker.busy[attempt.handler.coroutine] += 1
 
-    def heard(self, call: Call) -> None:
-        """A sign of life, which counts for the callers above too."""
-        for each in call.lineage():
-            if each.attempt is not None:
-                each.attempt.heard_at = self._timers.now()
-
-    def pause(self, root: Call) -> None:
-        for call in root.family():
-            attempt = call.attempt
-            if attempt and attempt.position and not attempt.halted and attempt.paused_at is None:
-                attempt.paused_at = self._timers.now()
-                self._timers.cancel(attempt.timer)
-                if attempt.worker.suspect is attempt:
-                    attempt.worker.suspect = None
-                    self._timers.after(0, self._make_use_of, attempt.worker)
-
-    def unpause(self, root: Call) -> None:
-        for call in root.family():
-            attempt = call.attempt
-            if attempt and not attempt.halted and attempt.paused_at is not None:
-                attempt.heard_at = self._timers.now()
-                attempt.deadline += attempt.heard_at - attempt.paused_at
-                attempt.paused_at = None
-                self._watch(attempt)
-
-    def remaining(self, attempt: Attempt) -> float | None:
-        deadline = min(attempt.deadline, attempt.call.deadline)
-        return None if deadline == math.inf else deadline - self._timers.now()
-
     def _start(self, call: Call, worker: Worker, handler: messages.Handler) -> None:
         attempt = call.attempt = Attempt(next(self._ids), call, worker, handler)
-        worker.attempts[attempt.id] = attempt
+        self._attempts[worker][attempt.id] = attempt
         worker.active += 1
         worker.busy[handler.coroutine] += 1
-        if call.crashes and lane_of(call) == SUSPECT:
-            worker.suspect = attempt
+        if call.retries.crashes and lane_of(call) == SUSPECT:
+            worker.suspect = attempt.id
         if call.job is None:
             self._send(attempt)
         else:
             call.job.store_attempt(call).then(lambda stored: self._stored(attempt, stored))
 
     def _stored(self, attempt: Attempt, stored: Promise[bool]) -> None:
-        if attempt.id not in attempt.worker.attempts:
+        if attempt.call.attempt is not attempt:
             return
         if stored.value:
             self._send(attempt)
         else:
             self._release(attempt)
-            self._listener.proceed(attempt.call, STORAGE_PAUSE)
+            self._listener.proceed(attempt.call, RETRY_DELAY)
             self._make_use_of(attempt.worker)
 
     def _send(self, attempt: Attempt) -> None:
         call, worker, handler = attempt.call, attempt.worker, attempt.handler
-        generation = call.generation
+        generation, grants = call.generation, call.grants
         assert generation is not None
         if generation.stamp not in worker.admitted:
-            worker.admitted = {each.stamp for each in worker.seat.generations} & worker.admitted
-            keep = list(worker.admitted)
-            worker.admitted.add(generation.stamp)
-            revision = generation.seats[worker.seat.name].spec.revision
-            admit = messages.Admit(
-                generation.stamp, generation.id, revision, generation.settings, keep
-            )
-            self._launcher.send(worker, admit)
+            self._admit(worker, generation)
         call.attempts += 1
-        call.state = State.RUNNING
-        if call.position[1]:
-            call.position = ("run", 0)
+        call.enter(CallState.RUNNING)
+        if grants.count:
+            grants.begin("run")
         worker.runs_sent += 1
         attempt.position = worker.runs_sent
         now = attempt.heard_at = self._timers.now()
@@ -212,15 +234,95 @@ class Dispatcher:
             generation.stamp,
             generation.id,
             handler.key,
-            call.payload if call.gated is None else call.gated[1],
+            call.args,
             call.id,
             call.attempts,
             handler.timeout if call.deadline == math.inf else self.remaining(attempt),
             call.session,
-            call.checkpoint,
+            grants.checkpoint,
         )
         self._launcher.send(worker, run)
         self._watch(attempt)
+
+    def _admit(self, worker: Worker, generation: Generation) -> None:
+        """Tell a worker of a generation's stamp and settings, and which older ones are over."""
+        seat = worker.seat
+        keep = worker.admitted & {each.stamp for each in self._routing.generations_with(seat)}
+        worker.admitted = keep | {generation.stamp}
+        revision = generation.seats[seat.name].spec.revision
+        admit = messages.Admit(
+            generation.stamp, generation.id, revision, generation.settings, list(keep)
+        )
+        self._launcher.send(worker, admit)
+
+    def _deactivate(self, attempt: Attempt) -> None:
+        attempt.halted = True
+        attempt.worker.active -= 1
+        self._timers.cancel(attempt.timer)
+        if attempt.requests:
+            withdrawals, attempt.requests = attempt.requests.values(), None
+            for withdraw in withdrawals:
+                withdraw()
+
+    def _release(self, attempt: Attempt) -> None:
+        worker = attempt.worker
+        del self._attempts[worker][attempt.id]
+        attempt.call.attempt = None
+        if attempt.has_slot:
+            worker.busy[attempt.handler.coroutine] -= 1
+        if worker.suspect == attempt.id:
+            worker.suspect = None
+        if not attempt.halted:
+            self._deactivate(attempt)
+            return
+        self._timers.cancel(attempt.timer)
+        for above in attempt.holds_up:
+            above.unwinding -= 1
+            if not above.unwinding and above in self._held_up:
+                self._held_up.remove(above)
+                self._timers.after(0, self._listener.proceed, above)
+
+    def _make_use_of(self, worker: Worker) -> None:
+        backlog = self._backlogs.get(worker.seat)
+        if backlog is not None and backlog.waiting:
+            self.pump(worker.seat)
+        if worker.on_idle is not None and not worker.active:
+            idle, worker.on_idle = worker.on_idle, None
+            idle.keep(None)
+
+    # The attempts' clocks.
+
+    def heard(self, call: Call) -> None:
+        """Note a sign of life, which counts for the callers above too."""
+        for each in call.lineage():
+            if each.attempt is not None:
+                each.attempt.heard_at = self._timers.now()
+
+    def stop_clocks(self, root: Call) -> None:
+        """The user is being asked, and that time counts against no attempt below `root`."""
+        for call in root.family():
+            attempt = call.attempt
+            if not attempt or not attempt.position or attempt.halted:
+                continue
+            if attempt.clock_stopped_at is None:
+                attempt.clock_stopped_at = self._timers.now()
+                self._timers.cancel(attempt.timer)
+            if attempt.worker.suspect == attempt.id:
+                attempt.worker.suspect = None
+                self._timers.after(0, self._make_use_of, attempt.worker)
+
+    def restart_clocks(self, root: Call) -> None:
+        for call in root.family():
+            attempt = call.attempt
+            if attempt and not attempt.halted and attempt.clock_stopped_at is not None:
+                attempt.heard_at = self._timers.now()
+                attempt.deadline += attempt.heard_at - attempt.clock_stopped_at
+                attempt.clock_stopped_at = None
+                self._watch(attempt)
+
+    def remaining(self, attempt: Attempt) -> float | None:
+        deadline = min(attempt.deadline, attempt.call.deadline)
+        return None if deadline == math.inf else deadline - self._timers.now()
 
     def _watch(self, attempt: Attempt) -> None:
         due, stall = attempt.deadline, attempt.handler.stall_timeout
@@ -240,55 +342,3 @@ class Dispatcher:
             self._listener.lost(call, Reason.STALL, errors.AbortedError(silence))
         else:
             self._watch(attempt)
-
-    def _deactivate(self, attempt: Attempt) -> None:
-        attempt.halted = True
-        attempt.worker.active -= 1
-        self._timers.cancel(attempt.timer)
-        if attempt.requests:
-            withdrawals, attempt.requests = attempt.requests.values(), None
-            for withdraw in withdrawals:
-                withdraw()
-
-    def _release(self, attempt: Attempt) -> None:
-        worker = attempt.worker
-        del worker.attempts[attempt.id]
-        attempt.call.attempt = None
-        if attempt.has_slot:
-            worker.busy[attempt.handler.coroutine] -= 1
-        if worker.suspect is attempt:
-            worker.suspect = None
-        if attempt.halted:
-            self._timers.cancel(attempt.timer)
-            for above in attempt.holds_up:
-                above.unwinding -= 1
-                if above.awaits_unwinding and not above.unwinding:
-                    above.awaits_unwinding = False
-                    self._timers.after(0, self._listener.proceed, above)
-        else:
-            self._deactivate(attempt)
-
-    def _make_use_of(self, worker: Worker) -> None:
-        if worker.seat.backlog.waiting:
-            self.pump(worker.seat)
-        if worker.on_idle is not None and not worker.active:
-            idle, worker.on_idle = worker.on_idle, None
-            idle.keep(None)
-
-
-def _next_call(seat: Seat, worker: Worker, coroutine: bool) -> Call | None:
-    if seat.holds:
-        return seat.backlog.take_nested(coroutine, seat.passing())
-    return seat.backlog.take(coroutine, worker.suspect is not None)
-
-
-def _crash(call: Call, worker: Worker, exit_code: int) -> GenswapError:
-    plugin = worker.seat.name
-    return errors.WorkerCrashedError(
-        f"The worker of {plugin} {describe_exit(exit_code)} while it ran {call.name}.",
-        details={"plugin": plugin, "exit_code": exit_code},
-    )
-
-
-def describe_exit(code: int) -> str:
-    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

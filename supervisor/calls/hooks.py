@@ -1,25 +1,20 @@
-"""Plans: which hooks run for a call, in which order, and what their results add up to.
+"""The plans of `transform` and `emit`: which hooks run, and what their results add up to.
 
 Each hook runs as a child call, so it has the time-outs, asks and generation of any other.
 """
 
 from __future__ import annotations
 
-import hashlib
-from fnmatch import fnmatchcase
-
-import msgspec
 from msgspec import Raw
+from msgspec.msgpack import encode
 
 from ...protocol import errors, values
 from ...protocol.errors import GenswapError
 from ...protocol.messages import Handler
 from ...protocol.outcomes import Outcome, completed, failed
-from ...protocol.values import Packed
-from ..model.call import Call, Plan, RunHook
-from ..model.routing import Generation, Seat, Target
-
-_encode = msgspec.msgpack.encode
+from ..model.call import Call, RunHook
+from ..model.generation import Generation, Target
+from ..model.seat import Seat
 
 
 def locate(generation: Generation, target: Target) -> tuple[Seat, Handler]:
@@ -35,39 +30,16 @@ def locate(generation: Generation, target: Target) -> tuple[Seat, Handler]:
     raise errors.NotFoundError(f"{plugin} no longer has the hook {handler.name!r}.", "Call again.")
 
 
-def applying(hook: str, call: Call) -> list[Target]:
-    """The `before_call` or `after_call` hooks for a call."""
-    if call.skips_hooks or call.target is not None or call.generation is None:
-        return []
-    return [
-        target
-        for target in call.generation.hooks.get(hook, ())
-        if target[1].tools is None or fnmatchcase(call.name, target[1].tools)
-    ]
-
-
-def policy(generation: Generation, call: Call) -> str:
-    """Names the generation and, unless its gates called other plugins, all that they went by."""
-    gates = [generation.seats[name].spec.revision for name, _ in applying("before_call", call)]
-    basis = hashlib.sha256(" ".join(gates).encode() + generation.settings).hexdigest()[:16]
-    return generation.id if call.hooks_called_out else f"{generation.id} {basis}"
-
-
-def still_holds(passed: str, generation: Generation, call: Call) -> bool:
-    """Whether a call that passed under one `policy` need not pass this generation's."""
-    return not set(passed.split()).isdisjoint(policy(generation, call).split())
-
-
 async def transform(generation: Generation, call: Call, run: RunHook) -> Outcome:
     value = call.payload
     for target in generation.hooks.get(call.name, ()):
         outcome = await run(target, value)
         if outcome.error is not None:
-            return _blamed(outcome, outcome.error, target)
+            return blamed(outcome, outcome.error, target)
         if outcome.value != values.NIL:
             value = outcome.value
-            if call.name == "settings" and not isinstance(values.unpack(value), dict):
-                raise _misshapen(target, "a map of settings")
+            if call.name == "settings" and values.map_size(value) is None:
+                raise misshapen(target, "a map of settings")
     return completed(value)
 
 
@@ -87,51 +59,16 @@ async def emit(generation: Generation, call: Call, run: RunHook) -> Outcome:
         }
         for plugin, each in outcomes.items()
     }
-    return completed(_encode(report))
+    return completed(encode(report))
 
 
-async def before_call(generation: Generation, call: Call, run: RunHook) -> Outcome:
-    """Completes with the arguments that the tool is to get."""
-    args = values.unpack(call.payload)
-    value = {"name": call.name, "args": {} if args is None else args}
-    return await _transform_field("before_call", call, run, value, "args")
-
-
-def after_call(result: Packed) -> Plan:
-    async def plan(generation: Generation, call: Call, run: RunHook) -> Outcome:
-        args = values.unpack(call.payload if call.gated is None else call.gated[1])
-        value = {"name": call.name, "args": args or {}, "result": values.unpack(result)}
-        return await _transform_field("after_call", call, run, value, "result")
-
-    return plan
-
-
-async def _transform_field(
-    hook: str, call: Call, run: RunHook, value: dict[str, object], field: str
-) -> Outcome:
-    """A hook may return the field's new content, or the whole value with that field changed."""
-    for target in applying(hook, call):
-        outcome = await run(target, values.pack(value))
-        if outcome.error is not None:
-            return _blamed(outcome, outcome.error, target)
-        if outcome.value == values.NIL:
-            continue
-        given = values.unpack(outcome.value)
-        if isinstance(given, dict) and given.keys() == value.keys() and given["name"] == call.name:
-            given = given[field]
-        if field == "args" and not isinstance(given, dict):
-            # Above all, `return False` must not let a call through.
-            raise _misshapen(target, "a map of arguments", " To refuse, raise genswap.Deny.")
-        value[field] = given
-    return completed(values.pack(value[field]))
-
-
-def _blamed(outcome: Outcome, error: GenswapError, target: Target) -> Outcome:
+def blamed(outcome: Outcome, error: GenswapError, target: Target) -> Outcome:
+    """A hook's failure as that of the whole call, with the hook's name in its details."""
     details = {"plugin": target[0], "hook": target[1].name, **error.details}
     return failed(errors.amended(error, **details), outcome.reason)
 
 
-def _misshapen(target: Target, wanted: str, hint: str = "") -> GenswapError:
+def misshapen(target: Target, wanted: str, hint: str = "") -> GenswapError:
     plugin, handler = target
     return errors.PluginError(
         f"The {handler.name} hook of {plugin} returned something other than {wanted}.",

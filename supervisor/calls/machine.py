@@ -1,11 +1,7 @@
 """The call machine: takes a call from `queued` to exactly one end.
 
-    queued ─▶ running ─▶ completed | failed | cancelled | declined
-      ▲         │ ▲
-      └ retrying  └ waiting
-
-`advance` moves a call toward a worker, `lost` applies a verdict when an attempt gives no result,
-and every end passes through `finish`.
+`advance` moves a call toward a worker, `lost` applies the decision of `retries.py` when an attempt
+gives no result, and every end passes through `finish`. `model/states.py` has the table of moves.
 """
 
 from __future__ import annotations
@@ -15,83 +11,129 @@ import math
 from collections.abc import Callable
 
 from ...protocol.errors import GenswapError
-from ...protocol.outcomes import Outcome, Reason, State, completed, failed
-from ...protocol.results import CallEvent
+from ...protocol.outcomes import ENDED, Outcome, Reason, completed, failed
 from ...protocol.values import Packed
-from ..model import grants
 from ..model.call import Call, Plan
-from ..model.ports import Launcher, Log
-from ..model.routing import Generation, Phase, Routing, Seat, Target
-from ..tasks.promises import Promise, begin
-from ..tasks.timers import Timers
-from . import admission, hooks, verdicts
+from ..model.call_parts import Grants
+from ..model.events import CallEnded
+from ..model.generation import Generation, Target
+from ..model.ports import Ports
+from ..model.routing import Routing
+from ..model.seat import Seat
+from ..model.states import CallState, Phase
+from ..tasks.promises import Promise
+from ..tasks.scopes import Scope
+from . import admission, gates, hooks, retries, verdicts
 from .dispatch import Dispatcher
+
+_PAGE = 500  # So many jobs are moved per turn of the loop, and calls are served in between.
+_LAST_STATES = {state: CallState(state) for state in ENDED}
 
 
 class Calls:
-    def __init__(
-        self,
-        routing: Routing,
-        timers: Timers,
-        launcher: Launcher,
-        log: Log,
-        random: Callable[[], float],
-    ) -> None:
+    def __init__(self, ports: Ports, scope: Scope, routing: Routing) -> None:
+        self._timers = ports.timers
+        self._events = ports.events
+        self._random = ports.random
+        self._scope = scope
         self._routing = routing
-        self._timers = timers
-        self._log = log
-        self._random = random
         self._serials = itertools.count(1)
-        self._unrouted: dict[Call, None] = {}  # They came before any generation was live.
-        self.dispatcher = Dispatcher(timers, launcher, self)
+        self._unrouted: dict[Call, None] = {}  # These came before any generation was live.
+        self._by_session: dict[str, dict[Call, None]] = {}
+        self.dispatcher = Dispatcher(ports, routing, self)
         self.open: dict[str, Call] = {}  # The top-level calls, by ID.
-        self.observers: list[Callable[[Call, Outcome], None]] = []
+        self.retried: dict[Call, None] = {}  # The unfinished calls that have used a retry.
+        self.worked: dict[str, bool] = {}  # By tool, across swaps: whether its last call succeeded.
+
+    # Making calls.
 
     def submit(self, call: Call, delay: float = 0) -> None:
         """Take a top-level call. Its `on_end` is called exactly once, perhaps before we return."""
-        self.open[call.id], call.began = call, self._timers.now()
+        self.register(call)
         if call.deadline != math.inf:
             call.expiry = self._timers.at(call.deadline, self._expire, call)
         self.proceed(call, delay)
 
-    def own(self, name: str, value: bytes, plan: Plan) -> tuple[Call, Promise[Outcome]]:
+    def register(self, call: Call) -> None:
+        """Count a top-level call as open, without setting it going."""
+        self.open[call.id], call.began = call, self._timers.now()
+        if call.session is not None:
+            self._by_session.setdefault(call.session, {})[call] = None
+
+    def own(
+        self,
+        name: str,
+        value: bytes,
+        plan: Plan,
+        generation: Generation | None = None,
+        session: str | None = None,
+    ) -> tuple[Call, Promise[Outcome]]:
         """A call, not yet submitted, that runs hooks on the supervisor's own behalf."""
         ended: Promise[Outcome] = Promise()
-        call = Call(f"{name}-{next(self._serials)}", name, value, _keeper(ended))
-        call.plan, call.is_own = plan, True
+        id = f"{name}-{next(self._serials)}"
+        call = Call(id, name, value, _keeper(ended), session=session, plan=plan, is_own=True)
+        if generation is not None:
+            call.lease, call.generation = generation.lease(call), generation
         return call, ended
 
     def child(
-        self, parent: Call, name: str, payload: Packed, on_end: Callable[[Call], None]
+        self,
+        parent: Call,
+        name: str,
+        payload: Packed,
+        on_end: Callable[[Call], None],
+        target: Target | None = None,
+        session: str | None = None,
+        deadline: float = math.inf,
     ) -> Call:
-        """A call below `parent`, for the caller to `advance`."""
-        child = Call(f"{parent.root.id}/{next(self._serials)}", name, payload, on_end)
-        child.parent, child.generation, child.began = parent, parent.generation, self._timers.now()
-        child.session, child.deadline = parent.session, parent.deadline
-        child.skips_hooks, child.path = parent.skips_hooks, f"{grants.next_position(parent)}/"
+        """A call below `parent`, for the caller to `advance`. With `target`, it runs that hook."""
+        child = Call(
+            f"{parent.root.id}/{next(self._serials)}",
+            name,
+            payload,
+            on_end,
+            session=session or parent.session,
+            deadline=min(deadline, parent.deadline),
+            parent=parent,
+            target=target,
+            # What a gate calls must skip the gates, or it would call itself without end.
+            skips_hooks=parent.skips_hooks or (target is not None and parent.plan is None),
+            grants=Grants(path=f"{parent.grants.next_position()}/"),
+            began=self._timers.now(),
+            generation=parent.generation,
+        )
         if parent.target is not None and parent.parent is not None:
-            parent.parent.hooks_called_out = True
+            parent.parent.gates.note_call_out()
         if parent.children is None:
             parent.children = {}
         parent.children[child] = None
         return child
 
+    def of_session(self, session: str) -> list[Call]:
+        return list(self._by_session.get(session, ()))
+
+    def holding(self, generation: Generation) -> list[Call]:
+        """The top-level calls that have a lease on a generation."""
+        return [lease.holder for lease in generation.leases if isinstance(lease.holder, Call)]
+
+    # Toward an attempt.
+
     def proceed(self, call: Call, delay: float = 0) -> None:
         """Go on toward the next attempt, if nothing stands in its way."""
-        if call.ending or call.attempt or call.backoff or call.asks or call.children:
+        if call.is_ending or call.attempt or call.delay or call.asks.open or call.children:
             return
-        if call.unwinding:
-            call.awaits_unwinding = True
-        elif delay:
-            call.backoff = self._timers.after(delay, self._end_backoff, call)
+        if call.unwinding and self.dispatcher.must_wait(call):
+            return
+        if delay:
+            call.delay = self._timers.after(delay, self._end_delay, call)
         else:
             self.advance(call)
 
     def advance(self, call: Call) -> None:
-        call.state = State.QUEUED
+        if call.state is not CallState.QUEUED:
+            call.enter(CallState.QUEUED)
         stopping = self._routing.stopping
-        is_past_gate = call.gated is not None and call.job is None and not call.attempts
-        if stopping and call.parent is None and not is_past_gate:
+        if stopping and call.parent is None and not _has_just_passed_its_gate(call):
             if call.job is None:
                 self.interrupt(call, stopping)
             return
@@ -100,134 +142,20 @@ class Calls:
             if generation is None:
                 self._unrouted[call] = None
             elif call.plan is not None:
-                self._follow(call, call.plan, self.end)
+                self._follow(call, generation, call.plan, self.end)
             else:
                 self._route(call, generation)
         except GenswapError as error:
             self.end(call, failed(error))
 
-    def returned(self, call: Call, payload: Packed) -> None:
-        assert call.generation is not None
-        if call.generation.hooks and hooks.applying("after_call", call):
-            call.has_run = True
-            self._follow(call, hooks.after_call(payload), self.end)
-        else:
-            self.end(call, completed(payload))
-
-    def lost(
-        self, call: Call, reason: Reason, error: GenswapError, retry_after: float | None = None
-    ) -> None:
-        if call.ending:
-            return
-        call = verdicts.bearer(call, reason)
-        verdict = verdicts.decide(call, reason, error, retry_after, self._random)
-        if isinstance(verdict, Outcome):
-            self.end(call, verdict)
-            return
-        if isinstance(verdict, verdicts.Resume) and call.asks:
-            call.asks = call.asks[:1]
-            call.asks[0].resume = None  # The question stays open for a later attempt.
-        self._let_go(call, reason)
-        if call.job is not None:
-            call.has_run = False
-            self._unbind(call)
-        if isinstance(verdict, verdicts.Retry):
-            self._schedule_retry(call, reason, error, verdict.delay)
-        elif call.job is not None:
-            call.state = State.WAITING if call.asks else State.QUEUED
-            call.job.store_pause(call, None, 0)
-            self.proceed(call)
-
-    def interrupt(self, call: Call, reason: Reason) -> None:
-        self.lost(call, reason, verdicts.interruption(call, reason))
-
-    def end(self, call: Call, outcome: Outcome) -> None:
-        """End the call, unless something else has. A job's end is stored first."""
-        if call.ending:
-            return
-        if call.job is None:
-            self.finish(call, outcome)
-        else:
-            self.freeze(call, outcome.reason)
-            outcome = verdicts.after_run(outcome) if call.has_run else outcome
-            call.job.store_end(call, outcome).then(lambda _: self.finish(call, outcome))
-
-    def freeze(self, call: Call, reason: Reason) -> None:
-        """Stop all that the call is doing, for good. `finish` must follow."""
-        call.ending = True
-        if call.asks:
-            call.asks = ()
-        if call.expiry is not None:
-            self._timers.cancel(call.expiry)
-        self._let_go(call, reason)
-
-    def finish(self, call: Call, outcome: Outcome) -> None:
-        if call.outcome is not None:
-            return
-        if call.has_run:
-            outcome = verdicts.after_run(outcome)
-        call.outcome, call.state = outcome, outcome.state
-        self.freeze(call, outcome.reason)
-        if call.parent is None:
-            del self.open[call.id]
-        elif call.parent.children:
-            call.parent.children.pop(call, None)
-        if call.attempts and call.target is None and verdicts.speaks_for_tool(outcome):
-            self._routing.worked[call.name] = outcome.error is None
-        if call.on_end is not None:
-            call.on_end(call)
-            call.on_end = None
-        for observe in self.observers:
-            observe(call, outcome)
-        if call.parent is None:
-            self._unbind(call)
-
-    def abandon(self, child: Call, reason: Reason = Reason.CALLER) -> None:
-        """End a child without telling whoever waited for it. Its handler is given `reason`."""
-        child.on_end = None
-        self.freeze(child, reason)
-        self.finish(child, verdicts.cancelled(Reason.CALLER))
-
-    def reroute(self, calls: list[Call], to_live: bool = False) -> None:
-        """Route waiting calls again. With `to_live`, those not begun change generation."""
-        for call in calls:
-            if call.seat is not None:
-                call.seat.backlog.remove(call)
-        for call in calls:
-            if not call.ending:
-                if to_live and call.parent is None and not call.attempts:
-                    self._unbind(call)
-                self.proceed(call)
-
-    def went_live(self, previous: Generation | None) -> None:
-        waiting, self._unrouted = list(self._unrouted), {}
-        if previous is not None:
-            # Each attempt of a job runs on the live generation.
-            for call in [each for each in previous.calls if each.job and not each.has_run]:
-                below = list(call.family())
-                is_queued = any(each.seat and each in each.seat.backlog.waiting for each in below)
-                if is_queued and not any(each.attempt for each in below):
-                    self._let_go(call, Reason.SWAP)
-                    waiting.append(call)
-        self.reroute(waiting)
-
-    def seat_is_down(self, seat: Seat) -> None:
-        """A restart failed or is delayed. Only jobs wait that out."""
-        for call in list(seat.backlog.waiting):
-            if call.root.job is None and not (call.attempts and seat.quick_deaths <= call.crashes):
-                self.end(call, admission.given_up(call, seat))
-
     def _generation_for(self, call: Call) -> Generation | None:
-        generation, live = call.generation, self._routing.live
-        if generation is None or (call.job is not None and generation is not live):
-            self._unbind(call)
-            if live is None:
-                return None
-            if call.pinned is not None:
-                self._routing.check(call.pinned)
-            generation = call.generation = live
-        if call.parent is None:
-            generation.calls[call] = None
+        """A call stays in its generation, but each attempt of a job runs on the live one."""
+        generation = call.generation
+        if generation is None or (call.job is not None and generation.phase is not Phase.LIVE):
+            if generation is not None:
+                self._give_up_lease(call)
+            lease = call.lease = self._routing.lease(call, call.pinned)
+            generation = call.generation = lease.generation if lease else None
         return generation
 
     def _route(self, call: Call, generation: Generation) -> None:
@@ -235,108 +163,253 @@ class Calls:
             seat, handler = hooks.locate(generation, call.target)
         else:
             seat, handler = generation.find(call.name)
-            if call.gated is not None and not hooks.still_holds(call.gated[0], generation, call):
-                call.gated = None  # It has moved to a generation with another gate.
-            if generation.hooks and call.gated is None and hooks.applying("before_call", call):
-                call.handler, call.position = handler, ("gate", 0)
-                self._follow(call, hooks.before_call, self._pass_gate)
-                return
-        if seat.worker is None and (stopping := self._routing.stopping):
+        call.handler = handler
+        passed = call.gates.policy
+        if passed is not None and not gates.still_holds(passed, generation, call):
+            call.gates.turn_back()  # It has moved to a generation with another gate.
+        if generation.hooks and call.gates.policy is None and gates.applying("before_call", call):
+            call.grants.begin("gate")
+            self._follow(call, generation, gates.before_call, self._pass_gate)
+        elif not seat.serving and (stopping := self._routing.stopping):
             self.interrupt(call.root if call.root.job else call, stopping)
-            return
-        if seat.worker is None or seat.backlog.waiting or call.parent is not None:
-            admission.check(call, seat)
-        self.dispatcher.enqueue(call, seat, handler)
+        else:
+            self.dispatcher.enqueue(call, seat, handler)
 
     def _pass_gate(self, call: Call, outcome: Outcome) -> None:
         if outcome.error is not None:
             self.end(call, outcome)
             return
         assert call.generation is not None
-        call.gated = (hooks.policy(call.generation, call), outcome.value)
-        call.position = ("run", 0)
+        call.gates.let_in(gates.policy(call.generation, call), outcome.value)
+        call.grants.begin("run")
         self.advance(call)
 
-    def _follow(self, call: Call, plan: Plan, then: Callable[[Call, Outcome], None]) -> None:
-        """Run a plan, whose hooks become children of `call`. `_let_go` leaves it unresumed."""
-        generation = call.generation
-        assert generation is not None
+    def _follow(
+        self, call: Call, generation: Generation, plan: Plan, then: Callable[[Call, Outcome], None]
+    ) -> None:
+        """Run a plan, whose hooks become children of `call`, in a scope that `_let_go` cancels."""
+        scope = call.plan_scope = self._scope.child("plan")
 
         def run_hook(target: Target, value: Packed) -> Promise[Outcome]:
             ended: Promise[Outcome] = Promise()
-            if not call.ending:
-                child = self.child(call, f"{target[0]}.{target[1].name}", value, _keeper(ended))
-                child.target = target
-                child.skips_hooks |= call.plan is None
-                self.advance(child)
+            if not scope.is_cancelled:
+                name = f"{target[0]}.{target[1].name}"
+                self.advance(self.child(call, name, value, _keeper(ended), target))
             return ended
 
-        async def follow() -> None:
-            try:
-                outcome = await plan(generation, call, run_hook)
-            except GenswapError as error:
-                outcome = failed(error)
-            then(call, outcome)
+        def plan_ended(result: Promise[Outcome]) -> None:
+            if not scope.is_cancelled:
+                self._cancel_plan(call)
+                then(call, failed(result.error) if result.error else result.value)
 
-        call.state = State.RUNNING
-        begin(follow())
+        call.enter(CallState.RUNNING)
+        scope.run(plan(generation, call, run_hook)).then(plan_ended)
 
-    def _schedule_retry(
-        self, call: Call, reason: Reason, error: GenswapError, delay: float
-    ) -> None:
-        call.retries += 1
-        call.state, call.last_error = State.RETRYING, error
-        call.backoff = self._timers.after(delay, self._end_backoff, call)
-        call.retry = CallEvent(
-            "retry", attempt=call.attempts + 1, delay=delay, reason=reason, message=error.message
-        )
-        if call.job is not None:
-            call.job.store_pause(call, reason, delay)
-        self._log(
-            "warning",
-            "call_retrying",
-            plugin=call.name.partition(".")[0],
-            name=call.name,
-            call_id=call.id,
-            attempt=call.attempts + 1,
-            delay=round(delay, 3),
-            reason=reason.value,
-            error=error.message,
-        )
-        call.announce(call.retry)
-
-    def _end_backoff(self, call: Call) -> None:
-        call.backoff = None
+    def _end_delay(self, call: Call) -> None:
+        call.delay = None
         self.proceed(call)
+
+    # After an attempt.
+
+    def returned(self, call: Call, payload: Packed) -> None:
+        generation = call.generation
+        assert generation is not None
+        if generation.hooks and gates.applying("after_call", call):
+            call.gates.note_run()
+            self._follow(call, generation, gates.after_call(payload), self.end)
+        else:
+            self.end(call, completed(payload))
+
+    def lost(
+        self, call: Call, reason: Reason, error: GenswapError, retry_after: float | None = None
+    ) -> None:
+        """An attempt has given no result, so the call ends, is retried, or resumes."""
+        if call.is_ending:
+            return
+        call = retries.bearer(call, reason)
+        verdict = retries.decide(call, reason, error, retry_after, self._random)
+        if isinstance(verdict, Outcome):
+            self.end(call, verdict)
+            return
+        if isinstance(verdict, retries.Resume):
+            call.asks.outlive_attempt()
+        self._let_go(call, reason)
+        if call.job is not None:
+            call.gates.forget_run()
+            self._give_up_lease(call)
+        if isinstance(verdict, retries.Retry):
+            call.enter(CallState.RETRYING)
+            call.delay = self._timers.after(verdict.delay, self._end_delay, call)
+            self.retried[call] = None
+            retries.record(call, reason, error, verdict.delay, self._events)
+        elif call.job is not None:
+            call.enter(CallState.WAITING if call.asks.open else CallState.QUEUED)
+            call.job.store_pause(call, None, 0)
+            self.proceed(call)
+
+    def interrupt(self, call: Call, reason: Reason) -> None:
+        self.lost(call, reason, verdicts.interruption(call, reason))
+
+    def evict(self, root: Call) -> None:
+        """Cut a call short because it runs in a worker that has to go."""
+        error = verdicts.interruption(root, Reason.RESTART, "a worker had to be replaced")
+        # A job that is at work uses a retry, since it may be what makes each worker unfit.
+        is_working_job = root.job is not None and root.state is CallState.RUNNING
+        self.lost(root, Reason.ABORT if is_working_job else Reason.RESTART, error)
 
     def _expire(self, call: Call) -> None:
         error = verdicts.timed_out(call, "its caller's time-out")
         self.end(call, failed(error, Reason.TIMEOUT))
 
+    # The end.
+
+    def end(self, call: Call, outcome: Outcome) -> None:
+        """End the call, unless something else has. A job's end is stored first."""
+        if call.is_ending:
+            return
+        if call.job is None:
+            self.finish(call, outcome)
+        else:
+            self.freeze(call, outcome.reason)
+            outcome = verdicts.after_run(outcome) if call.gates.has_run else outcome
+            stored = call.job.store_end(call, outcome)
+            # Storing fails only when the supervisor exits, and the job then resumes at the start.
+            stored.then(lambda _: None if stored.error else self.finish(call, outcome))
+
+    def freeze(self, call: Call, reason: Reason) -> None:
+        """Stop all that the call is doing, for good. `finish` must follow."""
+        if call.is_ending:
+            return
+        call.enter(CallState.ENDING)
+        if call.asks.open:
+            call.asks.clear()
+        if call.expiry is not None:
+            self._timers.cancel(call.expiry)
+        self._let_go(call, reason)
+
+    def finish(self, call: Call, outcome: Outcome) -> None:
+        if call.outcome is not None:
+            return
+        if call.gates.has_run:
+            outcome = verdicts.after_run(outcome)
+        call.outcome = outcome
+        self.freeze(call, outcome.reason)
+        call.enter(_LAST_STATES[outcome.state])
+        self._unregister(call)
+        if call.attempts and call.target is None and verdicts.speaks_for_tool(outcome):
+            self.worked[call.name] = outcome.error is None
+        if call.on_end is not None:
+            call.on_end(call)
+            call.on_end = None
+        if CallEnded in self._events.subscribers:
+            self._events.publish(CallEnded(call, outcome))
+        self._give_up_lease(call)
+
+    def abandon(self, child: Call, reason: Reason = Reason.CALLER) -> None:
+        """End a child without telling whoever waited for it. Its handler is given `reason`."""
+        child.on_end = None
+        self.freeze(child, reason)
+        self.finish(child, verdicts.cancelled(Reason.CALLER))
+
+    def _unregister(self, call: Call) -> None:
+        if self.retried:
+            self.retried.pop(call, None)
+        if call.parent is not None:
+            if call.parent.children:
+                call.parent.children.pop(call, None)
+            return
+        del self.open[call.id]
+        if call.session is not None:
+            others = self._by_session[call.session]
+            del others[call]
+            if not others:
+                del self._by_session[call.session]
+
     def _let_go(self, call: Call, reason: Reason) -> None:
-        """Drop the call's place in any queue, its attempt, and the calls below it."""
-        if call.backoff is not None:
-            self._timers.cancel(call.backoff)
-            call.backoff = None
-        if call.seat is not None and call.seat.backlog.waiting:
-            call.seat.backlog.remove(call)
+        """Drop the call's place in any queue, its plan, its attempt, and the calls below it."""
+        if call.delay is not None:
+            self._timers.cancel(call.delay)
+            call.delay = None
+        self.dispatcher.dequeue(call)
         if self._unrouted:
             self._unrouted.pop(call, None)
+        if call.plan_scope is not None:
+            self._cancel_plan(call)
         if call.children:
             for child in list(call.children):
                 self.abandon(child, reason)
         if call.attempt is not None:
             self.dispatcher.halt(call.attempt, reason)
 
-    def _unbind(self, call: Call) -> None:
-        generation = call.generation
-        if generation is None:
-            return
-        if not call.ending:
-            call.generation = None
-        generation.calls.pop(call, None)
-        if generation.phase is Phase.DRAINING and not generation.calls:
-            generation.emptied.keep(None)
+    def _cancel_plan(self, call: Call) -> None:
+        scope, call.plan_scope = call.plan_scope, None
+        assert scope is not None
+        scope.cancel()
+
+    def _give_up_lease(self, call: Call) -> None:
+        lease = call.lease
+        if lease is not None:
+            call.lease = None
+            if not call.is_ending:  # An ended call keeps its generation, for its reply to name.
+                call.generation = None
+            lease.release()
+
+    # When generations and seats change.
+
+    def route_early_calls(self) -> None:
+        """A generation has gone live, so the calls that came before the first can go on."""
+        waiting, self._unrouted = self._unrouted, {}
+        for call in waiting:
+            self.proceed(call)
+
+    async def move_jobs(self, old: Generation) -> None:
+        """Send the jobs that are queued in a draining generation to the live one."""
+        holders = self.holding(old)
+        for start in range(0, len(holders), _PAGE):
+            if start:
+                await self._timers.sleep(0)
+            page = holders[start : start + _PAGE]
+            jobs = [call for call in page if call.job and self._is_only_queued(call, old)]
+            for job in jobs:
+                self._let_go(job, Reason.SWAP)
+            for job in jobs:
+                self.proceed(job)
+            for seat in old.seats.values() if jobs else ():
+                self.dispatcher.pump(seat)  # Newer jobs may have been waiting behind these.
+
+    def _is_only_queued(self, job: Call, generation: Generation) -> bool:
+        """Whether it or its gate waits for a slot, and no handler of it is running."""
+        if job.generation is not generation or job.gates.has_run:
+            return False
+        family, waiting_for = list(job.family()), self.dispatcher.waiting_for
+        is_queued = any(each.seat and each in waiting_for(each.seat) for each in family)
+        return is_queued and not any(each.attempt for each in family)
+
+    def seat_is_closed(self, seat: Seat, to_live: bool) -> None:
+        """Route its waiting calls again. With `to_live`, those not begun change generation.
+
+        Any job that waits there belongs to a draining generation, and is left to `move_jobs`.
+        """
+        calls = self.dispatcher.waiting_but_jobs(seat)
+        for call in calls:
+            self.dispatcher.dequeue(call)
+        self.dispatcher.forget_if_over(seat)
+        for call in calls:
+            if to_live and not (call.is_ending or call.attempts):
+                self._give_up_lease(call)
+            self.proceed(call)
+
+    def seat_is_down(self, seat: Seat) -> None:
+        """Its next worker is delayed. Only jobs wait that out, and retries after their crash."""
+        for call in self.dispatcher.waiting_but_jobs(seat):
+            is_own_crash = call.attempts and seat.quick_deaths <= call.retries.crashes
+            if call.root.job is None and not is_own_crash:
+                self.end(call, admission.given_up(call, seat))
+
+
+def _has_just_passed_its_gate(call: Call) -> bool:
+    """Such a plain call was under way when the stop began, and may still reach its tool."""
+    return call.gates.policy is not None and call.job is None and not call.attempts
 
 
 def _keeper(promise: Promise[Outcome]) -> Callable[[Call], None]:

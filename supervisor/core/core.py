@@ -1,63 +1,63 @@
-"""Joins the deciding modules. Given fake ports and a fake clock, it runs with no I/O at all."""
+"""Joins the deciding packages. Given fake ports and a fake clock, it runs with no I/O at all."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from ...protocol import messages
 from ...protocol.errors import GenswapError
 from ..calls.machine import Calls
-from ..deploys.deployer import Swaps
+from ..deploys.deployer import Deployer
+from ..model.events import McpNotified, Note
 from ..model.history import History
-from ..model.ports import Journal, Launcher, Log, Store
-from ..model.routing import Routing, Worker
+from ..model.ports import Ports
+from ..model.routing import Routing
+from ..model.seat import Worker
+from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
-from ..services.asks import Asks
+from ..services.asks import Asker
 from ..services.jobs import Jobs
 from ..services.nested import Nested
 from ..services.sessions import Sessions
-from ..tasks.promises import Promise, begin
-from ..tasks.timers import Timers
+from ..tasks.promises import Promise
+from ..tasks.scopes import Scope
 from .startup import start_up
 from .stopping import Stop
 
 
 class Core:
-    def __init__(
-        self,
-        history: History,
-        timers: Timers,
-        launcher: Launcher,
-        store: Store,
-        journal: Journal,
-        log: Log,
-        random: Callable[[], float],
-        new_id: Callable[[], str],
-    ) -> None:
+    def __init__(self, ports: Ports, scope: Scope, history: History) -> None:
+        """Every task of the core runs in `scope`, or below it."""
+        self._ports = ports
+        self.timers = ports.timers
+        self.events = ports.events
         self.history = history
-        self.timers = timers
-        self.log = log
-        self.new_id = new_id
+        # This is settled when the start is over. `start_up` says what its value means.
+        self.started: Promise[GenswapError | None] = Promise()
         self.routing = routing = Routing(history.was_live)
-        self.calls = calls = Calls(routing, timers, launcher, log, random)
-        self.workers = workers = Workers(routing, calls, timers, launcher, store, log)
-        self.swaps = swaps = Swaps(routing, history, workers, calls, timers, store, journal, log)
-        self.jobs = jobs = Jobs(calls, journal, timers, log, new_id)
-        self.asks = Asks(calls, jobs, new_id)
-        self.sessions = sessions = Sessions(routing, calls, jobs, journal, timers, log, new_id)
-        self.stop = Stop(routing, swaps, workers, calls, sessions, timers, launcher, log)
-        self.started: Promise[GenswapError | None] = Promise()  # See `start_up`.
-        self._nested = Nested(calls, jobs, self.asks, launcher)
-        self._start_up = partial(
-            start_up, swaps=swaps, history=history, store=store, journal=journal, log=log
+        self.calls = calls = Calls(ports, scope.child("calls"), routing)
+        self.workers = workers = Workers(ports, scope.child("workers"), routing)
+        self.reconciler = reconciler = Reconciler(ports, routing, workers, calls)
+        self.deployer = deployer = Deployer(
+            ports, scope.child("deploys"), routing, history, reconciler, workers, calls
         )
+        self.jobs = jobs = Jobs(ports, scope.child("jobs"), calls, self.started)
+        self.asks = Asker(ports, scope.child("asks"), calls, jobs)
+        self.sessions = sessions = Sessions(
+            ports, scope.child("sessions"), routing, calls, jobs, self.started
+        )
+        self.stop = Stop(
+            ports, scope.child("stop"), routing, deployer, reconciler, workers, calls, sessions
+        )
+        self._nested = Nested(ports, scope.child("nested requests"), calls, jobs, self.asks)
 
     def start(self, bundle: str | None, builtins: str | None, exactly: bool = False) -> None:
-        begin(self.jobs.restore(self.started))
-        begin(self.sessions.recover(self.started))
-        start = partial(self._start_up, bundle, builtins, exactly)
-        self.swaps.turns.take(start).then(self.started.follow)
+        self.jobs.counting.begin()
+        self.started.then(self._recover)
+        start = partial(
+            start_up, bundle, builtins, exactly, self._ports, self.deployer, self.history
+        )
+        self.deployer.queue.run(start).then(self.started.follow)
 
     def receive(self, worker: Worker, message: messages.FromWorker) -> None:
         match message:
@@ -72,7 +72,15 @@ class Core:
             case messages.StartFailed():
                 self.workers.start_failed(worker, message)
             case messages.Cleaned():
-                worker.cleaning_up = False
+                self.workers.cleaned(worker)
             case messages.Log():
                 origin = {"plugin": worker.seat.name, "generation": worker.generation}
-                self.log(message.level, message.event, **{**origin, **message.fields})
+                self.events.publish(Note(message.level, message.event, origin | message.fields))
+            case messages.McpNotification():
+                self.events.publish(McpNotified(message.json))
+
+    def _recover(self, started: Promise[GenswapError | None]) -> None:
+        """Take up what the last supervisor left. If nothing is served, this one exits instead."""
+        if started.error is None:
+            self.jobs.restoring.begin()
+            self.sessions.recovering.begin()

@@ -13,41 +13,47 @@ from collections import defaultdict
 from ...protocol import messages, values
 from ...protocol.bundle.config import Config
 from ...protocol.outcomes import CleanupReason, Reason
-from ..calls.hooks import applying, emit, transform
+from ..calls.gates import applying
+from ..calls.hooks import emit, transform
 from ..calls.machine import Calls
-from ..deploys.deployer import Swaps
+from ..deploys.deployer import Deployer
 from ..model.call import Call
-from ..model.ports import Launcher, Log
-from ..model.routing import Generation, Routing, Seat, Worker
+from ..model.events import CallEnded, Stopping
+from ..model.generation import Generation
+from ..model.ports import Ports
+from ..model.routing import Routing
+from ..model.seat import Seat, Worker
+from ..seats.reconciler import Dismissal, Reconciler
 from ..seats.workers import Workers
 from ..services.sessions import Sessions
-from ..tasks.promises import Promise, begin, every
-from ..tasks.timers import Timers
+from ..tasks.promises import Promise, every
+from ..tasks.scopes import Scope
 
-_WINDOW = 64  # Sessions that one plugin is told of at a time.
-_LAST_WORDS = 0.2  # For stacks to arrive and killed processes to go.
+_WINDOW = 64  # One plugin is told of the ends of so many sessions at a time.
+_LAST_WORDS = 0.2  # This is the time for stacks to arrive, and for killed processes to go.
 
 
 class Stop:
     def __init__(
         self,
+        ports: Ports,
+        scope: Scope,
         routing: Routing,
-        swaps: Swaps,
+        deployer: Deployer,
+        reconciler: Reconciler,
         workers: Workers,
         calls: Calls,
         sessions: Sessions,
-        timers: Timers,
-        launcher: Launcher,
-        log: Log,
     ) -> None:
+        self._ports = ports
+        self._timers = ports.timers
+        self._scope = scope
         self._routing = routing
-        self._swaps = swaps
+        self._deployer = deployer
+        self._reconciler = reconciler
         self._workers = workers
         self._calls = calls
         self._sessions = sessions
-        self._timers = timers
-        self._launcher = launcher
-        self._log = log
         self._began = 0.0
         self.done: Promise[None] = Promise()
 
@@ -61,40 +67,42 @@ class Stop:
         if not self._routing.stopping:
             self._routing.stopping = reason
             self._began = self._timers.now() - spent
-            self._log("info", "stopping", reason=reason.value, budget=self.budget)
-            begin(self._run(reason)).then(self.done.follow)
+            self._ports.events.publish(Stopping(reason.value, self.budget))
+            self._scope.run(self._run(reason)).then(self.done.follow)
 
     def at_once(self) -> None:
+        """For a second signal: answer every call, and wait for no plugin."""
         self.begin(Reason.SHUTDOWN)
         self._interrupt(list(self._calls.open.values()))
         self.done.keep(None)
 
     async def _run(self, reason: Reason) -> None:
-        self._swaps.stop()
+        self._deployer.stop()
         calls = list(self._calls.open.values())
         self._interrupt([call for call in calls if not _is_under_way(call)])
         for worker in self._workers.alive:
             if worker.active:
-                self._launcher.send(worker, messages.Hurry(self._until(1 / 4)))
+                self._ports.launcher.send(worker, messages.Hurry(self._until(1 / 4)))
         needed_by = self._let_run([call for call in calls if _is_under_way(call)])
         sessions = list(self._sessions.open)
-        live, workers = self._routing.live, self._workers.alive
-        seats = dict.fromkeys(
-            [*(each.seat for each in workers), *(live.seats.values() if live else ())]
-        )
-        done = {
-            seat: begin(self._finish_work(seat, needed_by[seat.name], sessions, reason))
-            for seat in seats
-        }
-        all_done = every(done.values())
-        drained = every([begin(self._close(seat, done[seat], all_done, reason)) for seat in seats])
-        if not await self._timers.within(self._until(1), drained):
-            cuts = [begin(self._workers.cut_off(worker)) for worker in list(self._workers.alive)]
-            await self._timers.within(_LAST_WORDS, every([*cuts, drained]))
+        seats = dict.fromkeys(worker.seat for worker in self._workers.alive)
+        seats |= {seat: None for each in self._routing.generations for seat in each.seats.values()}
+        with self._scope.child("drain") as scope:
+            done = {
+                seat: scope.run(self._finish_work(seat, needed_by[seat.name], sessions, reason))
+                for seat in seats
+            }
+            all_done = every(done.values())
+            drained = every(
+                [scope.run(self._close(it, done[it], all_done, reason)) for it in seats]
+            )
+            if not await self._timers.within(self._until(1), drained):
+                cuts = [scope.run(self._workers.cut_off(it)) for it in list(self._workers.alive)]
+                await self._timers.within(_LAST_WORDS, every([*cuts, drained]))
         self._interrupt(list(self._calls.open.values()))
         self._sessions.forget(sessions)
         await self._workers.overruns.report(self.budget)
-        await self._timers.within(_LAST_WORDS / 2, self._swaps.turns.emptied())
+        await self._timers.within(_LAST_WORDS / 2, self._deployer.queue.emptied())
 
     def _let_run(self, calls: list[Call]) -> defaultdict[str, list[Promise[None]]]:
         """Give them the first quarter. Returns, by plugin, the ends of those that will need it."""
@@ -104,16 +112,16 @@ class Stop:
             for plugin in _plugins_ahead(call):
                 needed_by[plugin].append(end)
 
-        def ended(call: Call, _: object = None) -> None:
-            if call in ends:
-                ends[call].keep(None)
+        def ended(event: CallEnded) -> None:
+            if event.call in ends:
+                ends[event.call].keep(None)
 
         def cut() -> None:
             self._cut_calls(calls)
-            for call in calls:  # An interrupted job has no end.
-                ended(call)
+            for end in ends.values():  # An interrupted job has no end to wait for.
+                end.keep(None)
 
-        self._calls.observers.append(ended)
+        self._ports.events.subscribe(CallEnded, ended)
         self._timers.after(self._until(1 / 4), cut)
         return needed_by
 
@@ -121,8 +129,8 @@ class Stop:
         self, seat: Seat, needed_by: list[Promise[None]], sessions: list[str], reason: Reason
     ) -> None:
         await every(needed_by)
-        idle = every([worker.idle() for worker in self._workers.alive if worker.seat is seat])
-        await self._timers.within(self._until(1 / 4), idle)  # Others' hooks may be calling it.
+        # The wait is bounded, since other plugins' hooks may keep calling this one.
+        await self._timers.within(self._until(1 / 4), every([it.idle() for it in seat.workers]))
         live = self._routing.live
         if live is not None and live.seats.get(seat.name) is seat:
             await self._end_sessions(live, seat, sessions, reason)
@@ -131,41 +139,50 @@ class Stop:
         self, seat: Seat, done: Promise[None], all_done: Promise[None], reason: Reason
     ) -> None:
         await done
-        if seat.worker is not None and not seat.worker.has_cleanups:
+        if seat.serving and not any(worker.has_cleanups for worker in seat.serving):
             await self._timers.within(self._until(1 / 2), all_done)
-        await self._workers.close(seat, CleanupReason(reason.value), self._until(1))
+        self._reconciler.close(seat, Dismissal(CleanupReason(reason.value), self._until(1)))
+        await seat.emptied()
 
     async def _end_sessions(
         self, live: Generation, seat: Seat, sessions: list[str], reason: Reason
     ) -> None:
+        """Run one plugin's `session_end` hooks, for as many sessions as there is time for."""
         hooks = [hook for hook in seat.hooks if hook.name == "session_end"]
         left = [(id, hook) for id in reversed(sessions) for hook in reversed(hooks)]
         if not left:
             return
-        parent, _ = self._calls.own("session_end", b"", emit)
-        parent.generation, parent.deadline = live, self._began + self.budget * 3 / 4
+        # The parent only holds the hooks together, so it is registered but never submitted.
+        parent, _ = self._calls.own("session_end", b"", emit, live)
+        self._calls.register(parent)
+        name, deadline = f"{seat.name}.session_end", self._began + self.budget * 3 / 4
         done: Promise[None] = Promise()
 
-        def top_up(_: object = None) -> None:
-            while left and seat.worker and len(parent.children or ()) < max(_WINDOW, seat.slots[0]):
+        def top_up() -> None:
+            window = max(_WINDOW, seat.slots[0])
+            while left and seat.serving and len(parent.children or ()) < window:
                 id, hook = left.pop()
                 value = values.pack({"session": id, "reason": reason.value})
-                call = self._calls.child(parent, f"{seat.name}.session_end", value, top_up)
-                call.target, call.session = (seat.name, hook), id
+                target = (seat.name, hook)
+                call = self._calls.child(parent, name, value, ended, target, id, deadline)
                 self._calls.advance(call)
             if not parent.children:
                 done.keep(None)
 
-        # The parent only holds the hooks together, so it is open without being submitted.
-        self._calls.open[parent.id] = parent
+        def ended(call: Call) -> None:
+            assert call.target is not None and call.outcome is not None
+            self._sessions.report(call.target, call.session, call.outcome)
+            top_up()
+
         top_up()
         await self._timers.within(self._until(3 / 4), done)
         if missed := {id for id, _ in left} | {each.session for each in parent.children or ()}:
             what = f"session_end for {len(missed)} of {len(sessions)} sessions"
-            if seat.worker is not None:
-                self._workers.overruns.note(seat.worker, what)
-            else:
-                self._workers.overruns.note_absence(seat, live, f"{what}, as its worker was down")
+            overruns = self._workers.overruns
+            if not seat.serving:
+                overruns.note_absence(seat.name, live.id, f"{what}, as its worker was down")
+            for worker in seat.serving:
+                _ = overruns.note(worker, what)
         self._calls.interrupt(parent, reason)
 
     def _cut_calls(self, calls: list[Call]) -> None:
@@ -175,7 +192,7 @@ class Stop:
                 if call.attempt is not None and not call.attempt.halted:
                     running.setdefault(call.attempt.worker, {})[call.name] = None
         for worker, names in running.items():
-            self._workers.overruns.note(worker, f"running calls of {', '.join(names)}")
+            _ = self._workers.overruns.note(worker, f"running calls of {', '.join(names)}")
         self._interrupt(calls)
 
     def _interrupt(self, calls: list[Call]) -> None:
@@ -184,15 +201,16 @@ class Stop:
             # A job that is not under way is stored as it should be, and simply stays.
             if call.job is None or call.attempt or call.children:
                 self._calls.interrupt(call, self._routing.stopping)
-            elif call.seat is not None:
-                call.seat.backlog.remove(call)
+            else:
+                self._calls.dispatcher.dequeue(call)
 
     def _until(self, share: float) -> float:
+        """The seconds that are left until this share of the budget is spent."""
         return max(0.0, self._began + self.budget * share - self._timers.now())
 
 
 def _is_under_way(call: Call) -> bool:
-    return not call.asks and bool(call.children or (call.attempt and not call.attempt.halted))
+    return not call.asks.open and bool(call.children or (call.attempt and not call.attempt.halted))
 
 
 def _plugins_ahead(root: Call) -> set[str]:

@@ -1,227 +1,222 @@
-"""The swap machine: one deploy at a time, stored, then live, then answered.
+"""Takes one order at a time from the queue to its answer.
 
-    staging ─▶ live ─▶ draining ─▶ retired
-       └─▶ rejected
+A deploy is prepared, stored, made live and answered, in that order. Until the switch its tasks run
+in a scope of its own, so whatever ends it early ends all of it. These are the ways it can end:
 
-`_switch` is the only place where routing changes, and it cannot fail. All that can fail comes
-before it, and all that old code does comes after it.
+    the content is live already         answered, with `changed` false
+    a dry run                           answered once it is prepared, and then rejected
+    a step of it fails                  rejected, and taken off the disk, before it is answered
+    the supervisor stops                the same
+    it is provisional, and in the way   the same
+    the switch                          answered at once, or else after its probation
+    its probation fails                 rolled back, and then answered as failed
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
 from datetime import UTC, datetime
 from functools import partial
 
 from ...protocol import errors
 from ...protocol.errors import GenswapError
-from ...protocol.outcomes import Reason
 from ...protocol.results import LastDeploy, Receipt
 from ..calls.machine import Calls
-from ..model.history import Entry, History
+from ..model.events import DeployFailed, GenerationLive, RolledBack
+from ..model.generation import Generation
+from ..model.history import History
+from ..model.launch import Copy
 from ..model.orders import Order
-from ..model.ports import Copy, Journal, Log, Store
-from ..model.routing import Generation, Phase, Routing, stopping_error
+from ..model.ports import Ports
+from ..model.routing import Routing, stopping_error
+from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
 from ..tables import deploy_tables
-from ..tables.retry import insist
-from ..tasks.promises import Promise, begin, first, kept
-from ..tasks.timers import Timers
-from .preparation import Staging
+from ..tasks.promises import first
+from ..tasks.scopes import Scope
+from .activation import Activation
+from .commit import Commit
+from .handover import Handover
+from .preparation import Prepared, Preparer
 from .probation import Probation
-from .queue import Turns
+from .queue import DeployQueue
+from .retirement import Retirement
 
 MOST_WAITING = 1000
-# Old workers clean up this long after the switch at the earliest, so that their exit does not
-# compete with the new generation's first calls.
-SETTLE = 0.01
 _PROVISIONAL = 1.0  # How long a provisional deploy may keep a later one waiting.
 
 
-class Swaps:
+class Deployer:
     def __init__(
         self,
+        ports: Ports,
+        scope: Scope,
         routing: Routing,
         history: History,
+        reconciler: Reconciler,
         workers: Workers,
         calls: Calls,
-        timers: Timers,
-        store: Store,
-        journal: Journal,
-        log: Log,
     ) -> None:
+        self._ports = ports
+        self._timers = ports.timers
+        self._scope = scope
         self._routing = routing
         self._history = history
-        self._workers = workers
         self._calls = calls
-        self._timers = timers
-        self._store = store
-        self._journal = journal
-        self._log = log
-        self.turns = Turns(timers)
+        self._preparer = Preparer(ports, scope, routing, reconciler, workers, calls)
+        self._retirement = Retirement(ports, scope, routing, reconciler, calls)
+        self._begin_handover = partial(
+            Handover,
+            routing=routing,
+            reconciler=reconciler,
+            workers=workers,
+            calls=calls,
+            timers=ports.timers,
+        )
         self._probation: Probation | None = None
-        self._stopped: Promise[None] = Promise()  # The present deploy's; kept at a stop.
-        self.staging: Staging | None = None
+        self.queue = DeployQueue(ports, scope)
+        self.under_way: Scope | None = None  # The scope of the deploy at the front of the queue.
         self.last_deploy: LastDeploy | None = None
-        self.on_retired: Callable[[], None] = lambda: None
 
     async def deploy(self, order: Order) -> Receipt:
-        if len(self.turns) >= MOST_WAITING:
+        if len(self.queue) >= MOST_WAITING:
             raise errors.OverloadedError(f"{MOST_WAITING} deploys are waiting already.")
-        if self.turns:
+        if self.queue:
             order.report("waiting for an earlier deploy")
-        receipt, probation = await self.turns.take(partial(self.perform, order))
+        receipt, probation = await self.queue.run(partial(self.perform, order))
         if probation is not None:
             order.report(f"live, on probation for {order.probation:g} s")
             await first(probation.verdict)
             if probation.verdict.error is not None:
-                raise await self._take_back(receipt, probation.verdict.error)
+                raise await self._roll_back(receipt, probation.verdict.error)
         return receipt
 
+    def deploy_unattended(self, order: Order) -> None:
+        """For a signal or a watch. Nobody waits for the answer, but the log and `status` tell."""
+
+        async def deploy() -> None:
+            with contextlib.suppress(GenswapError):
+                await self.deploy(order)
+
+        self._scope.start(deploy())
+
     async def perform(self, order: Order) -> tuple[Receipt, Probation | None]:
-        """Carry out an order. The caller has the turn."""
-        began = self._timers.now()
-        self._stopped = Promise()
+        """Carry out an order. The caller must be at the front of the queue."""
+        began, live = self._timers.now(), self._routing.live
         self._routing.check_running()
         self._routing.check(order.expect)
-        back = order.kind == "rollback" and order.generation is None
+        is_step_back = order.kind == "rollback" and order.generation is None
         if order.kind == "rollback":
             order.generation = self._rollback_target(order.generation)
             order.source = self._history.latest(order.generation).source
-        copy = None
-        try:
-            prepared = self._store.prepare(order, self._routing.live)
-            await first(prepared, self._stopped)
-            self._routing.check_running()
-            copy = await prepared
-            return await self._swap(order, copy, back, began)
-        except GenswapError as error:
-            generation = copy.bundle.generation if copy else order.generation
-            raise self._failure(error, generation, record=not order.dry_run) from None
+        id = order.generation
+        with self._scope.child("deploy", fails_together=True) as scope:
+            self.under_way = scope
+            try:
+                copy = await scope.run(self._read(order))
+                id = copy.bundle.generation
+                self._check_plugins(copy)
+                if live is not None and live.id == id and not order.force:
+                    await self._confirm(order, live)
+                    return self._receipt(live, live, None, began), None
+                return await self._swap(scope, order, copy, is_step_back, began)
+            except GenswapError as error:
+                raise self._failure(error, id, record=not order.dry_run) from None
+            finally:
+                self.under_way = None
 
     def stop(self) -> None:
-        """Fail the deploy that is under way. Those that wait fail when their turn comes."""
+        """Fail the deploy that is under way. Those that wait fail when they reach the front."""
         self._pass_probation()
-        if self.staging is not None:
-            self.staging.abandon(stopping_error())
-        self._stopped.keep(None)
+        if self.under_way is not None:
+            self.under_way.cancel(stopping_error())
+
+    async def _read(self, order: Order) -> Copy:
+        live = self._routing.live
+        return await self._ports.store.copy(order, live.copy if live else None)
 
     async def _swap(
-        self, order: Order, copy: Copy, back: bool, began: float
+        self, scope: Scope, order: Order, copy: Copy, is_step_back: bool, began: float
     ) -> tuple[Receipt, Probation | None]:
-        previous, id = self._routing.live, copy.bundle.generation
-        self._check_plugins(copy)
-        if previous is not None and previous.id == id and not order.force:
-            await self._note_source(order, previous)
-            return self._receipt(previous, previous, None, began), None
-        generation = Generation(copy, order.source)
-        staging = Staging(
-            generation, order, self._routing, self._workers, self._calls, self._timers
+        previous, generation = self._routing.live, self._preparer.draft(copy, order)
+        entry = None
+        if order.kind in ("deploy", "rollback") and not order.dry_run:
+            now = self._timers.wall()
+            entry = self._history.draft(generation.id, order.kind, order.source, now, is_step_back)
+        commit = Commit(self._ports, entry, copy)
+        activation = Activation(
+            commit, self._routing, self._history, self._preparer, self._calls, self._begin_handover
         )
-        entry: Entry | None = None
-        stored = kept(None)
-        self.staging = staging
         if order.provisional:
-            self._timers.after(_PROVISIONAL, self._give_way, staging)
+            scope.start(self._give_way())
         try:
-            staging.take_seats()
-            await staging.get_ready(self._store)
-            if order.kind in ("deploy", "rollback") and not order.dry_run:
-                # The commit overlaps the workers' start. If they fail, it is taken back.
-                entry = self._history.draft(id, order.kind, order.source, self._timers.wall(), back)
-                stored = self._store.record(entry, copy)
-            staging.launch()
-            await staging.check()
+            prepared = await scope.run(self._preparer.prepare(generation, order, commit.write))
             if not order.dry_run:
-                await staging.set_up(stored)
+                prepared = await scope.run(activation.make_way(prepared, order))
         except GenswapError:
-            erased = begin(self._erase(entry, stored))
-            await staging.undo()
-            await erased
+            scope.cancel()
+            taken_back = self._scope.run(commit.take_back())
+            self._retirement.reject(generation)
+            await activation.undo()
+            await taken_back
             raise
-        finally:
-            self.staging = None
+        receipt = self._receipt(generation, previous, prepared, began)
         if order.dry_run:
-            await staging.undo()
+            self._retirement.reject(generation)
         elif order.kind == "builtins":
+            # This generation never goes live. It only keeps their seats open, for all others.
             self._routing.builtins = generation.seats
         else:
-            return self._switch(order, staging, entry, began)
-        return self._receipt(generation, previous, staging, began), None
+            return receipt, self._go_live(activation, prepared, order, receipt)
+        return receipt, None
 
-    def _switch(
-        self, order: Order, staging: Staging, entry: Entry | None, began: float
-    ) -> tuple[Receipt, Probation | None]:
-        routing, generation = self._routing, staging.generation
-        previous, routing.live = routing.live, generation
-        generation.enter(Phase.LIVE)
-        receipt = self._receipt(generation, previous, staging, began)
-        if entry is not None:
-            self._history.add(entry)
-        if previous is not None:
-            previous.enter(Phase.DRAINING)
-            routing.draining.append(previous)
+    def _go_live(
+        self, activation: Activation, prepared: Prepared, order: Order, receipt: Receipt
+    ) -> Probation | None:
+        generation, previous, events = prepared.generation, self._routing.live, self._ports.events
+        earlier, probation = self._probation, None
+        if order.probation:  # It is made first, so that it sees the calls that the switch lets go.
+            worked = self._calls.worked
+            probation = Probation(self._ports, prepared, previous, worked, order.probation)
+        self._probation = probation
+        activation.switch(generation)
         if order.kind != "resume" or self.last_deploy is None:
             self.last_deploy = LastDeploy(True, generation.id, self._now())
-        earlier, self._probation = self._probation, None
-        if order.probation:
-            self._probation = Probation(
-                staging, previous, routing.worked, order.probation, self._calls, self._timers
+        events.publish(
+            GenerationLive(
+                generation.id,
+                receipt.previous,
+                generation.copy.changed,
+                receipt.started,
+                receipt.removed,
+                receipt.swap_ms,
             )
-        staging.went_live()
-        self._calls.went_live(previous)
-        fields = {"generation": generation.id, "previous": receipt.previous}
-        self._log(
-            "info",
-            "generation_live",
-            **fields,
-            files=generation.copy.changed,
-            started=receipt.started,
-            removed=receipt.removed,
-            swap_ms=receipt.swap_ms,
         )
         if order.kind == "rollback":
-            self._log("warning", "rolled_back", **fields)
+            events.publish(RolledBack(generation.id, receipt.previous))
         if previous is not None:
-            begin(self._drain(previous))
+            self._retirement.drain(previous)
         if earlier is not None:
             earlier.verdict.keep(None)
-        return receipt, self._probation
+        return probation
 
-    def _give_way(self, staging: Staging) -> None:
-        """An edit that hangs must not hold up the edit that mends it."""
-        if self.staging is staging and len(self.turns) > 1:
-            cause = "The deploy was still starting when a later one came."
-            staging.abandon(errors.CallCancelledError(cause, "The later one takes its place."))
-        elif self.staging is staging:
-            self._timers.after(_PROVISIONAL / 10, self._give_way, staging)
+    async def _give_way(self) -> None:
+        """An edit that hangs must not hold up the edit that mends it. Raising ends the deploy."""
+        await self._timers.sleep(_PROVISIONAL)
+        while len(self.queue) == 1:
+            await self._timers.sleep(_PROVISIONAL / 10)
+        raise errors.CallCancelledError(
+            "The deploy was still starting when a later one came.", "The later one takes its place."
+        )
 
-    async def _drain(self, generation: Generation) -> None:
-        if not generation.calls:
-            generation.emptied.keep(None)
-        if not await self._timers.within(generation.config.retire_after, generation.emptied):
-            for call in list(generation.calls):
-                self._calls.interrupt(call, Reason.SWAP)
-        await self._timers.sleep(SETTLE)
-        generation.enter(Phase.RETIRED)
-        self._routing.draining.remove(generation)
-        self._workers.release(generation)
-        self.on_retired()
-
-    async def _erase(self, entry: Entry | None, stored: Promise[None]) -> None:
-        """A deploy that is answered as failed must not be live after a restart."""
-        await first(stored)
-        if entry is not None and stored.error is None:
-            erase = partial(deploy_tables.erase, serials=[entry.serial])
-            await insist(self._journal, self._timers, erase)
-
-    async def _note_source(self, order: Order, live: Generation) -> None:
+    async def _confirm(self, order: Order, live: Generation) -> None:
+        """The content is live already. Only its source may be new, which a restart must know."""
         if order.dry_run:
             return
         if order.kind == "deploy" and self._history.last_from(order.source) != live.id:
             now = self._timers.wall()
             entry = self._history.draft(live.id, "unchanged", order.source, now, back=False)
-            await self._journal.write(partial(deploy_tables.add, entry=entry))
+            await self._ports.journal.write(partial(deploy_tables.add, entry=entry))
             self._history.add(entry)
             live.source = order.source
         self.last_deploy = LastDeploy(True, live.id, self._now())
@@ -231,11 +226,11 @@ class Swaps:
         if self._probation is not None:
             self._probation.verdict.keep(None)
 
-    async def _take_back(self, receipt: Receipt, error: GenswapError) -> GenswapError:
+    async def _roll_back(self, receipt: Receipt, error: GenswapError) -> GenswapError:
         if receipt.previous not in (None, receipt.generation):
             order = Order(kind="rollback", expect=receipt.generation)
             # If a later deploy is live by now, or the old code no longer starts, `serving` tells.
-            await first(self.turns.take(partial(self.perform, order)))
+            await first(self.queue.run(partial(self.perform, order)))
         return self._failure(error, receipt.generation, record=True)
 
     def _rollback_target(self, generation: str | None) -> str:
@@ -264,11 +259,11 @@ class Swaps:
             )
 
     def _receipt(
-        self, new: Generation, old: Generation | None, staging: Staging | None, began: float
+        self, new: Generation, old: Generation | None, prepared: Prepared | None, began: float
     ) -> Receipt:
         names = new.copy.bundle.plugins
         before = old.copy.bundle.plugins if old else {}
-        started = [seat.name for seat in staging.fresh] if staging else []
+        started = [seat.name for seat in prepared.fresh] if prepared else []
         return Receipt(
             generation=new.id,
             previous=old.id if old else None,
@@ -277,29 +272,21 @@ class Swaps:
             kept=[name for name in names if name not in started],
             removed=[name for name in before if name not in names],
             added=[name for name in names if name not in before],
-            breaking=staging.breaking if staging else [],
+            breaking=prepared.breaking if prepared else [],
             swap_ms=round((self._timers.now() - began) * 1000, 3),
         )
 
     def _failure(self, error: GenswapError, generation: str | None, record: bool) -> GenswapError:
-        serving = self._routing.live.id if self._routing.live else None
+        """The error as its client is to see it. With `record`, the log and `status` get it too."""
+        serving = self._routing.live_id
         if isinstance(error, errors.DeployFailedError):
             traceback = error.details.get("traceback", "")
             error = errors.amended(error, serving=serving, traceback=traceback)
         if record and not (self._routing.stopping or isinstance(error, errors.CallCancelledError)):
             self.last_deploy = LastDeploy(False, generation, self._now(), errors.to_wire(error))
-            shown = {
-                k: v for k, v in error.details.items() if k in ("plugin", "phase", "traceback")
-            }
-            self._log(
-                "error",
-                "deploy_failed",
-                generation=generation,
-                serving=serving,
-                code=error.code,
-                error=error.message,
-                remedy=error.remedy,
-                **shown,
+            where = map(error.details.get, ("plugin", "phase", "traceback"))
+            self._ports.events.publish(
+                DeployFailed(generation, serving, error.code, error.message, error.remedy, *where)
             )
         return error
 

@@ -1,179 +1,202 @@
-"""Brings one generation to the point where it can go live, or undoes the try.
+"""The first step of a deploy: set a generation up beside the live one.
 
-Nothing here is visible to callers, apart from the handover of exclusive plugins.
+No caller can tell that this is going on, and no worker of another generation is disturbed. The
+result is a value, which `activation.py` makes live or `retirement.py` rejects.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ...protocol import errors, values
 from ...protocol.errors import GenswapError
-from ...protocol.outcomes import CleanupReason
 from ..calls import hooks
-from ..calls.dispatch import describe_exit
 from ..calls.machine import Calls
+from ..calls.verdicts import describe_exit
+from ..model.generation import Generation
+from ..model.launch import Copy, Launch, launch_of
 from ..model.orders import Order
-from ..model.ports import Store
-from ..model.routing import Generation, Phase, Routing, Seat, SeatState, Worker
+from ..model.ports import Ports
+from ..model.routing import Routing
+from ..model.seat import Seat, Worker
+from ..model.states import WorkerState
+from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
-from ..tasks.promises import Promise, every, first
-from ..tasks.timers import Timers
+from ..tasks.promises import every
+from ..tasks.scopes import Scope
 from . import compatibility
-from .handover import Handover
-
-T = TypeVar("T")
 
 
-class Staging:
+class Prepared(Struct, frozen=True):
+    """A generation that is as ready as it can be while the live one is left alone."""
+
+    generation: Generation
+    fresh: list[Seat]  # The seats that were made for it. It shares the others.
+    workers: list[Worker]  # Those that it started.
+    breaking: list[str]
+    # These exclusive plugins are only imported. After their handover, `complete` does the rest.
+    exclusive: list[Seat]
+
+    def check_alive(self) -> None:
+        for worker in self.workers:
+            if worker.state is WorkerState.CRASHED:
+                name = worker.seat.name
+                how = describe_exit(worker.exited.value) if worker.exited.done else "died"
+                raise errors.DeployFailedError(
+                    f"{name} failed in setup: its process {how} just after it was set up.",
+                    details={"plugin": name, "phase": "setup"},
+                )
+
+
+class Preparer:
     def __init__(
         self,
-        generation: Generation,
-        order: Order,
+        ports: Ports,
+        seats_scope: Scope,
         routing: Routing,
+        reconciler: Reconciler,
         workers: Workers,
         calls: Calls,
-        timers: Timers,
     ) -> None:
-        self.generation = generation
-        self._order = order
+        self._ports = ports
+        self._seats_scope = seats_scope
         self._routing = routing
+        self._reconciler = reconciler
         self._workers = workers
         self._calls = calls
-        self._timers = timers
-        self._abandoned: Promise[None] = Promise()
-        self._handover = Handover(routing, workers, calls, timers)
-        self.fresh: list[Seat] = []
-        self.started: list[Worker] = []
-        self.breaking: list[str] = []
 
-    def abandon(self, error: GenswapError) -> None:
-        """Make whichever step is waiting raise `error`."""
-        self._abandoned.fail(error)
-
-    def take_seats(self) -> None:
-        """Keep each seat whose revision is unchanged, be it live or still draining."""
-        generation, routing = self.generation, self._routing
-        bundle = generation.copy.bundle
+    def draft(self, copy: Copy, order: Order) -> Generation:
+        """A new generation, with each seat whose revision is unchanged, be it live or draining."""
+        routing, generation = self._routing, Generation(copy, order.source)
         donors = [routing.live, *reversed(routing.draining)] if routing.live else []
-        for name, spec in bundle.plugins.items():
-            for donor in () if self._order.force else donors:
+        for name, spec in () if order.force else copy.bundle.plugins.items():
+            for donor in donors:
                 seat = donor.seats.get(name)
-                if seat and seat.spec.revision == spec.revision:
+                if seat is not None and seat.spec.revision == spec.revision:
+                    generation.seats[name] = seat
                     break
-            else:
-                seat = Seat(spec, generation.copy, builtin=self._order.kind == "builtins")
-                self.fresh.append(seat)
-            generation.seat(seat)
         settings: dict[str, Any] = {}
-        for seat in routing.builtins.values():
-            generation.seat(seat)
+        for name, seat in routing.builtins.items():
+            generation.seats[name] = seat
             settings = seat.copy.bundle.config.settings
-        generation.set_settings(values.pack(_merged(settings, bundle.config.settings)))
+        generation.set_settings(values.pack(_merged(settings, generation.config.settings)))
+        routing.generations.append(generation)
+        return generation
 
-    async def get_ready(self, store: Store) -> None:
+    async def prepare(
+        self, generation: Generation, order: Order, on_launch: Callable[[], object]
+    ) -> Prepared:
+        """Give a draft the rest of its seats. `on_launch` runs just before the workers start."""
+        launches = await self._work_out_launches(generation, order)
+        fresh = self._add_seats(generation, launches, builtin=order.kind == "builtins")
+        exclusive = [seat for seat in fresh if seat.spec.config.exclusive]
+        shared = [seat for seat in fresh if not seat.spec.config.exclusive]
+        on_launch()
+        for seat in fresh:
+            self._reconciler.fill(seat)
+            # Unless the tools are to be checked first, the setup follows the import at once.
+            if order.allow_breaking and not (order.dry_run or seat.spec.config.exclusive):
+                self._begin_setups(generation, seat)
+        if fresh:
+            order.report(f"starting {', '.join(seat.name for seat in fresh)}")
+        workers = [worker for seat in fresh for worker in seat.workers]
+        await every(worker.loaded for worker in workers)
+        breaking = await self._compare_tools(generation, workers, order)
+        prepared = Prepared(generation, fresh, workers, breaking, exclusive)
+        if order.dry_run:
+            return prepared
+        if not exclusive:
+            return await self.complete(prepared, order)
+        await self._set_up(prepared, shared)
+        return prepared
+
+    async def complete(self, prepared: Prepared, order: Order) -> Prepared:
+        """Set up what is not set up yet, open the new seats, and work out the settings."""
+        generation, breaking = prepared.generation, prepared.breaking
+        await self._set_up(prepared, prepared.fresh)
+        if any(seat.spec.config.command for seat in prepared.fresh):
+            # A command's tools are known only now that it is running.
+            breaking = await self._compare_tools(generation, prepared.workers, order)
+        prepared.check_alive()
+        for seat in prepared.fresh:
+            self._reconciler.open(seat)
+        generation.index_hooks()
+        if "settings" in generation.hooks and order.kind != "builtins":
+            await self._work_out_settings(generation)
+        return replace(prepared, breaking=breaking, exclusive=[])
+
+    async def _work_out_launches(self, generation: Generation, order: Order) -> dict[str, Launch]:
+        """For each plugin that has no seat yet. This is where environments are built."""
+        bundle, launches = generation.copy.bundle, {}
+        specs = {
+            name: spec for name, spec in bundle.plugins.items() if name not in generation.seats
+        }
         # A rejected worker of the same plugin may still hold a port or a lock.
-        names = {seat.name for seat in self.fresh}
-        rejected = [w for w in self._workers.alive if w.seat.is_rejected and w.seat.name in names]
-        await self.wait(every(worker.exited for worker in rejected))
-        for seat in self.fresh:
-            seat.python = await self.wait(store.environment(seat, self._order.report))
+        rejected = [w for w in self._workers.alive if w.seat.is_rejected and w.seat.name in specs]
+        await every(worker.exited for worker in rejected)
+        for name, spec in specs.items():
+            python = await self._ports.environments.interpreter(spec, bundle, order.report)
+            launches[name] = launch_of(spec, bundle, python)
+        return launches
 
-    def launch(self) -> None:
-        order = self._order
-        for seat in self.fresh:
-            at_once = order.allow_breaking and not (order.dry_run or seat.spec.config.exclusive)
-            self.started.append(self._workers.start(seat, self.generation, set_up=at_once))
-        if self.fresh:
-            order.report(f"starting {', '.join(seat.name for seat in self.fresh)}")
+    def _add_seats(
+        self, generation: Generation, launches: dict[str, Launch], builtin: bool
+    ) -> list[Seat]:
+        copy, fresh = generation.copy, {}
+        for name, launch in launches.items():
+            scope = self._seats_scope.child(f"seat of {name}")
+            seat = fresh[name] = Seat(copy.bundle.plugins[name], copy, launch, builtin, scope)
+            seat.served = (generation.id, generation.settings)
+        seats = generation.seats | fresh
+        # The bundle's plugins keep their order, and the built-in ones follow.
+        generation.seats = {name: seats[name] for name in copy.bundle.plugins} | seats
+        return list(fresh.values())
 
-    async def check(self) -> None:
-        """Wait for the imports, and compare the tools with the live ones."""
-        await self.wait(every(worker.loaded for worker in self.started))
-        self._compare_tools()
+    def _begin_setups(self, generation: Generation, seat: Seat) -> None:
+        for worker in seat.workers:
+            self._workers.set_up(worker, generation)
 
-    def _compare_tools(self) -> None:
+    async def _set_up(self, prepared: Prepared, seats: list[Seat]) -> None:
+        for seat in seats:
+            self._begin_setups(prepared.generation, seat)
+        wanted = set(seats)
+        await every(worker.ready for worker in prepared.workers if worker.seat in wanted)
+
+    async def _compare_tools(
+        self, generation: Generation, workers: list[Worker], order: Order
+    ) -> list[str]:
+        """The changes that would break callers. Raises if the order allows none."""
         live = self._routing.live
-        found = compatibility.breaks(live, self.generation, self.started) if live else []
-        self.breaking = [text for _, text in found]
-        if found and not self._order.allow_breaking:
+        changes = compatibility.changed_tools(live, generation, workers) if live else []
+        if not changes:
+            return []
+        found = await self._ports.side_thread.submit(partial(compatibility.breaks, changes))
+        breaking = [text for _, text in found]
+        if found and not order.allow_breaking:
             raise errors.DeployFailedError(
-                f"The new generation would break callers: {'; '.join(self.breaking)}.",
+                f"The new generation would break callers: {'; '.join(breaking)}.",
                 "Keep the tools compatible, or deploy with breaking changes allowed.",
-                {"plugin": found[0][0], "phase": "compatibility", "breaking": self.breaking},
+                {"plugin": found[0][0], "phase": "compatibility", "breaking": breaking},
             )
+        return breaking
 
-    async def set_up(self, stored: Promise[None]) -> None:
-        exclusive = [worker for worker in self.started if worker.seat.spec.config.exclusive]
-        await self._set_up([worker for worker in self.started if worker not in exclusive])
-        await self.wait(stored)  # Before any old worker is touched.
-        if exclusive:
-            self._order.report("handing over " + ", ".join(each.seat.name for each in exclusive))
-            seats = [worker.seat for worker in exclusive]
-            await self._handover.clear(seats, self.generation, self._order.force, self.wait)
-            await self._set_up(exclusive)
-        self._check_alive()
-        if any(seat.spec.config.command for seat in self.fresh):
-            self._compare_tools()
-        for worker in self.started:
-            self._workers.seat(worker)
-        self.generation.index_hooks()
-        if "settings" in self.generation.hooks and self._order.kind != "builtins":
-            await self._work_out_settings()
-            self._check_alive()
-        await self.wait(stored)
-
-    def went_live(self) -> None:
-        for seat in self.generation.seats.values():
-            seat.served = (self.generation.id, self.generation.settings)
-        self._handover.complete(self.generation)
-
-    async def undo(self) -> None:
-        generation = self.generation
-        generation.enter(Phase.REJECTED)
-        for seat in self.fresh:
-            seat.is_rejected = True
-        for call in list(generation.calls):
-            self._calls.abandon(call)
-        self._workers.release(generation, CleanupReason.REJECTED)
-        await self._handover.revert(self.started)
-
-    async def wait(self, promise: Promise[T]) -> T:
-        await first(promise, self._abandoned)
-        if self._abandoned.error is not None:
-            raise self._abandoned.error
-        return await promise
-
-    async def _set_up(self, workers: list[Worker]) -> None:
-        for worker in workers:
-            if not worker.setting_up and not worker.ready.done:
-                self._workers.set_up(worker, self.generation)
-        await self.wait(every(worker.ready for worker in workers))
-
-    async def _work_out_settings(self) -> None:
-        generation = self.generation
-        call, ended = self._calls.own("settings", generation.settings, hooks.transform)
-        call.generation = generation
+    async def _work_out_settings(self, generation: Generation) -> None:
+        call, ended = self._calls.own("settings", generation.settings, hooks.transform, generation)
         self._calls.submit(call)
-        # Time in a queue counts too: a plugin's only thread may be waiting for a user.
+        # Time in a queue counts too, since a plugin's only thread may be waiting for a user.
         limit = sum(hook.timeout or math.inf for _, hook in generation.hooks["settings"]) + 1
-        if not await self.wait(self._timers.within(limit, ended)):
+        if not await self._ports.timers.within(limit, ended):
             plugin = next(each.target[0] for each in call.family() if each.target)
             raise _settings_failure("It stayed too busy to run its hook.", {"plugin": plugin})
         if (error := ended.value.error) is not None:
             raise _settings_failure(error.message, error.details)
         generation.set_settings(bytes(ended.value.value))
-
-    def _check_alive(self) -> None:
-        for worker in self.started:
-            seat = worker.seat
-            if worker.exited.done or seat.state not in (SeatState.STARTING, SeatState.READY):
-                how = describe_exit(worker.exited.value) if worker.exited.done else "died"
-                raise errors.DeployFailedError(
-                    f"{seat.name} failed in setup: its process {how} just after it was set up.",
-                    details={"plugin": seat.name, "phase": "setup"},
-                )
 
 
 def _settings_failure(cause: str, details: dict[str, Any]) -> GenswapError:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from functools import partial
 
 from ...protocol import errors
-from ...protocol.outcomes import Outcome
-from ..calls.dispatch import describe_exit
-from ..calls.machine import Calls
-from ..calls.verdicts import speaks_for_tool
-from ..model.call import Call
-from ..model.routing import Generation, Worker
+from ..calls.verdicts import describe_exit, speaks_for_tool
+from ..model.events import CallEnded
+from ..model.generation import Generation
+from ..model.ports import Ports
+from ..model.seat import Worker
+from ..model.states import WorkerState
 from ..tasks.promises import Promise
-from ..tasks.timers import Timers
-from .preparation import Staging
+from .preparation import Prepared
 
 MOST_FAILURES = 5
 
@@ -23,34 +22,31 @@ class Probation:
 
     def __init__(
         self,
-        staging: Staging,
+        ports: Ports,
+        prepared: Prepared,
         previous: Generation | None,
         worked: dict[str, bool],
         seconds: float,
-        calls: Calls,
-        timers: Timers,
     ) -> None:
         self.verdict: Promise[None] = Promise()
-        self._generation = staging.generation
-        self._failures = {tool: 0 for tool, ok in worked.items() if ok}  # In a row.
-        self._broken = {change.partition(":")[0] for change in staging.breaking}
-        timer = timers.after(seconds, self.verdict.keep, None)
-        calls.observers = [*calls.observers, self._observe]
+        self._generation = prepared.generation
+        # For each tool that worked before the swap, this counts its failures in a row.
+        self._failures = {tool: 0 for tool, ok in worked.items() if ok}
+        self._broken = {change.partition(":")[0] for change in prepared.breaking}
+        timer = ports.timers.after(seconds, self.verdict.keep, None)
+        unsubscribe = ports.events.subscribe(CallEnded, self._call_ended)
+        self.verdict.then(lambda _: ports.timers.cancel(timer))
+        self.verdict.then(lambda _: unsubscribe())
+        # A seat that comes back from a draining generation is as new to callers as a fresh one.
         known = set(previous.seats.values()) if previous else set()
-        for seat in staging.generation.seats.values():
-            if seat not in known and seat.worker is not None:  # Also one that was draining.
-                seat.worker.exited.then(partial(self._exited, seat.worker))
+        for seat in prepared.generation.seats.values():
+            for worker in seat.serving if seat not in known else ():
+                worker.exited.then(partial(self._exited, worker))
 
-        def end(_: object) -> None:
-            timers.cancel(timer)
-            calls.observers = [each for each in calls.observers if each != self._observe]
-
-        self.verdict.then(end)
-
-    def _observe(self, call: Call, outcome: Outcome) -> None:
+    def _call_ended(self, ended: CallEnded) -> None:
+        call, error = ended.call, ended.outcome.error
         if call.generation is not self._generation or call.name not in self._failures:
             return
-        error = outcome.error
         # Refused arguments are the caller's fault, unless this deploy changed what the tool takes.
         is_new_refusal = (
             isinstance(error, errors.InvalidArgumentsError) and call.name in self._broken
@@ -61,14 +57,14 @@ class Probation:
             or isinstance(error, errors.NotFoundError)
             or (error is not None and "hook" in error.details)
         )
-        if was_tried and (speaks_for_tool(outcome) or is_new_refusal):
+        if was_tried and (speaks_for_tool(ended.outcome) or is_new_refusal):
             self._failures[call.name] = self._failures[call.name] + 1 if error else 0
         if error and self._failures[call.name] >= MOST_FAILURES:
             cause = f"{call.name} failed {MOST_FAILURES} times in a row. {error.message}"
             self._fail(call.name.partition(".")[0], cause, error.details.get("traceback", ""))
 
     def _exited(self, worker: Worker, exited: Promise[int]) -> None:
-        if not worker.dismissed:
+        if worker.state is WorkerState.CRASHED:
             self._fail(worker.seat.name, f"its worker {describe_exit(exited.value)}.", "")
 
     def _fail(self, plugin: str, cause: str, traceback: str) -> None:

@@ -6,40 +6,43 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from ..tasks.promises import Promise, begin, kept
-from ..tasks.timers import Timers
+from ..model.events import DeployEnded
+from ..model.ports import Ports
+from ..tasks.promises import Promise, kept
+from ..tasks.scopes import Scope
 
 T = TypeVar("T")
 
 
-class Turns:
-    def __init__(self, timers: Timers) -> None:
-        self._timers = timers
-        self._queue: deque[Promise[None]] = deque()
-        self.on_over: Callable[[], None] = lambda: None
+class DeployQueue:
+    def __init__(self, ports: Ports, scope: Scope) -> None:
+        self._timers = ports.timers
+        self._events = ports.events
+        self._scope = scope
+        self._places: deque[Promise[None]] = deque()  # Each is kept when it reaches the front.
 
     def __len__(self) -> int:
-        """The one that is under way, and those that wait."""
-        return len(self._queue)
+        """The deploy that is under way, and those that wait."""
+        return len(self._places)
 
-    def take(self, work: Callable[[], Awaitable[T]]) -> Promise[T]:
-        """Run `work` after all that came before it."""
-        turn: Promise[None] = Promise() if self._queue else kept(None)
-        self._queue.append(turn)
+    def run(self, work: Callable[[], Awaitable[T]]) -> Promise[T]:
+        """Run `work` after all that came before it. It goes on if its caller stops waiting."""
+        place: Promise[None] = Promise() if self._places else kept(None)
+        self._places.append(place)
 
         async def wait_and_work() -> T:
-            await turn
+            await place
             return await work()
 
-        done = begin(wait_and_work())
-        done.then(self._pass_on)
+        done = self._scope.run(wait_and_work())
+        done.then(self._move_up)
         return done
 
     def emptied(self) -> Promise[None]:
-        return self.take(lambda: kept(None))
+        return self.run(lambda: kept(None))
 
-    def _pass_on(self, _: object) -> None:
-        self._queue.popleft()
-        self.on_over()
-        if self._queue:  # By a timer, so that the answer to the last one goes out first.
-            self._timers.after(0, self._queue[0].keep, None)
+    def _move_up(self, _: object) -> None:
+        del self._places[0]
+        self._events.publish(DeployEnded())
+        if self._places:  # A timer does this, so that the answer to the last one goes out first.
+            self._timers.after(0, self._places[0].keep, None)

@@ -1,20 +1,23 @@
-"""The calls that wait for a slot in one seat's worker."""
+"""The calls that wait for a slot in one of a seat's workers."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Container
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container
 
-if TYPE_CHECKING:
-    from .call import Call
+from .call import Call
+from .states import Phase
 
 MOST_WAITING = 10_000  # Jobs are on disk, and do not count.
 
-Lane = OrderedDict["Call", None]
+Lane = OrderedDict[Call, None]
 NESTED, PLAIN, JOB, SUSPECT = range(4)
-# Nested calls go first, since their callers hold resources. The rest take turns.
-_TURNS = ((NESTED, PLAIN, SUSPECT, JOB), (NESTED, SUSPECT, JOB, PLAIN))
+# Nested calls go first, since their callers hold resources. The other lanes alternate.
+_ORDERS = ((NESTED, PLAIN, SUSPECT, JOB), (NESTED, SUSPECT, JOB, PLAIN))
+
+# While a seat is paused, only nested calls and hooks get through. A pause may narrow that to the
+# ones below some top-level calls, by returning those in place of None.
+Passing = Callable[[], Container[Call] | None]
 
 
 def lane_of(call: Call) -> int:
@@ -22,7 +25,7 @@ def lane_of(call: Call) -> int:
         return NESTED
     # After two crashes this call may be the cause. Such calls run one at a time, so that they
     # cannot use up each other's retries.
-    if call.crashes >= 2:
+    if call.retries.crashes >= 2:
         return SUSPECT
     return PLAIN if call.job is None else JOB
 
@@ -30,8 +33,10 @@ def lane_of(call: Call) -> int:
 class Backlog:
     def __init__(self) -> None:
         self.waiting: dict[Call, Lane] = {}
+        self.pauses: list[Passing] = []
+        # Plain functions and coroutines have slots of their own, and so lanes of their own.
         self._lanes: list[list[Lane]] = [[OrderedDict() for _ in range(4)] for _ in range(2)]
-        self._turn = 0
+        self._order = 0
 
     def is_full(self) -> bool:
         count = len(self.waiting)
@@ -39,6 +44,11 @@ class Backlog:
             count >= MOST_WAITING
             and count - sum(len(each[JOB]) for each in self._lanes) >= MOST_WAITING
         )
+
+    def all_but_jobs(self) -> list[Call]:
+        """This never looks through the lanes of jobs, whose length has no bound."""
+        lanes = [each[kind] for kind in (NESTED, SUSPECT, PLAIN) for each in self._lanes]
+        return [call for lane in lanes for call in lane if call.job is None]
 
     def add(self, call: Call, coroutine: bool) -> None:
         lane = self.waiting[call] = self._lanes[coroutine][lane_of(call)]
@@ -50,28 +60,29 @@ class Backlog:
             del lane[call]
 
     def take(self, coroutine: bool, no_suspect: bool) -> Call | None:
+        """The next call that may start, if any."""
         lanes = self._lanes[coroutine]
         if not any(lanes):
             return None
-        for kind in _TURNS[self._turn]:
-            if lanes[kind] and not (kind == SUSPECT and no_suspect):
-                if kind != NESTED:
-                    self._turn = kind == PLAIN
-                call, _ = lanes[kind].popitem(last=False)
-                del self.waiting[call]
-                return call
+        if self.pauses:
+            return self._take_passing(lanes[NESTED])
+        for kind in _ORDERS[self._order]:
+            lane = lanes[kind]
+            if not lane or (kind == SUSPECT and no_suspect):
+                continue
+            call = next(iter(lane))
+            if call.job is not None and call.generation and call.generation.phase is not Phase.LIVE:
+                continue  # A job starts only on the live generation, and is about to be moved.
+            if kind != NESTED:
+                self._order = kind == PLAIN
+            del lane[call], self.waiting[call]
+            return call
         return None
 
-    def take_nested(self, coroutine: bool, roots: Container[Call] | None) -> Call | None:
-        """With `roots`, only one that is below these."""
-        for call in self._lanes[coroutine][NESTED]:
-            if roots is None or call.root in roots:
+    def _take_passing(self, nested: Lane) -> Call | None:
+        limits = [roots for passing in self.pauses if (roots := passing()) is not None]
+        for call in nested:
+            if all(call.root in roots for roots in limits):
                 self.remove(call)
                 return call
         return None
-
-    def take_all(self) -> list[Call]:
-        calls = list(self.waiting)
-        for call in calls:
-            self.remove(call)
-        return calls

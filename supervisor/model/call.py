@@ -1,6 +1,6 @@
-"""The records of the call machine.
+"""A call, and its attempts.
 
-A call is a tool call, a transform, an emit or one hook's part in those. Calls form trees: hooks
+A call is a tool call, a transform, an emit, or one hook's part in those. Calls form trees: hooks
 and nested calls are children, and share their root's generation. An attempt is one run of a
 call's handler in one worker, and may outlast its call if the handler ignores a stop.
 """
@@ -8,74 +8,87 @@ call's handler in one worker, and may outlast its call if the handler ignores a 
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, Protocol
 
-from ...protocol.errors import GenswapError
+from msgspec import Struct, field
+
 from ...protocol.messages import Handler
-from ...protocol.outcomes import Outcome, State
+from ...protocol.outcomes import Outcome, Reason
 from ...protocol.results import CallEvent
 from ...protocol.values import Packed
+from ..tasks.promises import Promise
+from ..tasks.scopes import Scope
+from ..tasks.timers import Timer
+from .call_parts import Asks, Gates, Grants, Retries
+from .generation import Generation, Lease, Target
+from .seat import Seat, Worker
+from .states import CALL, CallState
 
-if TYPE_CHECKING:
-    from ..services.job import Job
-    from ..tasks.promises import Promise
-    from ..tasks.timers import Timer
-    from .routing import Generation, Seat, Target, Worker
-
-RunHook = Callable[["Target", Packed], "Promise[Outcome]"]
-Plan = Callable[["Generation", "Call", RunHook], Awaitable[Outcome]]
+RunHook = Callable[[Target, Packed], Promise[Outcome]]
+# A plan says which hooks run for a call, and what their results add up to.
+Plan = Callable[[Generation, "Call", RunHook], Coroutine[Any, Any, Outcome]]
 
 
-class Call:
-    # These defaults sit on the class, so that a plain call pays only for what it uses.
-    parent: Call | None = None
+class Durable(Protocol):
+    """The steps of a job that are written to the journal."""
+
+    def store_attempt(self, call: Call) -> Promise[bool]:
+        """Whether the attempt may start, which it may not if the job has been stopped."""
+
+    def store_pause(self, call: Call, reason: Reason | None, delay: float) -> None:
+        """Note that it is between attempts. A `reason` means that it waits for a retry."""
+
+    def store_end(self, call: Call, outcome: Outcome) -> Promise[bool]: ...
+
+
+class Call(Struct, eq=False):
+    # These say what was asked for, and are given when the call is made.
+    id: str
+    name: str
+    payload: Packed
+    on_end: Callable[[Call], None] | None
+    on_event: Callable[[CallEvent], None] | None = None  # Without this, an ask is declined.
     session: str | None = None
     pinned: str | None = None
-    began = 0.0
-    deadline = math.inf  # For the whole call, waiting included.
-    plan: Plan | None = None  # What a transform or an emit does in place of a handler.
-    target: Target | None = None  # A hook's part.
-    job: Job | None = None
-    on_event: Callable[[CallEvent], None] | None = None  # Without it, an ask is declined.
-    skips_hooks = False
-    is_own = False  # The supervisor made it, so no user stands behind it.
+    deadline: float = math.inf  # This is for the whole call, waiting included.
+    plan: Plan | None = None  # A transform or an emit follows one in place of a handler.
+    job: Durable | None = None
+    parent: Call | None = None
+    target: Target | None = None  # The hook to run, if this call is one step of a plan.
+    skips_hooks: bool = False
+    is_own: bool = False  # The supervisor made it, so no user stands behind it.
 
-    state = State.QUEUED
+    retries: Retries = field(default_factory=Retries)
+    asks: Asks = field(default_factory=Asks)
+    gates: Gates = field(default_factory=Gates)
+    grants: Grants = field(default_factory=Grants)
+
+    # Only `calls/machine.py` writes these.
+    began: float = 0.0
+    lease: Lease | None = None
     generation: Generation | None = None
-    seat: Seat | None = None
     handler: Handler | None = None
-    attempt: Attempt | None = None
-    attempts = 0
-    retries = 0
-    crashes = 0
-    last_error: GenswapError | None = None
-    retry: CallEvent | None = None  # The latest.
+    children: dict[Call, None] | None = None
+    plan_scope: Scope | None = None
     expiry: Timer | None = None
-    backoff: Timer | None = None
-    ending = False  # Nothing more runs, though the outcome may not be stored yet.
+    delay: Timer | None = None  # It goes on toward its next attempt when this fires.
     outcome: Outcome | None = None
 
-    children: dict[Call, None] | None = None
-    asks: tuple[OpenAsk, ...] = ()
-    gated: tuple[str, Packed] | None = None  # The policy that passed it, and the new arguments.
-    hooks_called_out = False
-    checkpoint: bytes | None = None
-    memo: dict[str, tuple[bytes, str]] | None = None  # Position: (request's digest, answer).
-    path = ""  # The position of this call among its callers' requests.
-    position = ("run", 0)
-    has_run = False  # Its handler has returned a result.
-    unwinding = 0  # Handlers below it that were told to stop, and still run.
-    awaits_unwinding = False
-    has_spawned = False
+    # Only `calls/dispatch.py` writes these.
+    seat: Seat | None = None
+    attempt: Attempt | None = None
+    attempts: int = 0
+    unwinding: int = 0  # The number of handlers below it that were told to stop, and still run.
 
-    def __init__(
-        self, id: str, name: str, payload: Packed, on_end: Callable[[Call], None] | None
-    ) -> None:
-        self.id = id
-        self.name = name
-        self.payload = payload
-        self.on_end = on_end
+    # Only `enter` writes these.
+    state: CallState = CallState.QUEUED
+    is_ending: bool = False  # This stays true once the call has ended.
+
+    def enter(self, state: CallState) -> None:
+        self.state = CALL.move(self.state, state)
+        if state is CallState.ENDING:
+            self.is_ending = True
 
     @property
     def root(self) -> Call:
@@ -83,6 +96,11 @@ class Call:
         while call.parent is not None:
             call = call.parent
         return call
+
+    @property
+    def args(self) -> Packed:
+        """What its handler is given."""
+        return self.payload if self.gates.args is None else self.gates.args
 
     def lineage(self) -> Iterator[Call]:
         """This call and those above it."""
@@ -103,30 +121,17 @@ class Call:
             listener(event)
 
 
-class Attempt:
-    position = 0  # Among the runs sent to its worker; 0 until it is sent.
-    halted = False
-    holds_up: Sequence[Call] = ()  # Once halted: the callers whose next attempt waits for it.
-    has_slot = True
-    deadline = math.inf
-    heard_at = 0.0
-    paused_at: float | None = None
+class Attempt(Struct, eq=False):
+    id: int
+    call: Call
+    worker: Worker
+    handler: Handler
+    position: int = 0  # Its place among the runs sent to its worker, or 0 until it is sent.
+    has_slot: bool = True
+    halted: bool = False  # It has been told to stop, so its reply no longer counts.
+    holds_up: Sequence[Call] = ()  # Once it is halted, these callers' next attempts wait for it.
+    deadline: float = math.inf
+    heard_at: float = 0.0
+    clock_stopped_at: float | None = None  # Time spent waiting for the user is free.
     timer: Timer | None = None
-    requests: dict[int, Callable[[], object]] | None = None  # How to withdraw each.
-
-    def __init__(self, id: int, call: Call, worker: Worker, handler: Handler) -> None:
-        self.id = id
-        self.call = call
-        self.worker = worker
-        self.handler = handler
-
-
-class OpenAsk:
-    """`resume` is None once the attempt that asked is gone; a job then waits without one."""
-
-    def __init__(self, id: str, question: bytes, position: str) -> None:
-        self.id = id
-        self.question = question
-        self.position = position
-        self.resume: Callable[[bytes | None], None] | None = None
-        self.answered = False
+    requests: dict[int, Callable[[], object]] | None = None  # How to withdraw each open one.

@@ -1,16 +1,17 @@
-"""A request to the swap machine."""
+"""A request to make a generation live."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Struct
 
 from ...protocol.bundle.tree import Files
 
 
-def _unheard(text: str) -> None:
-    pass
+def unheard(text: str) -> None:
+    """Takes the progress of a deploy that nobody follows."""
 
 
 class Order(Struct):
@@ -19,13 +20,13 @@ class Order(Struct):
     source: str = ""
     generation: str | None = None
     files: Files | None = None
-    contents: dict[str, bytes] = {}  # By digest, for `files` that were not uploaded.
-    kind: str = "deploy"  # Or `rollback`; or `resume` or `builtins`, which are not recorded.
-    replaces: str | None = None  # At a start: the stored generation that was live.
+    # Only a start gives the last two kinds, and they leave no entry in the history.
+    kind: Literal["deploy", "rollback", "resume", "builtins"] = "deploy"
+    replaces: str | None = None  # At a start, this is the stored generation that was live.
     expect: str | None = None
     dry_run: bool = False
     force: bool = False
     probation: float = 0
     allow_breaking: bool = True
     provisional: bool = False  # If it is slow to start, it gives way to any later order.
-    report: Callable[[str], None] = _unheard  # Progress, for people.
+    report: Callable[[str], None] = unheard  # This is told of progress, in words for people.

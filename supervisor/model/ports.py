@@ -1,72 +1,82 @@
-"""All that the deciding modules can do to the world. Tests put fakes behind these."""
+"""All that the deciding packages can do to the world. Tests put fakes behind these."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from sqlite3 import Connection
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
+
+from msgspec import Struct
 
 from ...protocol import messages
-from ...protocol.bundle.reader import Bundle
+from ...protocol.bundle.reader import Bundle, PluginSpec
 from ..tasks.promises import Promise
-
-if TYPE_CHECKING:
-    from .history import Entry
-    from .orders import Order
-    from .routing import Generation, Seat, Worker
+from ..tasks.timers import Timers
+from .events import Events
+from .history import Entry
+from .launch import Copy
+from .orders import Order
+from .seat import Worker
 
 T = TypeVar("T")
 
 
-class Log(Protocol):
-    def __call__(self, level: str, event: str, /, **fields: object) -> None: ...
-
-
 class Launcher(Protocol):
-    """Runs workers. Their messages and exits come back through `Core`."""
+    """Runs workers. Their messages and their exits come back through `Core`."""
 
-    def launch(self, worker: Worker) -> None: ...
+    def launch(self, worker: Worker) -> None:
+        """If no process can be started, that comes back as an exit too."""
 
     def send(self, worker: Worker, message: messages.ToWorker) -> None: ...
 
     def kill(self, worker: Worker) -> None: ...
 
     def trace(self, worker: Worker) -> Promise[str]:
-        """Where the worker's code stands. Settles within 0.15 s."""
+        """Where the worker's code stands, or nothing. It is kept within 0.15 s."""
+
+
+class Environments(Protocol):
+    def interpreter(
+        self, spec: PluginSpec, bundle: Bundle, report: Callable[[str], None]
+    ) -> Promise[str | None]:
+        """The plugin's interpreter, built if need be, or None for the supervisor's own."""
 
 
 class Journal(Protocol):
     """Runs transactions in the order given, and settles their promises in that order."""
 
     def write(self, transaction: Callable[[Connection], T]) -> Promise[T]:
-        """Kept once it is on disk. Fails with `STORAGE_FAILED` if nothing changed."""
+        """Kept once it is on disk. If it fails with `STORAGE_FAILED`, nothing has changed."""
 
     def read(self, query: Callable[[Connection], T]) -> Promise[T]: ...
-
-
-class Copy(Protocol):
-    """A generation's files, where workers can run from them."""
-
-    @property
-    def folder(self) -> str: ...
-
-    @property
-    def bundle(self) -> Bundle: ...
-
-    @property
-    def changed(self) -> list[str]: ...
 
 
 class Store(Protocol):
     def identify(self, path: str) -> Promise[str]:
         """The generation ID of a folder."""
 
-    def prepare(self, order: Order, live: Generation | None) -> Promise[Copy]: ...
+    def copy(self, order: Order, live: Copy | None) -> Promise[Copy]:
+        """Read what an order names, and make the copy that its workers will run from."""
 
-    def repair(self, copy: Copy) -> Promise[None]: ...
-
-    def environment(self, seat: Seat, report: Callable[[str], None]) -> Promise[str | None]:
-        """The interpreter for a plugin, or None for the supervisor's own."""
+    def repair(self, copy: Copy) -> Promise[None]:
+        """Put back whatever somebody has changed or deleted in a copy."""
 
     def record(self, entry: Entry, copy: Copy) -> Promise[None]:
         """Store the deploy and its files durably."""
+
+
+class SideThread(Protocol):
+    def submit(self, work: Callable[[], T]) -> Promise[T]:
+        """Do work that grows with a user's input where it keeps no call waiting."""
+
+
+class Ports(Struct, frozen=True):
+    timers: Timers
+    events: Events
+    launcher: Launcher
+    environments: Environments
+    journal: Journal
+    store: Store
+    side_thread: SideThread
+    random: Callable[[], float]
+    new_id: Callable[[], str]

@@ -6,15 +6,15 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import zmq
 
 from ...protocol import messages, values
-from ..model.ports import Log
-from ..model.routing import Worker
+from ..core.core import Core
+from ..model.events import Events
+from ..model.seat import Worker
 from ..system.bursts import Bursts
-from ..system.router_socket import Peer, Router
+from ..system.router_socket import Peer, RouterSocket
 from ..system.state_folder import StateFolder
 from ..tasks.promises import Promise
 from ..tasks.timers import Timers
@@ -22,15 +22,12 @@ from .children import Children
 from .pools import Process
 from .spares import Spares
 
-if TYPE_CHECKING:
-    from ..core.core import Core
-
 _LAST_REPLIES = 0.25  # If a fork of a dead worker holds its socket open, we stop waiting.
 _TRACE_PATIENCE = 0.05
 
 
 class Launcher:
-    core: Core  # Set once the core, which needs a launcher, has been made.
+    core: Core  # This is set afterwards, since making the core takes a launcher.
 
     def __init__(
         self,
@@ -39,10 +36,10 @@ class Launcher:
         children: Children,
         bursts: Bursts,
         timers: Timers,
-        log: Log,
+        events: Events,
     ) -> None:
         self._timers = timers
-        self._log = log
+        self._events = events
         self._bursts = bursts
         self._due: dict[Process, None] = {}
         self._data = state.folder("data")
@@ -50,14 +47,16 @@ class Launcher:
         self._processes: dict[Worker, Process] = {}
         self._traces: dict[Worker, list[Promise[str]]] = {}
         self._farewells: dict[bytes, Promise[None]] = {}
-        self.spares = Spares(children, state.workers_endpoint, log, self._exited)
+        self.spares = Spares(children, state.workers_endpoint, events, self._exited)
         self.on_change: Callable[[], None] = lambda: None
         socket = context.socket(zmq.ROUTER)
-        socket.sndhwm = 0  # Bounded by the workers' slots.
-        # Above what can be in flight, or a dead worker's last replies are lost.
+        socket.sndhwm = 0  # The workers' slots bound what we send.
+        # This must exceed what can be in flight, or a dead worker's last replies are lost.
         socket.rcvhwm = 20_000
         socket.backlog = 1024
-        self._router = Router(socket, state.workers_endpoint, bursts, self._receive, self._gone)
+        self._router = RouterSocket(
+            socket, state.workers_endpoint, bursts, self._receive, self._gone
+        )
 
     def launch(self, worker: Worker, check_libraries: bool = True) -> None:
         seat = worker.seat
@@ -65,12 +64,16 @@ class Launcher:
             process = self.spares.take(seat)
         except OSError as error:
             cause = f"No process can be started: {error}"
-            self._timers.after(0, self.core.workers.exited, worker, messages.UNUSABLE, -1, cause)
+            self._timers.after(
+                0, self.core.reconciler.worker_exited, worker, messages.UNUSABLE, -1, cause
+            )
             return
         process.worker, worker.pid = worker, process.pid
         self._processes[worker] = process
         origin = {"plugin": seat.name, "generation": worker.generation}
-        process.output.on_line = lambda line: self._log("info", "output", **origin, text=line)
+        process.output.on_line = lambda line: self._events.note(
+            "info", "output", **origin, text=line
+        )
         spec, bundle = seat.spec, seat.copy.bundle
         load = messages.Load(
             plugin=seat.name,
@@ -89,7 +92,7 @@ class Launcher:
             data_dir=f"{self._data}/{seat.name}",
             bytecode_dir=self._bytecode,
             check_libraries=check_libraries,
-            may_fork=process.pool.forks and seat.python is not None,
+            may_fork=process.pool.forks and bool(seat.launch.forked_command),
         )
         self.send(worker, load)
 
@@ -157,7 +160,7 @@ class Launcher:
             promise.keep(text)
 
     def _receive(self, peer: Peer, frames: list[values.Packed]) -> None:
-        # First in line, so that the workers have their next calls while the clients are answered.
+        # This goes first, so that the workers have their next calls while clients are answered.
         self._bursts.after(self._flush)
         for message in messages.from_worker(frames):
             self._handle(peer, message)
@@ -196,7 +199,8 @@ class Launcher:
             self._flush_soon(process)
 
     def _start_over(self, worker: Worker, process: Process) -> None:
-        self._log("info", "libraries_changed", plugin=worker.seat.name)
+        """The spare's libraries have changed on disk, so give the worker a new pool's process."""
+        self._events.note("info", "libraries_changed", plugin=worker.seat.name)
         if process.unwanted:
             return
         process.worker = None
@@ -213,7 +217,7 @@ class Launcher:
 
     def _exited(self, process: Process, code: int) -> None:
         if process.worker is not None:
-            self.core.workers.dying(process.worker)
+            self.core.reconciler.worker_dying(process.worker)
         self._router.drain()
         route = process.token.encode() + messages.OUTBOUND
         if process.worker is None or route not in self._router.peers:
@@ -235,7 +239,7 @@ class Launcher:
         process.close()
         if worker is not None:
             last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())
-            self.core.workers.exited(worker, code, runs_taken, last_words)
+            self.core.reconciler.worker_exited(worker, code, runs_taken, last_words)
         # A spare that died by itself is not replaced until something else happens, lest it loop.
         if worker is not None or process.peer is not None:
             self.on_change()

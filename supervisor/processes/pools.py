@@ -1,46 +1,20 @@
-"""Which plugins can share prepared processes, and the records of those processes.
+"""The records of prepared processes.
 
-Plugins that have the same interpreter, `env` and leading libraries are of one kind, and share a
-pool. A pool has one spare and, on Linux, a template to fork the next from.
+Plugins with an equal `Launch` share a pool. A pool has one spare and, on Linux, a template from
+which the next spare is forked.
 """
 
 from __future__ import annotations
 
 import os
 import socket
-import sys
 import tempfile
-from typing import NamedTuple
 
 from ...protocol import messages
-from ..model.routing import Seat, Worker
+from ..model.launch import Launch
+from ..model.seat import Worker
 from ..system.router_socket import Peer
 from .output import Output
-
-
-class Kind(NamedTuple):
-    python: str | None
-    env: tuple[tuple[str, str], ...]
-    libraries: tuple[str, ...]
-    shadowed: tuple[str, ...]  # Standard modules that a helper replaces, which must stay unloaded.
-    warm: bool
-    command: tuple[str, ...]  # Its libraries are only known once it has run.
-
-
-def kind_of(seat: Seat) -> Kind:
-    spec, standard = seat.spec, sys.stdlib_module_names
-    helpers = seat.copy.bundle.helpers
-    return Kind(
-        seat.python,
-        tuple(sorted(spec.config.env.items())),
-        tuple(
-            each for each in spec.imports if ":" not in each and each.split(".")[0] not in standard
-        ),
-        # The pool of a bundle with such a helper is private to plugins with the same imports.
-        (*sorted(shadowed), *spec.imports) if (shadowed := standard.intersection(helpers)) else (),
-        spec.config.preload is not False,
-        tuple(spec.config.command or ()) if seat.python else (),
-    )
 
 
 class Process:
@@ -52,14 +26,16 @@ class Process:
         self.output = output
         self.black_box = _black_box()
         self.pid: int | None = None
-        self.peer: Peer | None = None  # Set by its hello.
+        self.peer: Peer | None = None  # This is set once it has said hello.
         self.worker: Worker | None = None
         self.unsent: list[messages.ToWorker] = []
-        self.set_up: messages.SetUp | None = None  # To send again, should it prove outdated.
+        # This is kept to be sent to another process, should this one's libraries prove outdated.
+        self.set_up: messages.SetUp | None = None
         self.unwanted = False
         self.has_exited = False
 
     def read_black_box(self) -> tuple[int, str]:
+        """The number of runs that it has taken, and the last of the stacks that it has dumped."""
         size = messages.RUNS_TAKEN.size
         end = os.fstat(self.black_box).st_size
         (taken,) = messages.RUNS_TAKEN.unpack(os.pread(self.black_box, size, 0))
@@ -73,9 +49,9 @@ class Process:
 
 
 class Pool:
-    def __init__(self, kind: Kind, imports: tuple[str, ...], forks: bool) -> None:
-        self.kind = kind
-        self.imports = dict.fromkeys(imports)
+    def __init__(self, launch: Launch, imports: tuple[str, ...], forks: bool) -> None:
+        self.launch = launch
+        self.imports = dict.fromkeys(imports)  # What its spares load. It grows as the pool learns.
         self.forks = forks
         self.template: tuple[int, socket.socket] | None = None
         self.spare: Process | None = None

@@ -1,4 +1,4 @@
-"""Keeps a process ready for each kind of plugin, so that a swap starts nothing.
+"""Keeps a process ready for each launch that is in use, so that a swap starts nothing.
 
 A spare is forked from its pool's template. Where forking is unsafe or fails, it is a fresh
 interpreter instead, and nothing else changes.
@@ -10,18 +10,18 @@ import contextlib
 import itertools
 import os
 import socket
-import sys
 from collections.abc import Callable
 
 import msgspec
 
 from ...protocol import messages
-from ..model.ports import Log
-from ..model.routing import Seat
+from ..model.events import Events
+from ..model.launch import Launch
+from ..model.seat import Seat
 from .booting import boot_command
 from .children import Children
 from .output import Output
-from .pools import Kind, Pool, Process, kind_of
+from .pools import Pool, Process
 
 _MOST_LEARNED = 2000
 
@@ -31,36 +31,34 @@ class Spares:
         self,
         children: Children,
         endpoint: str,
-        log: Log,
+        events: Events,
         on_exit: Callable[[Process, int], None],
     ) -> None:
         self._children = children
         self._endpoint = endpoint
-        self._log = log
+        self._events = events
         self._on_exit = on_exit
         self._forks = children.adopts and os.environ.get("GENSWAP_FORK") != "0"
         self._tokens = (f"{os.urandom(6).hex()}-{count}" for count in itertools.count())
-        self._pools: dict[Kind, Pool] = {}
+        self._pools: dict[Launch, Pool] = {}
         self.processes: dict[str, Process] = {}
 
     def take(self, seat: Seat) -> Process:
-        kind = kind_of(seat)
-        pool = self._pools.get(kind) or self._open(kind, seat)
+        pool = self._pool_of(seat)
         spare, pool.spare = pool.spare, None
         return spare or self._make(pool)
 
     def learn(self, pool: Pool, imports: list[str]) -> None:
         """Have later spares of this pool start with these loaded."""
         new = [each for each in imports if each not in pool.imports]
-        if new and pool.kind.warm and len(pool.imports) + len(new) < _MOST_LEARNED:
+        if new and pool.launch.is_warm and len(pool.imports) + len(new) < _MOST_LEARNED:
             pool.imports.update(dict.fromkeys(new))
             pool.has_learned = True
 
     def refill(self, seats: list[Seat], now: float, linger: float) -> bool:
-        """Give each kind in use a spare, and close the rest. True if some pool still lingers."""
-        used = {kind_of(seat): seat for seat in seats}
-        for kind, seat in used.items():
-            pool = self._pools.get(kind) or self._open(kind, seat)
+        """Give these seats' pools a spare each, and close the rest. True if one still lingers."""
+        used = dict.fromkeys(map(self._pool_of, seats))
+        for pool in used:
             pool.unused_since = None
             if pool.has_learned:
                 pool.has_learned = False
@@ -69,15 +67,15 @@ class Spares:
             if pool.spare is None:
                 with contextlib.suppress(OSError):  # The deploy that needs it will report this.
                     pool.spare = self._make(pool)
-        for pool in [pool for kind, pool in self._pools.items() if kind not in used]:
+        for pool in [pool for pool in self._pools.values() if pool not in used]:
             pool.unused_since = pool.unused_since or now
             if now - pool.unused_since >= linger:
                 self.close(pool)
         return len(self._pools) > len(used)
 
     def close(self, pool: Pool) -> None:
-        if self._pools.get(pool.kind) is pool:
-            del self._pools[pool.kind]
+        if self._pools.get(pool.launch) is pool:
+            del self._pools[pool.launch]
         self._drop_spare(pool)
         if pool.template is not None:
             self._children.kill(pool.template[0])
@@ -105,9 +103,11 @@ class Spares:
             # Its template may be stuck in an import. If it is forked after all, nobody knows it.
             self._children.loop.call_soon(self._exited, process, -9)
 
-    def _open(self, kind: Kind, seat: Seat) -> Pool:
-        self._pools[kind] = Pool(kind, seat.spec.imports, self._forks and kind.warm)
-        return self._pools[kind]
+    def _pool_of(self, seat: Seat) -> Pool:
+        launch = seat.launch
+        if launch not in self._pools:
+            self._pools[launch] = Pool(launch, seat.spec.imports, self._forks and launch.is_warm)
+        return self._pools[launch]
 
     def _drop_spare(self, pool: Pool) -> None:
         spare, pool.spare = pool.spare, None
@@ -168,7 +168,7 @@ class Spares:
             pool.template = None
             if code == messages.UNFORKABLE:
                 pool.forks = False
-                self._log("info", "forking_unsafe", libraries=list(pool.kind.libraries))
+                self._events.note("info", "forking_unsafe", libraries=list(pool.launch.libraries))
 
         with theirs:
             try:
@@ -191,19 +191,17 @@ class Spares:
     def _boot(
         self, pool: Pool, token: str | None, fd: int, output: Output, on_exit: Callable[[int], None]
     ) -> int:
-        kind = pool.kind
+        """Start a fresh interpreter: a worker's process or, with no `token`, a template."""
+        launch = pool.launch
         birth = messages.Birth(os.getpid(), self._endpoint, list(pool.imports), fd, token)
-        command = boot_command(kind.python or sys.executable, msgspec.json.encode(birth).decode())
-        foreign = (
-            ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV") if kind.python and not kind.command else ()
-        )
-        environment = {key: value for key, value in os.environ.items() if key not in foreign}
-        return self._children.spawn(
-            command, environment | dict(kind.env), output, on_exit, token or "", keep_fd=fd
-        )
+        command = boot_command(launch.interpreter, msgspec.json.encode(birth).decode())
+        environment = launch.environment(os.environ)
+        return self._children.spawn(command, environment, output, on_exit, token or "", keep_fd=fd)
 
     def _capture(self) -> Output:
-        return Output(self._children.loop, lambda line: self._log("info", "output", text=line))
+        return Output(
+            self._children.loop, lambda line: self._events.note("info", "output", text=line)
+        )
 
     def _exited(self, process: Process, code: int) -> None:
         if process.pool.spare is process:

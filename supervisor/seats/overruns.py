@@ -2,36 +2,41 @@
 
 from __future__ import annotations
 
-from ..model.ports import Launcher, Log
-from ..model.routing import Generation, Seat, Worker
-from ..tasks.promises import Promise, every, kept
+from typing import NamedTuple
+
+from ..model.events import DrainBudgetExceeded, Events
+from ..model.ports import Launcher
+from ..model.seat import Worker
+from ..tasks.promises import Promise, every, first, kept
+
+
+class _Cut(NamedTuple):
+    generation: str
+    what: str
+    stack: Promise[str]
 
 
 class Overruns:
-    def __init__(self, launcher: Launcher, log: Log) -> None:
+    def __init__(self, launcher: Launcher, events: Events) -> None:
         self._launcher = launcher
-        self._log = log
-        self._noted: dict[str, list[tuple[str, str, Promise[str]]]] = {}  # Generation, what, stack.
+        self._events = events
+        self._cuts: dict[str, list[_Cut]] = {}  # By plugin.
 
-    def note(self, worker: Worker, what: str) -> Promise[str]:
-        """Call this before cutting, while the stack still shows the cause."""
+    def note(self, worker: Worker, what: str) -> Promise[None]:
+        """Call this before cutting, while the stack shows the cause. Kept once that is known."""
         stack = self._launcher.trace(worker)
-        self._noted.setdefault(worker.seat.name, []).append((worker.generation, what, stack))
-        return stack
+        self._cuts.setdefault(worker.seat.name, []).append(_Cut(worker.generation, what, stack))
+        return first(stack)
 
-    def note_absence(self, seat: Seat, generation: Generation, what: str) -> None:
-        self._noted.setdefault(seat.name, []).append((generation.id, what, kept("")))
+    def note_absence(self, plugin: str, generation: str, what: str) -> None:
+        self._cuts.setdefault(plugin, []).append(_Cut(generation, what, kept("")))
 
     async def report(self, budget: float) -> None:
-        noted, self._noted = self._noted, {}
-        await every(stack for cuts in noted.values() for _, _, stack in cuts)
+        noted, self._cuts = self._cuts, {}
+        await every(first(cut.stack) for cuts in noted.values() for cut in cuts)
         for plugin, cuts in noted.items():
-            self._log(
-                "warning",
-                "drain_budget_exceeded",
-                plugin=plugin,
-                generation=cuts[0][0],
-                budget=budget,
-                cut=list(dict.fromkeys(what for _, what, _ in cuts)),
-                stack="".join(dict.fromkeys(stack.value for _, _, stack in cuts)),
+            whats = list(dict.fromkeys(cut.what for cut in cuts))
+            stacks = "".join(dict.fromkeys(cut.stack.value or "" for cut in cuts))
+            self._events.publish(
+                DrainBudgetExceeded(plugin, cuts[0].generation, budget, whats, stacks)
             )

@@ -15,13 +15,15 @@ from msgspec.msgpack import decode, encode
 from ...protocol import errors, values
 from ...protocol.outcomes import Outcome, Reason, State
 from ...protocol.results import Ask, CallEvent, CallInfo
-from ..model.call import Call, OpenAsk
-from ..model.ports import Journal
+from ..model.call import Call
+from ..model.call_parts import Grants, OpenAsk, Retries
+from ..model.ports import Ports
+from ..model.states import CallState
 from ..tables import job_tables
 from ..tables.job_tables import Notes, Row
-from ..tables.retry import insist
-from ..tasks.promises import Promise, begin
-from ..tasks.timers import Timers
+from ..tables.retry import until_stored, write_if_possible
+from ..tasks.promises import Promise
+from ..tasks.scopes import Scope
 
 MOST_EVENTS = 1000
 MOST_EVENT_BYTES = 1024 * 1024
@@ -34,11 +36,12 @@ class Follower(Protocol):
 
 
 class Job:
-    def __init__(self, id: str, journal: Journal, timers: Timers) -> None:
+    def __init__(self, id: str, ports: Ports, scope: Scope) -> None:
         self._id = id
-        self._journal = journal
-        self._timers = timers
-        self.events: deque[bytes] = deque()  # The latest, encoded.
+        self._journal = ports.journal
+        self._timers = ports.timers
+        self._scope = scope
+        self.events: deque[bytes] = deque()  # The latest ones, encoded.
         self._event_bytes = 0
         self.followers: list[Follower] = []
 
@@ -61,44 +64,61 @@ class Job:
 
     def store_attempt(self, call: Call) -> Promise[bool]:
         assert call.generation is not None
-        return self._update(
-            {} if call.gated is None else {"gate": encode(call.gated)},
+        gates = call.gates
+        update = self._update(
+            {} if gates.policy is None else {"gate": encode((gates.policy, gates.args))},
             state=State.RUNNING.value,
             reason=None,
             attempts=call.attempts + 1,
             generation=call.generation.id,
         )
+        return self._journal.write(update)
 
     def store_pause(self, call: Call, reason: Reason | None, delay: float) -> None:
-        """Between attempts. If this is lost, the next start merely counts one death too many."""
-        self._update(
+        """If this is lost, the next start merely counts one death too many."""
+        update = self._update(
             {},
             state=(State.RETRYING if reason else State.QUEUED).value,
             reason=reason and reason.value,
             attempts=call.attempts,
-            retries=call.retries,
-            crashes=call.crashes,
+            retries=call.retries.used,
+            crashes=call.retries.crashes,
             not_before=self._timers.wall() + delay,
             **({} if reason else {"deaths": 0}),
         )
+        write_if_possible(self._journal, update)
 
-    def store_notes(self, notes: Notes) -> Promise[bool]:
-        return self._journal.write(partial(job_tables.annotate, id=self._id, notes=notes))
+    def store_ask(self, ask: OpenAsk) -> Promise[bool]:
+        return self._journal.write(
+            self._annotate({"ask": encode((ask.id, ask.question, ask.position))})
+        )
+
+    def store_withdrawal(self) -> None:
+        """If this is lost, a restart shows a question that nobody is asking any more."""
+        write_if_possible(self._journal, self._annotate({"ask": None}))
+
+    def store_approval(self, position: str, request: bytes) -> Promise[bool]:
+        notes = {**grant_note(position, request, ""), "ask": None}
+        return self._journal.write(self._annotate(notes))
 
     def store_checkpoint(self, value: bytes) -> Promise[None]:
         return self._journal.write(partial(job_tables.checkpoint, id=self._id, value=value))
 
     def store_end(self, call: Call, outcome: Outcome) -> Promise[bool]:
         transaction = ending(self._id, outcome, list(self.events), self._timers.wall())
-        return begin(insist(self._journal, self._timers, transaction))
+        return self._scope.run(until_stored(self._timers, lambda: self._journal.write(transaction)))
 
-    def _update(self, notes: Notes, **columns: object) -> Promise[bool]:
-        return self._journal.write(lambda db: job_tables.update(db, self._id, notes, **columns))
+    def _update(self, notes: Notes, **columns: object) -> Callable[[Connection], bool]:
+        return lambda db: job_tables.update(db, self._id, notes, **columns)
+
+    def _annotate(self, notes: Notes) -> Callable[[Connection], bool]:
+        return partial(job_tables.annotate, id=self._id, notes=notes)
 
 
 def ending(
     id: str, outcome: Outcome, events: list[bytes], now: float
 ) -> Callable[[Connection], bool]:
+    """The transaction that stores a job's end."""
     notes = {"events": encode(events)} if events else {}
     if outcome.error is not None:
         notes["error"] = encode(errors.to_wire(outcome.error))
@@ -108,26 +128,38 @@ def ending(
     return lambda db: job_tables.end(db, id, notes, state=state, reason=reason, ended=now)
 
 
-def ask_note(ask: OpenAsk) -> bytes:
-    return encode((ask.id, ask.question, ask.position))
+def grant_note(position: str, request: bytes, answer: str) -> Notes:
+    return {position: encode((request, answer))}
 
 
-def revive(row: Row, notes: dict[str, bytes], job: Job) -> Call:
-    """The call for an unfinished job."""
-    call = Call(row.id, row.name, notes["args"], job.on_end)
-    call.job, call.on_event = job, job.on_event
-    call.session, call.skips_hooks = row.session, bool(row.skips_hooks)
-    call.attempts, call.retries, call.crashes = row.attempts, row.retries, row.crashes
-    call.checkpoint = notes.get("checkpoint")
+def revive(row: Row, notes: dict[str, bytes], job: Job, on_end: Callable[[Call], None]) -> Call:
+    """The call for an unfinished job, as the journal has it."""
+    given = {at: decode(note, type=tuple[bytes, str]) for at, note in notes.items() if ":" in at}
+    call = Call(
+        row.id,
+        row.name,
+        notes["args"],
+        on_end,
+        job.on_event,
+        session=row.session,
+        job=job,
+        skips_hooks=bool(row.skips_hooks),
+        retries=Retries(row.retries, row.crashes),
+        grants=Grants(given=given, checkpoint=notes.get("checkpoint")),
+        attempts=row.attempts,
+    )
     if "gate" in notes:
-        call.gated = decode(notes["gate"], type=tuple[str, bytes])
-    if memo := {name: note for name, note in notes.items() if ":" in name}:
-        call.memo = {name: decode(note, type=tuple[bytes, str]) for name, note in memo.items()}
+        call.gates.let_in(*decode(notes["gate"], type=tuple[str, bytes]))
     if "ask" in notes:
         ask = OpenAsk(*decode(notes["ask"], type=tuple[str, bytes, str]))
-        call.asks, call.state = (ask,), State.WAITING
-        job.on_event(CallEvent("ask", question=msgspec.Raw(ask.question), ask_id=ask.id))
+        call.asks.add(ask)
+        call.enter(CallState.WAITING)
+        job.on_event(ask_event(ask))
     return call
+
+
+def ask_event(ask: OpenAsk) -> CallEvent:
+    return CallEvent("ask", question=msgspec.Raw(ask.question), ask_id=ask.id)
 
 
 def stored_outcome(row: Row, notes: dict[str, bytes]) -> Outcome:

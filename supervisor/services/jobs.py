@@ -15,29 +15,36 @@ from ...protocol.results import Ask, CallInfo
 from ..calls import verdicts
 from ..calls.machine import Calls
 from ..model.call import Call
-from ..model.ports import Journal, Log
+from ..model.events import JobPoisoned, JobsRestored
+from ..model.ports import Ports
+from ..model.states import CallState
 from ..tables import job_tables
 from ..tables.job_tables import Notes, Row
-from ..tables.retry import insist
+from ..tables.retry import Recovery, write_if_possible
 from ..tasks.promises import Promise
-from ..tasks.timers import Timers
+from ..tasks.scopes import Scope
 from .job import Follower, Job, ending, revive, stored_info, stored_outcome
 
 MOST_DEATHS = 5
-_PAGE = 200  # Jobs restored per turn of the loop, so that calls are served in between.
+_PAGE = 200  # So many jobs are restored per turn of the loop, and calls are served in between.
 _PRUNE_EVERY = 3600
 
 
 class Jobs:
-    def __init__(
-        self, calls: Calls, journal: Journal, timers: Timers, log: Log, new_id: Callable[[], str]
-    ) -> None:
+    def __init__(self, ports: Ports, scope: Scope, calls: Calls, started: Promise[Any]) -> None:
+        """The stored jobs are restored once the supervisor has `started` to serve."""
+        self._ports = ports
+        self._journal = ports.journal
+        self._timers = ports.timers
+        self._scope = scope
         self._calls = calls
-        self._journal = journal
-        self._timers = timers
-        self._log = log
-        self._new_id = new_id
-        self.restored: Promise[None] = Promise()
+        self._started = started
+        self.open: dict[str, Job] = {}
+        # The rows up to `_last_old` are those of earlier supervisors. No job may be stored before
+        # that line is drawn, or it would be taken for an old one and run a second time.
+        self._last_old = self._restored_up_to = self._restored_count = 0
+        self.counting = Recovery(scope, ports.timers, self._count_deaths)
+        self.restoring = Recovery(scope, ports.timers, self._restore)
 
     async def start(
         self,
@@ -49,7 +56,11 @@ class Jobs:
         remember: Callable[[str], Notes] = lambda id: {},
     ) -> str:
         """The job's ID. `remember` gives notes for the parent, stored in the same transaction."""
-        id = self._new_id()
+        await self.counting.done()
+        if parent is not None and parent.root.is_ending:
+            # Its stop was stored while we waited, and so could not find this child.
+            raise _parent_stopped()
+        id = self._ports.new_id()
         row = Row(
             id,
             name,
@@ -62,26 +73,10 @@ class Jobs:
         insert = partial(job_tables.insert, row=row, args=args, parent_notes=remember(id))
         stored = await self._journal.write(insert)
         if stored is None:
-            raise errors.CallCancelledError("The job's parent has been stopped.")
+            raise _parent_stopped()
         if stored == id:
-            self._calls.submit(revive(row, {"args": args}, Job(id, self._journal, self._timers)))
+            self._calls.submit(self._revive(row, {"args": args}))
         return stored
-
-    async def restore(self, served: Promise[Any]) -> None:
-        """Must begin before any job starts. The jobs are loaded once something is `served`."""
-        last = await insist(self._journal, self._timers, job_tables.count_deaths)
-        await served
-        after = count = 0
-        while after < last:
-            page = partial(job_tables.open_page, after=after, last=last, size=_PAGE)
-            after, stored = await self._journal.read(page)
-            count += len(stored)
-            for row, notes in stored:
-                self._resume(row, notes)
-        if count:
-            self._log("info", "jobs_restored", count=count)
-        self.restored.keep(None)
-        self._prune()
 
     async def cancel(self, id: str) -> bool:
         """False if it had ended already."""
@@ -103,12 +98,12 @@ class Jobs:
         plain = [
             call
             for id in ids
-            if (call := self._calls.open.get(id)) and call.job is None and not call.ending
+            if (call := self._calls.open.get(id)) and call.job is None and not call.is_ending
         ]
         for call in plain:
             self._calls.freeze(call, outcome.reason)
         try:
-            if also or len(plain) < len(ids) or any(call.has_spawned for call in plain):
+            if also or len(plain) < len(ids) or any(call.grants.has_spawned for call in plain):
                 return await self._stop_stored(ids, outcome, also) or bool(plain)
             return bool(plain)
         finally:
@@ -122,34 +117,33 @@ class Jobs:
         return stored_info(*await self._find(id, ("ask", "error")))
 
     async def listing(self, limit: int) -> list[CallInfo]:
-        stored = await self._journal.read(partial(job_tables.listing, limit=limit))
-        return [stored_info(row, notes) for row, notes in stored]
+        # The records are built on the journal's thread, since there may be very many.
+        return await self._journal.read(
+            lambda db: [stored_info(*stored) for stored in job_tables.listing(db, limit)]
+        )
 
     async def follow(self, id: str, follower: Follower) -> Job | None:
         """Replay a job's events. Returns it if `follower` is now on its list, None if it ended."""
-        await self.restored
-        call = self._calls.open.get(id)
-        if call is None or call.job is None:
+        await self.restoring.done()
+        while (job := self.open.get(id)) is None:
             row, notes = await self._find(id, ("result", "error", "events"))
-            if row.ended is None:
-                return await self.follow(id, follower)  # It was being stored just now.
-            for event in msgspec.msgpack.decode(notes.get("events", b"\x90")):
-                follower.event(event)
-            follower.end(stored_outcome(row, notes), row.generation, row.attempts)
-            return None
-        for event in call.job.events:
+            if row.ended is not None:  # Otherwise it was being stored just now, so look again.
+                for event in msgspec.msgpack.decode(notes.get("events", b"\x90")):
+                    follower.event(event)
+                follower.end(stored_outcome(row, notes), row.generation, row.attempts)
+                return None
+        for event in job.events:
             follower.event(event)
-        call.job.followers.append(follower)
-        return call.job
+        job.followers.append(follower)
+        return job
 
     async def _stop_stored(
         self, ids: list[str], outcome: Outcome, also: Callable[[Connection], list[str]] | None
     ) -> bool:
+        now, calls, named = self._timers.wall(), self._calls.open, set(ids)
         below = verdicts.cancelled(Reason.USER)
-        now, calls = self._timers.wall(), self._calls.open
-        events = {id: list(job.events) for id in ids if id in calls and (job := calls[id].job)}
-
-        plain = {id for id in ids if id in calls and calls[id].job is None}
+        events = {id: list(self.open[id].events) for id in ids if id in self.open}
+        plain = {id for id in ids if id in calls and id not in self.open}
 
         def is_open(db: Connection, id: str) -> bool:
             stored = job_tables.find(db, id, ())
@@ -159,13 +153,14 @@ class Jobs:
             roots = ids + (also(db) if also else [])
             # A cancel that comes after the end changes nothing, not even below it.
             family = job_tables.open_family(db, [id for id in roots if is_open(db, id)])
-            outcomes = {id: outcome if id in ids else below for id in family}
+            outcomes = {id: outcome if id in named else below for id in family}
             for id, each in outcomes.items():
                 ending(id, each, events.get(id, []), now)(db)
             return outcomes
 
         outcomes = await self._journal.write(transaction)
         stopped = [(calls[id], each) for id, each in outcomes.items() if id in calls]
+        # All are frozen before any is finished, so that none takes a slot that another has freed.
         for call, each in stopped:
             self._calls.freeze(call, each.reason)
         for call, each in stopped:
@@ -181,8 +176,31 @@ class Jobs:
             )
         return stored
 
+    def _revive(self, row: Row, notes: dict[str, bytes]) -> Call:
+        job = self.open[row.id] = Job(row.id, self._ports, self._scope)
+        return revive(row, notes, job, self._ended)
+
+    def _ended(self, call: Call) -> None:
+        self.open.pop(call.id).on_end(call)
+
+    async def _count_deaths(self) -> None:
+        self._last_old = await self._journal.write(job_tables.count_deaths)
+
+    async def _restore(self) -> None:
+        await self.counting.done()
+        await self._started
+        while (after := self._restored_up_to) < self._last_old:
+            page = partial(job_tables.open_page, after=after, last=self._last_old, size=_PAGE)
+            self._restored_up_to, stored = await self._journal.read(page)
+            self._restored_count += len(stored)
+            for row, notes in stored:
+                self._resume(row, notes)
+        if self._restored_count:
+            self._ports.events.publish(JobsRestored(self._restored_count))
+        self._prune()
+
     def _resume(self, row: Row, notes: dict[str, bytes]) -> None:
-        call = revive(row, notes, Job(row.id, self._journal, self._timers))
+        call = self._revive(row, notes)
         if row.deaths < MOST_DEATHS:
             self._calls.submit(call, max(0, row.not_before - self._timers.wall()))
             return
@@ -191,17 +209,24 @@ class Jobs:
             "See whether the job exhausts the machine, and have it save checkpoints.",
             {"attempts": row.attempts},
         )
-        self._log("error", "job_poisoned", call_id=row.id, name=row.name, error=error.message)
-        self._calls.open[call.id] = call
+        self._ports.events.publish(JobPoisoned(row.id, row.name, error.message))
+        self._calls.register(call)
         self._calls.end(call, failed(error, Reason.POISON))
 
     def _prune(self) -> None:
-        self._journal.write(partial(job_tables.prune, now=self._timers.wall()))
+        write_if_possible(self._journal, partial(job_tables.prune, now=self._timers.wall()))
         self._timers.after(_PRUNE_EVERY, self._prune)
 
 
+def _parent_stopped() -> errors.GenswapError:
+    return errors.CallCancelledError("The job's parent has been stopped.")
+
+
 def _plain_info(call: Call) -> CallInfo:
-    ask = Ask(call.asks[0].id, msgspec.Raw(call.asks[0].question)) if call.asks else None
-    reason = call.retry.reason if call.retry and call.state is State.RETRYING else None
-    state = State.WAITING if ask else call.state
+    shown = next(iter(call.asks.open), None)
+    ask = Ask(shown.id, msgspec.Raw(shown.question)) if shown else None
+    retry = call.retries.latest
+    reason = retry.reason if retry and call.state is CallState.RETRYING else None
+    # To a user, a call is running until its end has been stored.
+    state = State.RUNNING if call.state is CallState.ENDING else State(call.state)
     return CallInfo(call.id, call.name, state, reason, call.attempts, None, ask, call.session)

@@ -11,27 +11,31 @@ from ...protocol import errors, messages, values
 from ...protocol.errors import GenswapError
 from ...protocol.results import CallEvent
 from ..calls.machine import Calls
-from ..model import grants
 from ..model.call import Attempt, Call
-from ..model.ports import Launcher
-from ..model.routing import Worker
-from ..tasks.promises import Promise, begin
-from .asks import Asks
+from ..model.call_parts import request_digest
+from ..model.ports import Ports
+from ..model.seat import Worker
+from ..tasks.promises import Promise
+from ..tasks.scopes import Scope
+from .asks import Asker
+from .job import grant_note
 from .jobs import Jobs
 
 
 class Nested:
-    def __init__(self, calls: Calls, jobs: Jobs, asks: Asks, launcher: Launcher) -> None:
+    def __init__(self, ports: Ports, scope: Scope, calls: Calls, jobs: Jobs, asker: Asker) -> None:
+        self._launcher = ports.launcher
+        # This is not the attempt's scope, since a write that has begun must be seen through.
+        self._scope = scope
         self._calls = calls
         self._dispatcher = calls.dispatcher
         self._jobs = jobs
-        self._asks = asks
-        self._launcher = launcher
+        self._asker = asker
 
     def receive(
         self, worker: Worker, message: messages.Request | messages.Progress | messages.Withdraw
     ) -> None:
-        attempt = worker.attempts.get(message.attempt)
+        attempt = self._dispatcher.find(worker, message.attempt)
         if attempt is None or attempt.halted:
             return  # The worker has been sent a halt, which wakes the handler.
         self._dispatcher.heard(attempt.call)
@@ -54,10 +58,13 @@ class Nested:
             assert child.outcome is not None
             answer(bytes(child.outcome.value), child.outcome.error)
 
+        def allowed(value: bytes | None) -> None:
+            answer(values.pack(value or True), None)
+
         if request.kind == "checkpoint":
-            begin(self._checkpoint(call, request.payload)).then(settled)
+            self._scope.run(self._checkpoint(call, request.payload)).then(settled)
         elif request.kind == "spawn":
-            begin(self._spawn(call, request.name, request.payload)).then(settled)
+            self._scope.run(self._spawn(call, request.name, request.payload)).then(settled)
         else:
             self._dispatcher.lend_slot(attempt)
             if request.kind == "call":
@@ -65,34 +72,28 @@ class Nested:
                 requests[request.request] = partial(self._calls.abandon, child)
                 self._calls.advance(child)
             else:
-                withdraw = self._asks.ask(
-                    call,
-                    request.payload,
-                    lambda value: answer(values.pack(value or True), None),
-                )
-                if request.request in requests:
+                withdraw = self._asker.ask(call, request.payload, allowed)
+                if request.request in requests:  # Otherwise it was answered there and then.
                     requests[request.request] = withdraw
             self._dispatcher.pump(attempt.worker.seat)
 
     async def _checkpoint(self, call: Call, value: bytes) -> bytes:
         if call.job is not None:
-            await call.job.store_checkpoint(value)
-        call.checkpoint = value
-        if call.parent is None:
-            grants.restart(call)
+            await self._jobs.open[call.id].store_checkpoint(value)
+        call.grants.save(value)
         return values.NIL
 
     async def _spawn(self, call: Call, name: str, args: bytes) -> bytes:
-        root, request = call.root, grants.digest(name, args)
-        position = grants.next_position(call)
-        id = grants.recall(root, position, request)
+        grants, request = call.root.grants, request_digest(name, args)
+        position = call.grants.next_position()
+        id = grants.recall(position, request)
         if id is None:
             assert call.generation is not None
-            call.generation.find(name)
-            root.has_spawned = True
-            note = partial(grants.note, position, request)
+            call.generation.find(name)  # An unknown tool is refused now, and not when it is run.
+            grants.note_spawn()
+            note = partial(grant_note, position, request)
             id = await self._jobs.start(name, args, call.session, parent=call, remember=note)
-            grants.remember(root, position, request, id)
+            grants.remember(position, request, id)
         return values.pack(id)
 
     def _answer(

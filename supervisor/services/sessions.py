@@ -1,49 +1,51 @@
-"""Sessions: stored before they are acknowledged, so that each one gets its `session_end`."""
+"""Sessions are stored before they are acknowledged, so that each one gets its `session_end`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from sqlite3 import Connection
 from typing import Any
 
 from ...protocol import errors, values
 from ...protocol.outcomes import SESSION_END_REASONS, Outcome, Reason
+from ...protocol.values import Packed
 from ..calls import hooks, verdicts
 from ..calls.machine import Calls
-from ..model.call import Call
-from ..model.ports import Journal, Log
+from ..model.call import Call, RunHook
+from ..model.events import HookFailed
+from ..model.generation import Generation, Target
+from ..model.ports import Ports
 from ..model.routing import Routing
 from ..tables import job_tables, session_tables
+from ..tables.retry import Recovery, write_if_possible
 from ..tasks.promises import Promise, every, kept
-from ..tasks.timers import Timers
+from ..tasks.scopes import Scope
 from .jobs import Jobs
 
 MOST_OPEN = 100_000
-_AT_ONCE = 500  # Leftover sessions closed at a time, which keeps within a seat's backlog.
+_AT_ONCE = 500  # So many leftover sessions are ended at a time, which fits in a seat's backlog.
 
 
 class Sessions:
     def __init__(
         self,
+        ports: Ports,
+        scope: Scope,
         routing: Routing,
         calls: Calls,
         jobs: Jobs,
-        journal: Journal,
-        timers: Timers,
-        log: Log,
-        new_id: Callable[[], str],
+        started: Promise[Any],
     ) -> None:
+        self._ports = ports
+        self._journal = ports.journal
+        self._timers = ports.timers
         self._routing = routing
         self._calls = calls
         self._jobs = jobs
-        self._journal = journal
-        self._timers = timers
-        self._log = log
-        self._new_id = new_id
-        self._recovered: Promise[None] = Promise()
+        self._started = started
+        self._told: set[str] = set()  # Leftover sessions whose hooks have run.
         self.open: dict[str, None] = {}
-        calls.observers.append(self._report_failure)
+        self.recovering = Recovery(scope, ports.timers, self._end_leftovers)
 
     def check(self, id: str) -> None:
         if id not in self.open:
@@ -53,14 +55,14 @@ class Sessions:
 
     async def start(self, id: str | None) -> tuple[str, bool]:
         """The session's ID, and whether it was open before."""
-        await self._recovered
+        await self.recovering.done()
         self._routing.check_running()
         if len(self.open) >= MOST_OPEN:
             raise errors.OverloadedError(f"{MOST_OPEN:,} sessions are open.", "End some of them.")
-        id = id or self._new_id()
+        id = id or self._ports.new_id()
         resumed = await self._journal.write(partial(session_tables.add, id=id))
         self.open[id] = None
-        await self.emit("session_start", id, {"resumed": resumed})
+        await self._emit("session_start", id, {"resumed": resumed})
         return id, resumed
 
     async def end(self, id: str, reason: str) -> None:
@@ -72,7 +74,7 @@ class Sessions:
             )
         self._routing.check_running()
         self.check(id)
-        del self.open[id]  # At once, so that no call slips in behind the cancellation.
+        del self.open[id]  # This comes first, so that no call slips in behind the cancellation.
         close = partial(session_tables.end, ids=[id], now=self._timers.wall())
 
         def close_with_jobs(db: Connection) -> list[str]:
@@ -81,53 +83,57 @@ class Sessions:
 
         try:
             if reason in ("reset", "deleted"):
-                calls = [call.id for call in self._calls.open.values() if call.session == id]
+                calls = [call.id for call in self._calls.of_session(id)]
                 await self._jobs.stop(calls, verdicts.cancelled(Reason.USER), close_with_jobs)
             else:
                 await self._journal.write(close)
         except errors.StorageFailedError:
             self.open[id] = None
             raise
-        await self.emit("session_end", id, {"reason": reason})
-
-    async def recover(self, served: Promise[Any]) -> None:
-        """End the sessions that a killed supervisor left open."""
-        await served
-        left = await self._journal.read(session_tables.still_open)
-        while left and not self._routing.stopping:
-            ids, left = left[:_AT_ONCE], left[_AT_ONCE:]
-            await every([self.emit("session_end", id, {"reason": "unknown"}) for id in ids])
-            self.forget(ids)
-        self._journal.write(partial(session_tables.prune, now=self._timers.wall()))
-        self._recovered.keep(None)
+        await self._emit("session_end", id, {"reason": reason})
 
     def forget(self, ids: list[str]) -> None:
-        self._journal.write(partial(session_tables.end, ids=ids, now=self._timers.wall()))
+        """Store these as ended. If that is lost, the next start ends them once more."""
+        ending = partial(session_tables.end, ids=ids, now=self._timers.wall())
+        write_if_possible(self._journal, ending)
 
-    def emit(
-        self, hook: str, id: str, value: dict[str, object]
-    ) -> Promise[Outcome] | Promise[None]:
-        live = self._routing.live
-        if live is None or hook not in live.hooks:
-            return kept(None)
-        call, ended = self._calls.own(hook, values.pack({"session": id, **value}), hooks.emit)
-        call.session = id
+    def report(self, target: Target, session: str | None, outcome: Outcome) -> None:
+        """Log a session's hook if it failed, since no caller sees how it ends."""
+        error = outcome.error
+        if error is not None and outcome.reason not in (Reason.CALLER, *verdicts.INTERRUPTIONS):
+            plugin, hook = target
+            traceback = error.details.get("traceback")
+            self._ports.events.publish(
+                HookFailed(plugin, hook.name, session, error.message, traceback)
+            )
+
+    async def _end_leftovers(self) -> None:
+        """End the sessions that a killed supervisor left open."""
+        await self._started
+        left = await self._journal.read(session_tables.still_open)
+        for start in range(0, len(left), _AT_ONCE):
+            if self._routing.stopping:
+                break
+            ids = left[start : start + _AT_ONCE]
+            untold = [id for id in ids if id not in self._told]
+            await every([self._emit("session_end", id, {"reason": "unknown"}) for id in untold])
+            self._told.update(untold)
+            await self._journal.write(partial(session_tables.end, ids=ids, now=self._timers.wall()))
+        self._told.clear()
+        write_if_possible(self._journal, partial(session_tables.prune, now=self._timers.wall()))
+
+    def _emit(self, hook: str, id: str, value: dict[str, object]) -> Promise[Any]:
+        if self._routing.live_id is None:
+            return kept(None)  # There are no hooks yet, and a call would wait for the first deploy.
+        payload = values.pack({"session": id, **value})
+        call, ended = self._calls.own(hook, payload, self._emit_and_report, session=id)
         self._calls.submit(call)
         return ended
 
-    def _report_failure(self, call: Call, outcome: Outcome) -> None:
-        """No caller sees how these hooks end."""
-        if outcome.error is None or call.target is None or outcome.reason is Reason.CALLER:
-            return
-        plugin, handler = call.target
-        ours = handler.name in ("session_start", "session_end")
-        if ours and outcome.reason not in verdicts.INTERRUPTIONS:
-            self._log(
-                "error",
-                "hook_failed",
-                plugin=plugin,
-                hook=handler.name,
-                session=call.session,
-                error=outcome.error.message,
-                traceback=outcome.error.details.get("traceback"),
-            )
+    async def _emit_and_report(self, generation: Generation, call: Call, run: RunHook) -> Outcome:
+        def run_and_report(target: Target, value: Packed) -> Promise[Outcome]:
+            ended = run(target, value)
+            ended.then(lambda _: self.report(target, call.session, ended.value))
+            return ended
+
+        return await hooks.emit(generation, call, run_and_report)

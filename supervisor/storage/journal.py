@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ...protocol.errors import GenswapError, StorageFailedError
-from ..model.ports import Log
+from ..model.events import Events
 from ..system.side_thread import post
 from ..tasks.promises import Promise
 
@@ -27,10 +27,12 @@ _LARGEST_BATCH = 512
 
 
 class Journal:
-    def __init__(self, db: sqlite3.Connection, loop: asyncio.AbstractEventLoop, log: Log) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, loop: asyncio.AbstractEventLoop, events: Events
+    ) -> None:
         self._db = db
         self._loop = loop
-        self._log = log
+        self._events = events
         self._is_failing = False
         self._inbox: SimpleQueue[Item | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
@@ -101,7 +103,9 @@ class Journal:
             if writes and self._is_failing != (error is not None):
                 self._is_failing = error is not None
                 if error is not None:
-                    self._log("error", "storage_failed", error=error.message, remedy=error.remedy)
+                    self._events.note(
+                        "error", "storage_failed", error=error.message, remedy=error.remedy
+                    )
             try:
                 promise.keep(value) if error is None else promise.fail(error)
             except Exception as bug:  # The rest of the batch is owed its results all the same.

@@ -5,7 +5,6 @@ The work is done on one thread, so that a prune and a deploy never overlap.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import itertools
 import os
@@ -19,44 +18,38 @@ from ...protocol.bundle import tree as trees
 from ...protocol.bundle.reader import Bundle, BundleReader
 from ...protocol.bundle.tree import Files, Scanner, Tree
 from ...protocol.errors import BundleInvalidError, GenswapError, NotFoundError
-from ..model import ports
 from ..model.history import Entry
+from ..model.launch import Copy, environment_key
 from ..model.orders import Order
-from ..model.routing import Generation, Seat
-from ..processes.environments import Environments, environment_keys
-from ..system.side_thread import Sidecar
+from ..system.side_thread import SideThread
 from ..system.state_folder import StateFolder
 from ..tables import deploy_tables
 from ..tables.deploy_tables import Contents
-from ..tasks.promises import Promise, begin, kept
+from ..tasks.promises import Promise
 from .blobs import Blobs, check_upload
 from .folders import Fetch, Folder
 from .journal import Journal
 
 
-class Copy:
+class StoredCopy:
+    """A `Copy`, with what the store needs to commit it and to mend it."""
+
     def __init__(
         self, bundle: Bundle, files: Files, on_disk: Folder, unstored: dict[str, bytes]
     ) -> None:
         self.bundle = bundle
         self.folder = on_disk.path
         self.on_disk = on_disk
-        self.contents = Contents(files, environment_keys(bundle))
-        self.changed: list[str] = []  # Some of the files that differ from the generation before.
+        keys = map(environment_key, bundle.plugins.values())
+        self.contents = Contents(files, [key for key in keys if key is not None])
+        self.changed: list[str] = []
         self.unstored = unstored  # Small files that the journal does not have yet.
 
 
 class Store:
-    def __init__(
-        self,
-        state: StateFolder,
-        journal: Journal,
-        environments: Environments,
-        loop: asyncio.AbstractEventLoop,
-    ) -> None:
+    def __init__(self, state: StateFolder, journal: Journal, thread: SideThread) -> None:
         self._journal = journal
-        self._environments = environments
-        self._thread = Sidecar(loop, "store")
+        self._thread = thread
         self._scanner = Scanner()
         self._reader = BundleReader()
         self._blobs = Blobs(state, journal)
@@ -65,7 +58,7 @@ class Store:
         self._root = state.folder("generations")
         self._bytecode = state.folder("bytecode")
         self._serials = itertools.count(1)
-        self._copies: list[Copy] = []
+        self._copies: list[StoredCopy] = []
         self._spare: Folder | None = None
 
     def identify(self, path: str) -> Promise[str]:
@@ -75,21 +68,15 @@ class Store:
         """A hash of what a watch cares about."""
         return self._thread.submit(lambda: trees.hash_files(trees.watched(self._read(Order(path)))))
 
-    def prepare(self, order: Order, live: Generation | None) -> Promise[ports.Copy]:
-        return self._thread.submit(partial(self._prepare, order, live.copy if live else None))
+    def copy(self, order: Order, live: Copy | None) -> Promise[Copy]:
+        return self._thread.submit(partial(self._copy, order, live))
 
-    def repair(self, copy: ports.Copy) -> Promise[None]:
-        assert isinstance(copy, Copy)
+    def repair(self, copy: Copy) -> Promise[None]:
+        assert isinstance(copy, StoredCopy)
         return self._thread.submit(partial(self._repair, copy))
 
-    def environment(self, seat: Seat, report: Callable[[str], None]) -> Promise[str | None]:
-        spec = seat.spec
-        if spec.config.python or spec.config.command or spec.requires or spec.requires_python:
-            return begin(self._environments.interpreter(seat.spec, seat.copy.bundle.root, report))
-        return kept(None)
-
-    def record(self, entry: Entry, copy: ports.Copy) -> Promise[None]:
-        assert isinstance(copy, Copy)
+    def record(self, entry: Entry, copy: Copy) -> Promise[None]:
+        assert isinstance(copy, StoredCopy)
         contents, unstored = copy.contents, copy.unstored
 
         def transaction(db: Connection) -> None:
@@ -115,12 +102,20 @@ class Store:
         return self._thread.submit(partial(self._blobs.upload, pieces))
 
     def tidy(
-        self, keep: list[str], used: Collection[ports.Copy], live: ports.Copy | None
+        self,
+        keep: list[str],
+        used: Collection[Copy],
+        live: Copy | None,
+        prune_environments: Callable[[set[str]], None],
     ) -> Promise[None]:
-        """Prune, and make the spare folder. No deploy may be between `prepare` and its end."""
-        return self._thread.submit(partial(self._tidy, keep, used, live))
+        """Prune all but the generations to `keep` and the copies in use, and make the spare folder.
 
-    def _prepare(self, order: Order, live: ports.Copy | None) -> ports.Copy:
+        No deploy may be under way. `prune_environments` is called on the store's thread, with the
+        keys of those that are still needed.
+        """
+        return self._thread.submit(lambda: prune_environments(self._tidy(keep, used, live)))
+
+    def _copy(self, order: Order, live: Copy | None) -> Copy:
         tree = self._read(order)
         if live is not None and live.bundle.generation == tree.generation and not order.force:
             return live
@@ -133,8 +128,8 @@ class Store:
         except BaseException:
             folder.remove()
             raise
-        copy = Copy(bundle, tree.files, folder, unstored)
-        if isinstance(live, Copy):
+        copy = StoredCopy(bundle, tree.files, folder, unstored)
+        if isinstance(live, StoredCopy):
             copy.changed = trees.differences(live.contents.files, tree.files)[:10]
         self._copies.append(copy)
         return copy
@@ -149,8 +144,12 @@ class Store:
 
         return self._reader.read(tree, read, live)
 
-    def _live_entries(self, order: Order, live: ports.Copy | None) -> set[str]:
-        """The files that would be half-saved without `plugin`. A stored one was whole once."""
+    def _live_entries(self, order: Order, live: Copy | None) -> set[str]:
+        """The entry files of the live plugins, each of which must still have its `plugin`.
+
+        An editor can leave a file empty for a moment, and that must not remove the plugin. A stored
+        generation needs no such check, since it was whole when it was deployed.
+        """
         bundle = live.bundle if live else None
         if order.replaces is not None:
             with contextlib.suppress(GenswapError):  # A damaged copy must not stand in the way.
@@ -163,7 +162,7 @@ class Store:
     def _read(self, order: Order) -> Tree:
         if order.files is not None:
             _check_paths(order.files, order.source)
-            return Tree(order.source, trees.hash_files(order.files), order.files, order.contents)
+            return Tree(order.source, trees.hash_files(order.files), order.files, {})
         if order.generation is None:
             tree = self._scanner.scan(order.source, time.time_ns())
             trees.check_manifest(tree)
@@ -180,18 +179,18 @@ class Store:
                 return spare
         return Folder(path)
 
-    def _repair(self, copy: Copy) -> None:
+    def _repair(self, copy: StoredCopy) -> None:
         copy.on_disk.forget_changed()
         copy.on_disk.sync(copy.contents.files, partial(self._blobs.fetch, at_hand=copy.unstored))
 
-    def _tidy(self, keep: list[str], used: Collection[ports.Copy], live: ports.Copy | None) -> None:
+    def _tidy(self, keep: list[str], used: Collection[Copy], live: Copy | None) -> set[str]:
         unused = [copy.on_disk for copy in self._copies if copy not in used]
         self._copies = [copy for copy in self._copies if copy in used]
         spare, self._spare = self._spare, None
         recycled = unused.pop() if spare is None and unused else None
         for folder in unused:
             folder.remove()
-        if isinstance(live, Copy):
+        if isinstance(live, StoredCopy):
             self._spare = self._make_spare(spare, recycled, live)
         elif leftover := spare or recycled:
             leftover.remove()
@@ -205,10 +204,10 @@ class Store:
         for name in os.listdir(self._bytecode):
             if name.partition(".")[0] not in digests:
                 os.unlink(f"{self._bytecode}/{name}")
-        self._environments.prune({key for each in needed for key in each.environments})
+        return {key for each in needed for key in each.environments}
 
     def _make_spare(
-        self, spare: Folder | None, recycled: Folder | None, live: Copy
+        self, spare: Folder | None, recycled: Folder | None, live: StoredCopy
     ) -> Folder | None:
         folder = spare or recycled or Folder(f"{self._root}/.spare")
         try:
@@ -218,7 +217,7 @@ class Store:
                 folder.forget_changed()
             folder.sync(live.contents.files, partial(self._blobs.fetch, at_hand=live.unstored))
         except OSError:
-            folder.remove()  # A spare is a luxury, and pruning may yet make room.
+            folder.remove()  # A deploy can do without a spare, and pruning may yet make room.
             return None
         return folder
 

@@ -1,4 +1,4 @@
-"""The log: to stderr, to a file in the state folder, and to clients that follow it.
+"""The log: a subscriber that writes events to stderr, and to a file in the state folder.
 
 Each destination has a thread and a bounded queue. A reader that stalls loses lines, which are
 counted, and never holds up the supervisor.
@@ -22,16 +22,26 @@ from typing import Any
 import msgspec
 import structlog
 
-from ...protocol.messages import UNWRITTEN
 from ...protocol.text import printable, sendable
+from ..model.events import Note, Report
 
 Record = dict[str, Any]
 _MOST_QUEUED = 10_000
-_MOST_FILE_BYTES = 2 * 1024 * 1024  # And as much again in the file before it.
-_GATHER = 0.01  # Keeps the writing away from the swap or the call that is being logged.
+_MOST_FILE_BYTES = 2 * 1024 * 1024  # The file before it holds as much again.
+_GATHER = 0.01  # This delay keeps the writing away from the swap or the call that is being logged.
 _BLOCKS = ("traceback", "stack", "output")
 
 _as_json = structlog.processors.JSONRenderer(lambda record, **_: msgspec.json.encode(record))
+
+
+def record_of(report: Report) -> Record:
+    """An event as the log has it, and as a client that follows the log gets it."""
+    level, name, fields = report.describe()
+    record: Record = {"event": name, "level": level, "timestamp": _timestamp(report.at)}
+    for key, value in fields.items():
+        if value is not None:
+            record[key] = sendable(value, 128_000) if type(value) is str else value
+    return record
 
 
 def json_line(record: Record) -> bytes:
@@ -59,7 +69,6 @@ class Log:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._will_wake = False
-        self.followers: list[Callable[[Record], None]] = []
         self._file: _Sink | None = None
         if sys.stderr is not None and sys.stderr.isatty():
             render = console(colors="NO_COLOR" not in os.environ)
@@ -67,20 +76,15 @@ class Log:
         else:
             self._sinks = [_Sink(json_line, _write_stderr)]
 
-    def __call__(self, level: str, event: str, /, **fields: object) -> None:
-        record: Record = {"event": event, "level": level, "timestamp": _timestamp()}
-        for key, value in fields.items():
-            if value is not None:
-                record[key] = (
-                    sendable(value, 128_000) if type(value) is str and level != UNWRITTEN else value
-                )
-        for sink in () if level == UNWRITTEN else self._sinks:
+    def write(self, report: Report) -> None:
+        if not report.is_logged:
+            return
+        record = record_of(report)
+        for sink in self._sinks:
             sink.add(record)
         if not self._will_wake:
             self._will_wake = True
             self._loop.call_later(_GATHER, self._wake)
-        for follow in self.followers:
-            follow(record)
 
     def also_to(self, path: str) -> None:
         self._file = _Sink(json_line, lambda data: _append(path, data))
@@ -108,7 +112,7 @@ class _Sink:
         self._dropped = 0
         self.wake = threading.Event()
         self._written = threading.Condition()
-        self._counts = [0, 0]  # Added and written.
+        self._added_count = self._written_count = 0
         threading.Thread(target=self._serve, name="log", daemon=True).start()
 
     def add(self, record: Record) -> None:
@@ -117,14 +121,14 @@ class _Sink:
         if len(self._queue) >= (_MOST_QUEUED // 5 if chatter else _MOST_QUEUED):
             self._dropped += 1
             return
-        self._counts[0] += 1
+        self._added_count += 1
         self._queue.append(record)
 
     def flush(self, patience: float) -> None:
-        added = self._counts[0]
+        added = self._added_count
         self.wake.set()
         with self._written:
-            self._written.wait_for(lambda: self._counts[1] >= added, patience)
+            self._written.wait_for(lambda: self._written_count >= added, patience)
 
     def _serve(self) -> None:
         while self.wake.wait():
@@ -133,17 +137,17 @@ class _Sink:
             count = len(records)
             if self._dropped:
                 dropped, self._dropped = self._dropped, 0
-                notice = {"event": "log_dropped", "level": "warning", "timestamp": _timestamp()}
-                records.append({**notice, "lines": dropped})
-            with contextlib.suppress(OSError):  # A full disk or a closed pipe; nowhere to say so.
+                notice = Note("warning", "log_dropped", {"lines": dropped}, at=time.time())
+                records.append(record_of(notice))
+            with contextlib.suppress(OSError):  # There is nowhere left to report this.
                 self._write(b"".join(map(self._render, records)))
             with self._written:
-                self._counts[1] += count
+                self._written_count += count
                 self._written.notify_all()
 
 
-def _timestamp() -> str:
-    return datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="microseconds")
+def _timestamp(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="microseconds")
 
 
 def _write_stderr(data: bytes) -> None:

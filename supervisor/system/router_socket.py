@@ -36,7 +36,7 @@ class Peer:
         self.data: Any = None  # For the router's owner.
 
 
-class Router:
+class RouterSocket:
     def __init__(
         self,
         socket: zmq.Socket[bytes],

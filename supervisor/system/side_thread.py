@@ -16,7 +16,7 @@ from .state_folder import storage_error
 T = TypeVar("T")
 
 
-class Sidecar:
+class SideThread:
     def __init__(self, loop: asyncio.AbstractEventLoop, name: str) -> None:
         self._loop = loop
         self._inbox: SimpleQueue[tuple[Callable[[], Any], Promise[Any]]] = SimpleQueue()

@@ -4,7 +4,7 @@ The first end that is stored wins: every write leaves an ended job alone. Since 
 in memory in the order in which they were stored, memory and disk agree on how each job ended.
 
 A job's larger parts are notes, each in a row of its own, so that no write can undo another:
-`args`, `checkpoint`, `gate`, `ask`, `result`, `error`, `events`, and the memo (`run:N`, `gate:N`).
+`args`, `checkpoint`, `gate`, `ask`, `result`, `error`, `events`, and grants (`run:N`, `gate:N`).
 """
 
 from __future__ import annotations

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sqlite3
+from sqlite3 import Connection
 
 from ...protocol.errors import StorageFailedError
 
@@ -34,52 +32,23 @@ MIGRATIONS = (
     """,
 )
 FORMAT = len(MIGRATIONS)
-_LOG_BYTES = 1024 * 1024
 
 
-def connect(path: str) -> sqlite3.Connection:
-    """Open a journal, and bring it to the present format."""
-    try:
-        if path != ":memory:":
-            os.close(os.open(path, os.O_CREAT, 0o600))  # SQLite would let everybody read it.
-        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        (found,) = db.execute("PRAGMA user_version").fetchone()
-        if found > FORMAT:
-            db.close()
-            raise StorageFailedError(
-                f"{path} has format {found}, from a newer genswap; this one reads up to {FORMAT}.",
-                "Upgrade genswap, or use another state folder. Nothing was changed.",
-            )
-        db.executescript(
-            """
-            PRAGMA auto_vacuum = INCREMENTAL;
-            PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = FULL;
-            PRAGMA fullfsync = ON;
-            PRAGMA wal_autocheckpoint = 240;
-            PRAGMA journal_size_limit = 2097152;
-            """
-        )
-        for version, step in enumerate(MIGRATIONS[found:], found + 1):
-            db.executescript(f"BEGIN IMMEDIATE; {step}; PRAGMA user_version = {version}; COMMIT")
-        if path != ":memory:":
-            _reserve_log(db, f"{path}-wal")
-    except (sqlite3.Error, OSError) as error:
+def check(db: Connection, path: str) -> None:
+    """Refuse a journal from a newer genswap. This changes nothing in it."""
+    if (found := _format_of(db)) > FORMAT:
         raise StorageFailedError(
-            f"The journal {path} cannot be opened: {error}.",
-            "Check the disk's free space and permissions. If the file is damaged, restore it "
-            "or move the state folder aside.",
-        ) from None
-    return db
+            f"{path} has format {found}, from a newer genswap; this one reads up to {FORMAT}.",
+            "Upgrade genswap, or use another state folder. Nothing was changed.",
+        )
 
 
-def _reserve_log(db: sqlite3.Connection, path: str) -> None:
-    """Syncing a file that grows costs three times as much as syncing one that is overwritten.
+def migrate(db: Connection) -> None:
+    """Bring a journal to the present format. Each step is one transaction."""
+    found = _format_of(db)
+    for version, step in enumerate(MIGRATIONS[found:], found + 1):
+        db.executescript(f"BEGIN IMMEDIATE; {step}; PRAGMA user_version = {version}; COMMIT")
 
-    SQLite ignores what follows the last valid frame of its write-ahead log.
-    """
-    db.execute("SELECT count(*) FROM facts").fetchall()  # Opens the log.
-    with contextlib.suppress(OSError), open(path, "ab") as file:
-        file.write(bytes(max(0, _LOG_BYTES - file.tell())))
-        file.flush()
-        os.fsync(file.fileno())
+
+def _format_of(db: Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])

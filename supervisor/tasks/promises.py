@@ -1,13 +1,15 @@
-"""Lets a sequence of waits be written as a coroutine, with no event loop.
+"""Values that come later, which a coroutine can await with no event loop.
 
 Settling a promise resumes its waiters there and then. So a deploy reads from top to bottom, costs
 no loop turn per step, and runs under a test in exactly the order that the test feeds it events.
 The price is re-entry: settle a promise last, once your own state is in order.
+
+mypy refuses a promise that is dropped, since its error would reach nobody.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar, cast
 
 from ...protocol.errors import GenswapError
@@ -63,31 +65,8 @@ def kept(value: T) -> Promise[T]:
     return promise
 
 
-def begin(coroutine: Coroutine[Any, Any, T]) -> Promise[T]:
-    """Run a coroutine that awaits only promises."""
-    result: Promise[T] = Promise()
-    _resume(coroutine, result)
-    return result
-
-
-def _resume(coroutine: Coroutine[Any, Any, T], result: Promise[T]) -> None:
-    try:
-        awaited = coroutine.send(None)
-    except StopIteration as stop:
-        value, error = stop.value, None
-    except GenswapError as raised:
-        value, error = None, raised.with_traceback(None)
-    except Exception as bug:
-        result.fail(GenswapError(f"The supervisor failed: {bug!r}."))  # Nobody is left waiting.
-        raise
-    else:
-        awaited.then(lambda _: _resume(coroutine, result))
-        return
-    result._settle(value, error)
-
-
 def first(*promises: Promise[Any]) -> Promise[None]:
-    """Kept when any of them has settled, in either way."""
+    """Kept when any of them has settled, in either way. Awaiting it never raises."""
     result: Promise[None] = Promise()
     for promise in promises:
         promise.then(lambda _: result.keep(None))

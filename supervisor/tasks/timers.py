@@ -10,14 +10,15 @@ from typing import Any
 
 from .promises import Promise
 
-# [when, tie-breaker, action or None, arguments]. A list, since every call sets and cancels one.
+# A timer is [when, tie-breaker, action, arguments], and its action is None once it is cancelled.
+# Every call sets and cancels one, and a list is the cheapest thing that a heap can order.
 Timer = list[Any]
 
 
 class Timers:
     def __init__(self, now: Callable[[], float], wall: Callable[[], float]) -> None:
-        self.now = now  # Monotonic.
-        self.wall = wall  # Only for what is shown or stored.
+        self.now = now  # This is monotonic, and every deadline is set by it.
+        self.wall = wall  # This is only for times that are shown or stored.
         self.due = math.inf  # No timer is due before this.
         self.on_sooner: Callable[[], None] = lambda: None
         self._heap: list[Timer] = []

@@ -6,7 +6,6 @@ from simulation import World
 from genswap.protocol import messages
 from genswap.protocol.outcomes import Outcome, Reason, State
 from genswap.supervisor.tables import job_tables
-from genswap.supervisor.tasks.promises import begin
 
 
 @pytest.fixture
@@ -48,7 +47,7 @@ def test_time_spent_waiting_for_the_user_is_free(world):
     world.wait(200)
     world.request(*world.running()[0], "ask")
     world.wait(10_000)
-    begin(world.core.asks.answer(call.id, True, None))
+    world.begin(world.core.asks.answer(call.id, True, None))
     world.wait(99)
     assert call.outcome is None
     world.wait(2)
@@ -112,7 +111,7 @@ def test_ended_jobs_are_kept_for_seven_days(world):
 def test_on_a_full_disk_a_cancel_changes_nothing_and_a_result_is_not_lost(world):
     job = world.job("a.work")
     world.settle()
-    cancel = begin(world.core.jobs.cancel(job.value))
+    cancel = world.begin(world.core.jobs.cancel(job.value))
     world.commit(disk_full=True)
     assert cancel.error.code == "STORAGE_FAILED"
     ((worker, run),) = world.running()
@@ -162,7 +161,7 @@ def test_a_cancel_after_a_plain_calls_end_leaves_its_child_job_alone(world):
     world.request(*world.running()[0], "spawn", "a.work")
     world.settle()
     world.finish(*world.running()[0])
-    begin(world.core.jobs.cancel(call.id))
+    world.begin(world.core.jobs.cancel(call.id))
     world.settle()
     assert list(world.stored_jobs().values()) == ["running"]
 

@@ -1,9 +1,11 @@
 """The supervisor's core with a fake clock and fake workers, and real SQL in memory.
 
 Nothing happens unless a test makes it: each worker message, exit and commit is a step of its own.
+Any call of a port can be made to fail, through `World.fails`.
 """
 
 import itertools
+import sqlite3
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -13,10 +15,13 @@ from genswap.protocol.bundle.reader import Bundle, PluginSpec
 from genswap.protocol.outcomes import Reason
 from genswap.supervisor.core.core import Core
 from genswap.supervisor.model.call import Call
+from genswap.supervisor.model.events import Events, Report
 from genswap.supervisor.model.history import History
 from genswap.supervisor.model.orders import Order
+from genswap.supervisor.model.ports import Ports
 from genswap.supervisor.tables import deploy_tables, migrations
-from genswap.supervisor.tasks.promises import Promise, begin, kept
+from genswap.supervisor.tasks.promises import Promise
+from genswap.supervisor.tasks.scopes import Scope
 from genswap.supervisor.tasks.timers import Timers
 
 TOOLS = [
@@ -25,7 +30,7 @@ TOOLS = [
 ]
 HOOKS = [
     messages.Handler(f"{name}#0", name, True, False, 15)
-    for name in ("before_call", "after_call", "settings")
+    for name in ("before_call", "after_call", "settings", "session_start", "session_end")
 ]
 
 
@@ -55,39 +60,66 @@ class Process:
     loaded: bool = False
     ready: bool = False
     killed: bool = False
+    is_unusable: bool = False  # No process could be started for it.
 
     def was_told(self, kind):
         return any(isinstance(message, kind) for message in self.said)
 
 
+class WatchedCall(Call):
+    events: list = []
+
+
 class World:
     def __init__(self):
         self.now = 0.0
-        self.db = migrations.connect(":memory:")
+        self.db = sqlite3.connect(":memory:", isolation_level=None)
+        migrations.migrate(self.db)
         self.on_run = lambda worker, run: None
         self.on_send = lambda worker, message: None
+        self.fails = lambda port: False  # This is asked once for each call of a port.
+        self.is_slow = False  # If so, each call of a port waits in `port_calls` for its answer.
         self.records = []
         self.ids = map("id{}".format, itertools.count())
+        self.is_alive = False
         self.boot()
 
     def boot(self, bundle=None):
         """Start a supervisor, as after a SIGKILL: only what was committed is left."""
-        self.processes = {}
-        self.transactions = deque()
+        self.die()
+        self.is_alive = True
+        self.transactions, self.port_calls = deque(), []
+        self.requests = []  # The promise of each answer that a client is owed.
         self.timers = Timers(lambda: self.now, lambda: 1e9 + self.now)
-        history = History(deploy_tables.entries(self.db))
-        self.core = Core(
-            history, self.timers, self, self, self, self.log, lambda: 0, self.ids.__next__
+        events = Events(self.timers.wall)
+        events.subscribe(Report, self.log)
+        ports = Ports(
+            self.timers, events, self, self, self, self, self, lambda: 0, self.ids.__next__
         )
+        self.scope = Scope("supervisor", self.task_failed)
+        self.core = Core(ports, self.scope, History(deploy_tables.entries(self.db)))
         self.core.start(bundle, None)
+
+    def die(self):
+        """Close the supervisor's tasks now, or the collector would do it at some later moment."""
+        self.processes = {}
+        if self.is_alive:
+            self.is_alive = False
+            self.scope.cancel(errors.SupervisorUnavailableError("It has exited."))
+
+    def log(self, report):
+        _, event, fields = report.describe()
+        self.records.append({"event": event, **fields})
+
+    def task_failed(self, scope, error):
+        if not isinstance(error, errors.GenswapError):
+            raise error
+        self.records.append({"event": "task_failed", "scope": scope, "code": error.code})
 
     # The ports.
 
-    def log(self, level, event, /, **fields):
-        self.records.append({"event": event, **fields})
-
     def launch(self, worker):
-        self.processes[worker] = Process()
+        self.processes[worker] = Process(is_unusable=self.fails("launch"))
 
     def send(self, worker, message):
         if (process := self.processes.get(worker)) is None:
@@ -108,7 +140,7 @@ class World:
             self.processes[worker].killed = True
 
     def trace(self, worker):
-        return kept("stack")
+        return self._port_call("trace", lambda: "stack", is_prompt=True)
 
     def write(self, transaction):
         self.transactions.append((transaction, True, Promise()))
@@ -119,19 +151,37 @@ class World:
         return self.transactions[-1][2]
 
     def identify(self, path):
-        return kept(path)
+        return self._port_call("identify", lambda: path)
 
-    def prepare(self, order, live):
-        return kept(Copy(order.generation or order.source))
+    def copy(self, order, live):
+        return self._port_call("copy", lambda: Copy(order.generation or order.source))
 
     def repair(self, copy):
-        return kept(None)
+        return self._port_call("repair", lambda: None)
 
-    def environment(self, seat, report):
-        return kept(None)
+    def interpreter(self, spec, bundle, report):
+        return self._port_call("interpreter", lambda: None)
+
+    def submit(self, work):
+        return self._port_call("submit", work)
 
     def record(self, entry, copy):
         return self.write(lambda db: deploy_tables.add(db, entry))
+
+    def _port_call(self, port, work, is_prompt=False):
+        promise = Promise()
+
+        def answer():
+            if self.fails(port):
+                promise.fail(errors.StorageFailedError(f"The port's {port} has failed."))
+            else:
+                promise.keep(work())
+
+        if self.is_slow and not is_prompt:
+            self.port_calls.append(answer)
+        else:
+            answer()
+        return promise
 
     # What a test can make happen.
 
@@ -144,7 +194,7 @@ class World:
 
     def commit(self, disk_full=False):
         work, writes, promise = self.transactions.popleft()
-        if disk_full and writes:
+        if self.fails("write" if writes else "read") or (disk_full and writes):
             promise.fail(errors.StorageFailedError("The disk is full."))
         else:
             promise.keep(work(self.db))
@@ -154,6 +204,8 @@ class World:
         process = self.processes[worker]
         if process.killed:
             self.exit(worker, -9)
+        elif process.is_unusable:
+            self.exit(worker, messages.UNUSABLE)
         elif not process.loaded:
             process.loaded = True
             hooks = HOOKS if worker.seat.name == "h" else []
@@ -170,7 +222,8 @@ class World:
 
     def exit(self, worker, code, untaken=0):
         process = self.processes.pop(worker)
-        self.core.workers.exited(
+        self.core.reconciler.worker_dying(worker)
+        self.core.reconciler.worker_exited(
             worker, code, process.taken - untaken if process.loaded else -1, ""
         )
 
@@ -181,6 +234,8 @@ class World:
             hooks = [(worker, run) for worker, run in self.running() if "#" in run.key]
             if self.transactions:
                 self.commit()
+            elif self.port_calls:
+                self.port_calls.pop(0)()
             elif hooks:
                 self.finish(*hooks[0])
             elif not any(self.step(worker) for worker in list(self.processes)):
@@ -200,18 +255,28 @@ class World:
             worker, messages.Request(run.attempt, hash(next(self.ids)), kind, name, values.NIL)
         )
 
-    def deploy(self, name, **options):
-        return begin(self.core.swaps.deploy(Order(name, **options)))
+    def begin(self, request):
+        """Make a client's request, as the gateway would."""
+        self.requests.append(answer := self.scope.run(request))
+        return answer
 
-    def call(self, name, on_end=lambda call: None):
-        call = Call(next(self.ids), name, values.NIL, on_end)
-        call.events = []
-        call.on_event = call.events.append
+    def deploy(self, name, **options):
+        return self.begin(self.core.deployer.deploy(Order(name, **options)))
+
+    def call(self, name, on_end=lambda call: None, session=None):
+        events = []
+        call = WatchedCall(
+            next(self.ids), name, values.NIL, on_end, events.append, session, events=events
+        )
         self.core.calls.submit(call)
         return call
 
-    def job(self, name):
-        return begin(self.core.jobs.start(name, values.NIL, None))
+    def job(self, name, session=None):
+        return self.begin(self.core.jobs.start(name, values.NIL, session))
+
+    def tasks(self):
+        """Each task that has not ended, with its scope."""
+        return [(scope, task) for scope in self.scope.walk() for task in scope.tasks()]
 
     def stored_jobs(self):
         return dict(self.db.execute("SELECT id, state FROM jobs"))

@@ -28,7 +28,6 @@ from .child import Child, ClientState, read_list
 from .jsonrpc import Json, RpcError
 
 CLIENT_FILE = "client.json"  # In the data folder, written by the MCP front.
-SIGNAL = "mcp_notification"
 
 
 class ToolError(Exception):
@@ -37,7 +36,7 @@ class ToolError(Exception):
 
 class CommandPlugin:
     def __init__(
-        self, load: messages.Load, libraries: Libraries, send: Callable[[messages.Log], None]
+        self, load: messages.Load, libraries: Libraries, send: Callable[[messages.FromWorker], None]
     ) -> None:
         self._load = load
         self._libraries = libraries
@@ -62,7 +61,7 @@ class CommandPlugin:
             lambda: loop.call_soon_threadsafe(self._on_exit, self._process.wait()), "reaper"
         )
         self._is_wrapped = bool(ctx.config.get(WRAPPED))
-        self._child = child = Child(self._client(ctx), self._signal, ctx.log.warning)
+        self._child = child = Child(self._client(ctx), self._pass_on, ctx.log.warning)
         await child.peer.open(self._process.stdout, self._process.stdin)
         self._watcher = asyncio.ensure_future(self._end_if_mute())
         await child.shake_hands()
@@ -120,7 +119,7 @@ class CommandPlugin:
                 return {"action": "accept", "content": {}}
 
             def progress(params: Json) -> None:
-                ctx.progress({key: params[key] for key in params if key != "progressToken"})
+                ctx._progress({key: params[key] for key in params if key != "progressToken"})
 
             params = {
                 "name": name,
@@ -142,7 +141,7 @@ class CommandPlugin:
             return dict(answer["result"])
 
         def progress(params: Json) -> None:
-            ctx.progress(jsonrpc.dumps(params))
+            ctx._progress(jsonrpc.dumps(params))
 
         method, params = jsonrpc.loads(message)
         wants_progress = "progressToken" in jsonrpc.meta_of(params)
@@ -166,10 +165,9 @@ class CommandPlugin:
             jsonrpc.loads((ctx.data_dir / CLIENT_FILE).read_bytes()), ClientState
         )
 
-    def _signal(self, method: str, params: Json) -> None:
+    def _pass_on(self, method: str, params: Json) -> None:
         if self._is_wrapped:
-            text = jsonrpc.dumps([method, params]).decode()
-            self._send(messages.Log(messages.UNWRITTEN, SIGNAL, {"json": text}))
+            self._send(messages.McpNotification(jsonrpc.dumps([method, params])))
 
 
 def _value_of(result: Json) -> object:

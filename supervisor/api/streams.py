@@ -1,0 +1,63 @@
+"""The ops that stay open on a connection and go on sending: `events`, `result` and `withdraw`."""
+
+from __future__ import annotations
+
+from ...protocol import errors, ops, values, wire
+from ..core.core import Core
+from ..model.events import Report
+from ..system.log import record_of
+from .exchange import MOST_UNREAD_BYTES, Exchange
+
+
+class Streams:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    async def events(self, exchange: Exchange, given: ops.Events) -> None:
+        follow = _Follower(exchange, given.only)
+        exchange.wants_events = True
+        exchange.client.streams[exchange] = self._core.events.subscribe(Report, follow)
+        exchange.event(values.NIL)  # This says that nothing is missed from here on.
+
+    async def result(self, exchange: Exchange, given: ops.ById) -> None:
+        job = await self._core.jobs.follow(given.id, exchange)
+        if job is not None and exchange.client.is_gone:
+            job.followers.remove(exchange)
+        elif job is not None:
+            exchange.client.streams[exchange] = lambda: job.followers.remove(exchange)
+
+    async def withdraw(self, exchange: Exchange, given: ops.Withdraw) -> None:
+        streams = exchange.client.streams
+        for stream in [each for each in streams if each.id == given.id]:
+            streams.pop(stream)()
+            stream.reply(values.NIL, None)
+        exchange.reply(values.NIL, self._core.routing.live_id)
+
+
+class _Follower:
+    """Sends a client the log, or else `only` the events that it acts on.
+
+    A client that reads too slowly loses lines of the log. It never loses an event that it acts on:
+    if too many of those pile up, the stream ends with an error instead.
+    """
+
+    def __init__(self, exchange: Exchange, only: list[str] | None) -> None:
+        self._exchange = exchange
+        self._only = only and frozenset(only)
+        self._piled_up = 0
+
+    def __call__(self, report: Report) -> None:
+        exchange, client = self._exchange, self._exchange.client
+        if self._only is None:
+            if report.is_logged:
+                exchange.event(wire.encode(record_of(report)), droppable=True)
+        elif report.describe()[1] in self._only:
+            data = wire.encode(record_of(report))
+            # Each counts as at least a kilobyte, which bounds their number too.
+            self._piled_up = self._piled_up + max(len(data), 1024) if client.is_behind() else 0
+            exchange.event(data)
+            if self._piled_up > MOST_UNREAD_BYTES:
+                client.streams.pop(exchange)()
+                exchange.refuse(
+                    errors.OverloadedError("This client has too many unread events."), None
+                )

@@ -1,0 +1,87 @@
+"""Where a call is retried: the one place that decides what follows an attempt with no result.
+
+    what happened          plain call                      job
+    abort, stall           retry, then ABORTED             the same
+    crash                  WORKER_CRASHED, unless allowed  retry, then WORKER_CRASHED
+    error, timeout         fail                            fail
+    swap, shutdown, ...    INTERRUPTED                     resume, using no retry
+
+A user's stop never comes here: it ends the call whatever its attempt is doing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ...protocol import errors
+from ...protocol.errors import GenswapError
+from ...protocol.outcomes import Outcome, Reason, failed
+from ...protocol.results import CallEvent
+from ..model.call import Call
+from ..model.events import CallRetrying, Events
+from .verdicts import INTERRUPTIONS
+
+FIRST_DELAY = 0.1
+LONGEST_DELAY = 10.0
+
+
+class Retry(Struct, frozen=True):
+    delay: float
+
+
+class Resume(Struct, frozen=True):
+    """A job is to run again as soon as it can, and nothing is held against it."""
+
+
+def bearer(call: Call, reason: Reason) -> Call:
+    """Whose loss it is. A job must not fail because a worker died under its gate or its ask."""
+    if reason is not Reason.CRASH or call.parent is None:
+        return call
+    root = call.root
+    is_gate = call.parent is root and call.target is not None and not root.gates.has_run
+    return root if root.job is not None and (root.asks.open or is_gate) else call
+
+
+def decide(
+    call: Call,
+    reason: Reason,
+    error: GenswapError,
+    retry_after: float | None,
+    random: Callable[[], float],
+) -> Outcome | Retry | Resume:
+    is_job = call.job is not None
+    # A job that only waited for its user has done nothing to deserve a crash.
+    if is_job and (reason in INTERRUPTIONS or (reason is Reason.CRASH and call.asks.open)):
+        return Resume()
+    handler = call.handler
+    if handler is None or reason not in (Reason.ABORT, Reason.STALL, Reason.CRASH):
+        return failed(error, reason)
+    if reason is Reason.CRASH and not (is_job or handler.retry_on_crash):
+        return failed(error, reason)
+    if call.retries.used < handler.retries:
+        # The jitter only adds, so that the stated delays are lower bounds.
+        delay = FIRST_DELAY * 2 ** min(call.retries.used, 16) * (1 + random() / 4)
+        return Retry(max(min(delay, LONGEST_DELAY), retry_after or 0))
+    if reason is Reason.CRASH:
+        return failed(errors.amended(error, attempts=call.attempts), reason)
+    message = f"{call.name} was given up after attempt {call.attempts}. {error.message}"
+    details = {**error.details, "attempts": call.attempts}
+    return failed(errors.AbortedError(message, details=details), reason)
+
+
+def record(call: Call, reason: Reason, error: GenswapError, delay: float, events: Events) -> None:
+    """Count a retry, and tell the journal, the log and the caller of it."""
+    attempt = call.attempts + 1
+    event = CallEvent("retry", attempt=attempt, delay=delay, reason=reason, message=error.message)
+    call.retries.use_one(error, event)
+    if call.job is not None:
+        call.job.store_pause(call, reason, delay)
+    plugin = call.name.partition(".")[0]
+    events.publish(
+        CallRetrying(
+            plugin, call.name, call.id, attempt, round(delay, 3), reason.value, error.message
+        )
+    )
+    call.announce(event)

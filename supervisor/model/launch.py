@@ -1,0 +1,80 @@
+"""Where a plugin's process comes from: the copy that it runs, and how it is started."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Mapping
+from typing import Protocol
+
+from msgspec import Struct
+
+from ...protocol.bundle.reader import Bundle, PluginSpec
+
+# These would lead a plugin's own interpreter to the supervisor's libraries.
+_SUPERVISORS_OWN = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+
+
+class Copy(Protocol):
+    """A generation's files, in a folder that workers can run from."""
+
+    @property
+    def folder(self) -> str: ...
+
+    @property
+    def bundle(self) -> Bundle: ...
+
+    @property
+    def changed(self) -> list[str]:
+        """Some of the files that differ from the generation before, for the log."""
+
+
+class Launch(Struct, frozen=True):
+    """All that is settled about a process before it is told which plugin it runs.
+
+    Plugins whose launches are equal can use each other's spares, so this is also the key of a
+    template. Whatever makes one process unfit for another plugin must be a field here.
+    """
+
+    python: str | None  # None stands for the supervisor's own interpreter.
+    env: tuple[tuple[str, str], ...]
+    is_warm: bool  # Whether anything may be imported ahead of the plugin.
+    libraries: tuple[str, ...]  # The installed modules that the plugin imports first.
+    # A helper may have the name of a standard module, which must then stay unloaded. Such a
+    # plugin shares only with those that have the same helpers and the very same imports.
+    shadowed: tuple[str, ...]
+    # This is set if the worker runs a Python command in a fork of itself. That command's libraries
+    # are known only once it has run, so the command stands in for them.
+    forked_command: tuple[str, ...]
+
+    @property
+    def interpreter(self) -> str:
+        return self.python or sys.executable
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """The variables of the process, given those of the supervisor."""
+        # A command is promised the environment unchanged, whichever interpreter it names.
+        hidden = _SUPERVISORS_OWN if self.python and not self.forked_command else ()
+        return {key: inherited[key] for key in inherited if key not in hidden} | dict(self.env)
+
+
+def launch_of(spec: PluginSpec, bundle: Bundle, python: str | None) -> Launch:
+    standard = sys.stdlib_module_names
+    shadowed = standard.intersection(bundle.helpers)
+    modules = [each for each in spec.imports if ":" not in each]
+    return Launch(
+        python=python,
+        env=tuple(sorted(spec.config.env.items())),
+        is_warm=spec.config.preload is not False,
+        libraries=tuple(each for each in modules if each.partition(".")[0] not in standard),
+        shadowed=(*sorted(shadowed), *spec.imports) if shadowed else (),
+        forked_command=tuple(spec.config.command or ()) if python else (),
+    )
+
+
+def environment_key(spec: PluginSpec) -> str | None:
+    """The name of the environment that must be built for a plugin, if it needs one."""
+    if not (spec.requires or spec.requires_python):
+        return None
+    described = repr((sorted(spec.requires), spec.requires_python, sys.base_prefix, sys.version))
+    return hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -1,0 +1,76 @@
+"""Holds new calls back from some seats, so that their workers can become idle.
+
+An exclusive plugin's worker must be gone before its successor is set up, both at a deploy and
+when it has to be replaced. The calls that are held meanwhile wait in the seat's backlog.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from ..calls.dispatch import Dispatcher
+from ..model.call import Call
+from ..model.seat import Seat, Worker
+from ..tasks.timers import Timers
+
+_FIRST_TRY = 0.25
+
+
+class Pause:
+    """It begins when it is made, and lasts until `lift`. `limits` has each seat's patience.
+
+    Nested calls and hooks are not held at first, since a running call may be waiting for one. But
+    a steady stream of them would keep a worker busy for ever, so they are held too once the calls
+    that were running have ended. One that got in may then wait for one that did not. So holding
+    them is only a try, after which they all pass again, and each try is longer than the last.
+    """
+
+    def __init__(
+        self, limits: Mapping[Seat, float], dispatcher: Dispatcher, timers: Timers
+    ) -> None:
+        self._limits = limits
+        self._dispatcher = dispatcher
+        self._timers = timers
+        self._awaited: set[Call] = set()  # While one of these runs, all nested calls pass.
+        for seat in limits:
+            dispatcher.pause(seat, self._passing)
+
+    async def until_idle(self, on_overdue: Callable[[Seat, list[Call]], None]) -> None:
+        """`on_overdue` gets the calls that outlast a seat's limit. It must end them, or raise."""
+        timers, limits = self._timers, self._limits
+        began, patience = timers.now(), _FIRST_TRY
+        next_try = began + patience
+        self._let_nested_calls_pass()
+        # This is a loop, since a nested call may enter one worker while we wait for another.
+        while busy := [worker for seat in limits for worker in seat.workers if worker.active]:
+            worker = min(busy, key=lambda each: limits[each.seat])
+            deadline = began + limits[worker.seat]
+            if await timers.within(min(deadline, next_try) - timers.now(), worker.idle()):
+                continue
+            if next_try < deadline:
+                patience *= 2
+                next_try += patience
+                self._let_nested_calls_pass()
+            elif running := self._running_in(worker):
+                on_overdue(worker.seat, running)
+
+    def lift(self) -> None:
+        for seat in self._limits:
+            self._dispatcher.unpause(seat, self._passing)
+
+    def _running_in(self, worker: Worker) -> list[Call]:
+        return [each.call for each in self._dispatcher.attempts_in(worker) if not each.halted]
+
+    def _running_roots(self) -> set[Call]:
+        workers = [worker for seat in self._limits for worker in seat.workers]
+        return {call.root for worker in workers for call in self._running_in(worker)}
+
+    def _passing(self) -> set[Call] | None:
+        running = self._running_roots()
+        return running if running.isdisjoint(self._awaited) else None
+
+    def _let_nested_calls_pass(self) -> None:
+        if self._passing() is not None:
+            self._awaited = self._running_roots()
+            for seat in self._limits:
+                self._dispatcher.pump(seat)

@@ -1,0 +1,53 @@
+"""Opens the journal's file, with the settings that make each commit both durable and quick."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+
+from ...protocol.errors import StorageFailedError
+from ..tables import migrations
+
+_LOG_BYTES = 1024 * 1024
+_SETTINGS = """
+    PRAGMA auto_vacuum = INCREMENTAL;
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;
+    PRAGMA wal_autocheckpoint = 240;
+    PRAGMA journal_size_limit = 2097152;
+"""
+
+
+def connect(path: str) -> sqlite3.Connection:
+    """Open a journal, and bring it to the present format."""
+    try:
+        os.close(os.open(path, os.O_CREAT, 0o600))  # SQLite would let everybody read it.
+        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(db.close)
+            migrations.check(db, path)
+            db.executescript(_SETTINGS)
+            migrations.migrate(db)
+            _reserve_log(db, f"{path}-wal")
+            on_failure.pop_all()
+    except (sqlite3.Error, OSError) as error:
+        raise StorageFailedError(
+            f"The journal {path} cannot be opened: {error}.",
+            "Check the disk's free space and permissions. If the file is damaged, restore it "
+            "or move the state folder aside.",
+        ) from None
+    return db
+
+
+def _reserve_log(db: sqlite3.Connection, path: str) -> None:
+    """Syncing a file that grows costs three times as much as syncing one that is overwritten.
+
+    SQLite ignores what follows the last valid frame of its write-ahead log.
+    """
+    db.execute("SELECT count(*) FROM facts").fetchall()  # Opens the log.
+    with contextlib.suppress(OSError), open(path, "ab") as file:
+        file.write(bytes(max(0, _LOG_BYTES - file.tell())))
+        file.flush()
+        os.fsync(file.fileno())
