@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FUZZ_SECONDS ?= 300
 
-.PHONY: demo test interop chaos fuzz lint bench
+.PHONY: demo test interop chaos fuzz diagrams lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/genswap demo
@@ -22,6 +22,9 @@ fuzz: $(VENV)/.test
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python tests/support/fuzz.py wire -max_total_time=$(FUZZ_SECONDS)
 	$(BIN)/python tests/support/fuzz.py bundle -max_total_time=$(FUZZ_SECONDS)
+
+diagrams: $(VENV)/.test
+	$(BIN)/python tests/support/diagrams.py
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -182,8 +182,9 @@ class Swapping(RuleBasedStateMachine):
         assert not world.processes
         assert all(self.ends[call.id] == 1 for call in self.calls)
         assert all(answer.done for answer in world.requests)
+        tasks = world.tasks()
         world.die()
-        assert not world.tasks()
+        assert all(task.cr_frame is None for _, task in tasks)
 
     def check_run(self, worker, run):
         """A run goes only to a worker that is set up, and that has the generation's revision."""

@@ -7,7 +7,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from rig import PRELUDE, until, version
+from raw import Raw
+from rig import PRELUDE, alive, until, version
 from uv import find_uv_bin
 
 import genswap
@@ -118,3 +119,57 @@ def test_an_environment_of_another_python_version(rig):
     uv("pip", "install", "--python", python, "pyzmq", "msgpack", "msgspec", "setproctitle")
     rig.deploy()
     assert client.call("a.minor") == minor
+
+
+SLOW_BACKEND = """
+import os, shutil, time
+def build_wheel(target, config_settings=None, metadata_directory=None):
+    with open("{folder}/notes", "a") as notes:
+        notes.write(f"building in {{os.getpid()}}\\n")
+    while not os.path.exists("{folder}/go"):
+        time.sleep(0.01)
+    return os.path.basename(shutil.copy("{folder}/sample-1-py3-none-any.whl", target))
+"""
+
+
+@pytest.fixture
+def building(rig, offline):
+    """A watched supervisor whose deploy is building an environment, until the gate `go` opens."""
+    source = rig.folder / "source"
+    rig.file("backend.py", SLOW_BACKEND.format(folder=rig.folder), source)
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    rig.file("pyproject.toml", system + '[project]\nname = "sample"\nversion = "1"', source)
+    rig.plugin("a", version(0))
+    client = rig.start("--watch", env=offline)
+    save(rig, "genswap.toml", f'[plugins.a]\nrequires = ["sample @ {source.as_uri()}"]')
+    until(rig.notes)
+    return client
+
+
+def save(rig, name, text):
+    """In one step, so that the watch never finds half of it."""
+    rig.file(".draft", text).replace(rig.bundle / name)
+
+
+def deploy_provisionally(rig, raw, until_said):
+    raw.send("deploy", {"path": str(rig.bundle), "provisional": True}, events=True)
+    while raw.receive()[1] != until_said:
+        pass
+
+
+def test_a_save_during_a_build_joins_it_and_goes_live(rig, building):
+    save(rig, "a.py", PRELUDE + version(1, USES))
+    with Raw(rig.state) as raw:  # This deploy is there to show that the first has given way.
+        deploy_provisionally(rig, raw, "building the environment of a")
+    save(rig, "a.py", PRELUDE + version(2, USES))
+    rig.open("go")
+    until(lambda: building.call("a.version") == 2)
+    assert (building.call("a.which"), len(rig.notes()), rig.log("deploy_failed")) == (1, 1, [])
+
+
+def test_a_save_that_needs_another_environment_ends_the_build(rig, building):
+    builder = int(rig.notes()[0].split()[-1])
+    save(rig, "a.py", PRELUDE + version(1, USES))
+    save(rig, "genswap.toml", '[plugins.a]\nrequires = ["sample==2"]')
+    until(lambda: building.call("a.version") == 1)
+    assert (building.call("a.which"), alive(builder), rig.log("deploy_failed")) == (2, False, [])

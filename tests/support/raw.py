@@ -19,8 +19,11 @@ class Raw:
         self.socket.close()
 
     def send(self, op, *payload, **header):
+        self.send_packed(op, *map(msgpack.packb, payload), **header)
+
+    def send_packed(self, op, *frames, **header):
         header = {"v": 1, "id": "1", "op": op, **header}
-        self.socket.send_multipart([msgpack.packb(each) for each in (header, *payload)])
+        self.socket.send_multipart([msgpack.packb(header), *frames])
 
     def receive(self):
         header, *payload = [msgpack.unpackb(each) for each in self.socket.recv_multipart()]

@@ -244,11 +244,11 @@ class World:
     def running(self):
         return [(w, run) for w, process in self.processes.items() for run in process.runs.values()]
 
-    def finish(self, worker, run, reason=None, retry_after=None):
+    def finish(self, worker, run, reason=None, retry_after=None, value=values.NIL):
         del self.processes[worker].runs[run.attempt]
         error = errors.to_wire(errors.PluginError("It failed."))
         failure = messages.Raised(run.attempt, reason or Reason.ERROR, error, retry_after)
-        self.core.receive(worker, failure if reason else messages.Returned(run.attempt, values.NIL))
+        self.core.receive(worker, failure if reason else messages.Returned(run.attempt, value))
 
     def request(self, worker, run, kind, name=""):
         self.core.receive(
@@ -263,10 +263,10 @@ class World:
     def deploy(self, name, **options):
         return self.begin(self.core.deployer.deploy(Order(name, **options)))
 
-    def call(self, name, on_end=lambda call: None, session=None):
+    def call(self, name, on_end=lambda call: None, session=None, payload=values.NIL):
         events = []
         call = WatchedCall(
-            next(self.ids), name, values.NIL, on_end, events.append, session, events=events
+            next(self.ids), name, payload, on_end, events.append, session, events=events
         )
         self.core.calls.submit(call)
         return call
