@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FUZZ_SECONDS ?= 300
 
-.PHONY: demo test interop chaos fuzz diagrams lint bench
+.PHONY: demo test interop chaos fuzz diagrams lint bench bench-against
 
 demo: $(VENV)/.core
 	$(BIN)/genswap demo
@@ -34,6 +34,9 @@ lint: $(VENV)/.test $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ARGS)
+
+bench-against: $(VENV)/.bench
+	$(BIN)/python -m bench.against $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "genswap needs Python 3.11 or later: make PYTHON=python3.11")'

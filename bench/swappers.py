@@ -44,8 +44,8 @@ while True:
 
 
 class Genswap:
-    def __init__(self, folder, heavy):
-        self.folder, self.heavy = folder, heavy
+    def __init__(self, folder, heavy, program=(BIN / "genswap",)):
+        self.folder, self.heavy, self.program = folder, heavy, program
 
     def write(self, number):
         source = MODEL * self.heavy + versioned(number)
@@ -53,7 +53,7 @@ class Genswap:
 
     def start(self):
         self._hook = None
-        return running([BIN / "genswap", "run", "plugins", "--state", "state"], self.folder)
+        return running([*self.program, "run", "plugins", "--state", "state"], self.folder)
 
     def request(self, process):
         if self._hook is None:

@@ -1,0 +1,100 @@
+"""This checkout's swaps and calls beside those of an earlier commit, in alternating rounds."""
+
+import argparse
+import compileall
+import contextlib
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import median, quantiles
+
+from . import calls, swap, swappers
+from .report import REPO, Table, hardware
+from .serving import ECHO, median_seconds, supervisor, wait_until, write_plugin
+
+SOURCES = ("genswap", "protocol", "supervisor", "worker")
+
+
+def export(revision, folder):
+    """Returns the command that runs that revision or, for None, the working tree."""
+    if revision is None:
+        for name in SOURCES:
+            shutil.copytree(REPO / name, folder / name, symlinks=True)
+    else:
+        folder.mkdir()
+        archive = subprocess.check_output(["git", "-C", REPO, "archive", revision, *SOURCES])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder, quiet=1)
+    return ("env", f"PYTHONPATH={folder}", sys.executable, "-P", "-m", "genswap")
+
+
+def swaps(folder, program, heavy):
+    swapper, result = swappers.Genswap(folder, heavy, program), swap.Result()
+    swapper.write(0)
+    with swapper.start() as process:
+        wait_until(swapper.connect())
+        swap.measure(swapper, process, 12, result, pause=0.25)
+    assert not result.failed
+    return median(result.swaps[2:]) * 1e3  # The first ones still teach the template.
+
+
+def call_measures(client):
+    def trip(value, count):
+        return median_seconds(lambda: client.call("app.echo", {"value": value}), count)
+
+    return {
+        "round trip, µs": lambda: trip(calls.SMALL, 300) * 1e6,
+        "a call of 64 in flight, µs": lambda: 1e6 / calls.rate(calls.starter(client), 0.3),
+        "1 MiB each way, ms": lambda: trip(calls.LARGE, 40) * 1e3,
+    }
+
+
+def one_round(folder, programs):
+    """Each measure's figure by side. Every round has new processes, whose luck also varies."""
+    figures = defaultdict(dict)
+    for name, heavy in (("tiny swap, ms", False), ("heavy swap, ms", True)):
+        for side, program in programs.items():
+            figures[name][side] = swaps(folder / f"{side}-{heavy}", program, heavy)
+    with contextlib.ExitStack() as stack:
+        measures, samples = {}, defaultdict(list)
+        for side, program in programs.items():
+            write_plugin(folder / side / "plugins", "app", ECHO)
+            client = stack.enter_context(supervisor(folder / side, program=program))
+            measures[side] = call_measures(client)
+        for name in [*measures["now"]] * 5:
+            for side in programs:
+                samples[name, side].append(measures[side][name]())
+    for (name, side), taken in samples.items():
+        figures[name][side] = median(taken)
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench-against ARGS=", description=__doc__)
+    parser.add_argument("revision")
+    parser.add_argument("--rounds", type=int, default=12)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        folder = Path(scratch)
+        programs = {
+            "was": export(options.revision, folder / "was"),
+            "now": export(None, folder / "now"),
+        }
+        rounds = []
+        for number in range(max(2, options.rounds)):
+            programs = dict(reversed(programs.items()))  # Neither side always goes first.
+            rounds.append(one_round(folder / str(number), programs))
+    table = Table(["", options.revision, "now", "median ratio", "its quartiles"])
+    for name in rounds[0]:
+        was, now = ([each[name][side] for each in rounds] for side in ("was", "now"))
+        low, ratio, high = quantiles(new / old for old, new in zip(was, now, strict=True))
+        figures = f"{median(was):.2f} {median(now):.2f} {ratio:.3f}".split()
+        table.rows.append([name, *figures, f"{low:.2f} to {high:.2f}"])
+    print(hardware(), table.markdown(), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
