@@ -96,6 +96,7 @@ class Gateway:
             or client.call_bytes > MOST_OPEN_BYTES
             or client.peer.unread_bytes > MOST_UNREAD_BYTES
         ):
+            self._operations.check(request)  # A stale generation is the more useful thing to hear.
             raise errors.OverloadedError("This client has too many requests or unread replies.")
         if request.durable or request.key is not None:
             self._serve(

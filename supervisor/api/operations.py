@@ -68,7 +68,7 @@ class Operations:
         on_event: Callable[[CallEvent], None] | None,
     ) -> Call:
         """Set a plain call going, or raise. It may have ended by the time that this returns."""
-        core, name, timeout = self._core, self._check(request), request.timeout
+        core, name, timeout = self._core, self.check(request), request.timeout
         id = request.call_id or next(self._call_ids)
         if id in core.calls.open:
             raise errors.BadRequestError(f"The call ID {id!r} is in use.", "Make each one unique.")
@@ -79,7 +79,7 @@ class Operations:
         return call
 
     async def start_job(self, request: wire.Request, payload: Packed) -> dict[str, str]:
-        name = self._check(request)
+        name = self.check(request)
         if request.op != "start" or not request.durable or request.timeout is not None:
             raise errors.BadRequestError(
                 "A job is made by `start` with `durable`. Only a job has a `key`, and it has no "
@@ -190,7 +190,7 @@ class Operations:
         await self._stop(Reason(given.reason))
         return {"reason": given.reason}
 
-    def _check(self, request: wire.Request) -> str:
+    def check(self, request: wire.Request) -> str:
         """Refuse a call or a job that cannot be taken. Returns the name of its tool or hook."""
         routing, name = self._routing, request.name
         # While the supervisor is still starting, a stamp is checked once something is live.

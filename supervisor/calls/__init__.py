@@ -1,5 +1,5 @@
 """One call, from its admission to its one end.
 
-`machine.py` moves it along, `dispatch.py` gives it a worker, `hooks.py` runs its gates, and
-`verdicts.py` decides whether `retries.py` gives it another attempt.
+`machine.py` moves it along, `dispatch.py` gives it a worker, `gates.py` and `hooks.py` run its
+hooks, and `retries.py` decides whether it gets another attempt.
 """

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
 
 from ...protocol.errors import GenswapError
@@ -39,6 +40,7 @@ class Calls:
         self._routing = routing
         self._serials = itertools.count(1)
         self._unrouted: dict[Call, None] = {}  # These came before any generation was live.
+        self._unmoved: deque[Call] = deque()  # See `move_jobs`.
         self._by_session: dict[str, dict[Call, None]] = {}
         self.dispatcher = Dispatcher(ports, routing, self)
         self.open: dict[str, Call] = {}  # The top-level calls, by ID.
@@ -52,7 +54,10 @@ class Calls:
         self.register(call)
         if call.deadline != math.inf:
             call.expiry = self._timers.at(call.deadline, self._expire, call)
-        self.proceed(call, delay)
+        if self._unmoved and call.job is not None and not delay:
+            self._unmoved.append(call)  # It must not overtake the jobs that are still to be moved.
+        else:
+            self.proceed(call, delay)
 
     def register(self, call: Call) -> None:
         """Count a top-level call as open, without setting it going."""
@@ -305,11 +310,11 @@ class Calls:
             self._events.publish(CallEnded(call, outcome))
         self._give_up_lease(call)
 
-    def abandon(self, child: Call, reason: Reason = Reason.CALLER) -> None:
-        """End a child without telling whoever waited for it. Its handler is given `reason`."""
-        child.on_end = None
-        self.freeze(child, reason)
-        self.finish(child, verdicts.cancelled(Reason.CALLER))
+    def abandon(self, call: Call, reason: Reason = Reason.CALLER) -> None:
+        """End a call whose maker no longer waits, and tell nobody. Its handler gets `reason`."""
+        call.on_end = None
+        self.freeze(call, reason)
+        self.finish(call, verdicts.cancelled(Reason.CALLER))
 
     def _unregister(self, call: Call) -> None:
         if self.retried:
@@ -363,23 +368,28 @@ class Calls:
             self.proceed(call)
 
     async def move_jobs(self, old: Generation) -> None:
-        """Send the jobs that are queued in a draining generation to the live one."""
-        holders = self.holding(old)
-        for start in range(0, len(holders), _PAGE):
-            if start:
-                await self._timers.sleep(0)
-            page = holders[start : start + _PAGE]
-            jobs = [call for call in page if call.job and self._is_only_queued(call, old)]
+        """Send the jobs that are queued in a draining generation to the live one, in order."""
+        # If an earlier move is still going on, these are the jobs that it has moved so far. So they
+        # came before the ones that it has left.
+        unmoved = self._unmoved
+        unmoved.extendleft(call for call in reversed(self.holding(old)) if call.job)
+        while unmoved:
+            page = [unmoved.popleft() for _ in range(min(_PAGE, len(unmoved)))]
+            jobs = [job for job in page if job.generation is None or self._is_left_behind(job)]
+            seats = dict.fromkeys(job.seat for job in jobs if job.seat)
             for job in jobs:
-                self._let_go(job, Reason.SWAP)
+                if job.generation is not None:
+                    self._let_go(job, Reason.SWAP)
             for job in jobs:
                 self.proceed(job)
-            for seat in old.seats.values() if jobs else ():
-                self.dispatcher.pump(seat)  # Newer jobs may have been waiting behind these.
+            for seat in seats:
+                self.dispatcher.pump(seat)  # A job's retry may have been waiting behind these.
+            if unmoved:
+                await self._timers.sleep(0)
 
-    def _is_only_queued(self, job: Call, generation: Generation) -> bool:
-        """Whether it or its gate waits for a slot, and no handler of it is running."""
-        if job.generation is not generation or job.gates.has_run:
+    def _is_left_behind(self, job: Call) -> bool:
+        """Whether it or its gate waits in an old generation, with no handler of it running."""
+        if job.gates.has_run or (job.generation and job.generation.phase is Phase.LIVE):
             return False
         family, waiting_for = list(job.family()), self.dispatcher.waiting_for
         is_queued = any(each.seat and each in waiting_for(each.seat) for each in family)
@@ -400,10 +410,14 @@ class Calls:
             self.proceed(call)
 
     def seat_is_down(self, seat: Seat) -> None:
-        """Its next worker is delayed. Only jobs wait that out, and retries after their crash."""
+        """Its next worker is delayed, so the plain calls that wait for it are refused.
+
+        A call that was in each of the crashes behind the delay stays. It is being retried, and its
+        own `retries` decide when to give up.
+        """
         for call in self.dispatcher.waiting_but_jobs(seat):
-            is_own_crash = call.attempts and seat.quick_deaths <= call.retries.crashes
-            if call.root.job is None and not is_own_crash:
+            was_in_each_crash = call.attempts and seat.quick_deaths <= call.retries.crashes
+            if call.root.job is None and not was_in_each_crash:
                 self.end(call, admission.given_up(call, seat))
 
 

@@ -52,7 +52,7 @@ class Core:
         self._nested = Nested(ports, scope.child("nested requests"), calls, jobs, self.asks)
 
     def start(self, bundle: str | None, builtins: str | None, exactly: bool = False) -> None:
-        self.jobs.counting.begin()
+        self.jobs.taking_stock.begin()
         self.started.then(self._recover)
         start = partial(
             start_up, bundle, builtins, exactly, self._ports, self.deployer, self.history

@@ -13,7 +13,7 @@ from ..model.generation import Generation
 from ..model.history import History
 from ..model.orders import Order
 from ..model.routing import Routing
-from ..model.seat import Seat
+from ..model.seat import Seat, Served
 from ..model.states import Phase
 from .commit import Commit
 from .handover import Handover
@@ -59,7 +59,7 @@ class Activation:
         if self._commit.entry is not None:
             self._history.add(self._commit.entry)
         for seat in generation.seats.values():
-            seat.served = (generation.id, generation.settings)
+            seat.served = Served(generation.id, generation.settings)
         if self._handover is not None:
             self._handover.complete()
         self._calls.route_early_calls()

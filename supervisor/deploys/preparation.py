@@ -24,7 +24,7 @@ from ..model.launch import Copy, Launch, launch_of
 from ..model.orders import Order
 from ..model.ports import Ports
 from ..model.routing import Routing
-from ..model.seat import Seat, Worker
+from ..model.seat import Seat, Served, Worker
 from ..model.states import WorkerState
 from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
@@ -152,7 +152,7 @@ class Preparer:
         for name, launch in launches.items():
             scope = self._seats_scope.child(f"seat of {name}")
             seat = fresh[name] = Seat(copy.bundle.plugins[name], copy, launch, builtin, scope)
-            seat.served = (generation.id, generation.settings)
+            seat.served = Served(generation.id, generation.settings)
         seats = generation.seats | fresh
         # The bundle's plugins keep their order, and the built-in ones follow.
         generation.seats = {name: seats[name] for name in copy.bundle.plugins} | seats

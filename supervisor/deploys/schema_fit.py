@@ -96,12 +96,12 @@ class _Fit:
             pairs = list(self._candidates(option, accepted))
             if any(pair.is_being_explained or self._fits(pair) for pair in pairs):
                 continue
-            likest = next((pair for pair in pairs if pair.is_same_type), None)
-            if likest is None:
+            closest = next((pair for pair in pairs if pair.is_same_type), None)
+            if closest is None:
                 names = self._given.name(given), self._accepted.name(accepted)
                 old, new = names if self._is_input else reversed(names)
                 return [f" changed from {old} to {new}"]
-            if problems := self._explain_pair(likest):
+            if problems := self._explain_pair(closest):
                 return problems
         return []
 
@@ -123,17 +123,17 @@ class _Fit:
         Each round but the last rules out a pair for good, which bounds the number of rounds.
         """
         while root.fits is None:
-            hoped, is_sound = [root], True
+            assumed, is_sound = [root], True
             seen = {root}
-            for pair in hoped:  # It grows as we go.
+            for pair in assumed:  # It grows as we go.
                 for partner in self._partners(pair):
                     if partner is None:
                         pair.fits = is_sound = False
                         break
                     if partner.fits is None and partner not in seen:
                         seen.add(partner)
-                        hoped.append(partner)
-            for pair in hoped if is_sound else ():
+                        assumed.append(partner)
+            for pair in assumed if is_sound else ():
                 pair.fits = True
         return root.fits
 

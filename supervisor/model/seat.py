@@ -6,6 +6,8 @@ and it outlasts its workers, which crash and are replaced.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.messages import Handler
 from ..tasks.promises import Promise, every, kept
@@ -16,6 +18,13 @@ from .states import SEAT, WORKER, SeatState, WorkerState
 
 MOST_COROUTINES = 1024  # So many may run at once in one worker.
 _TAKING_CALLS = (WorkerState.SERVING, WorkerState.UNFIT)
+
+
+class Served(NamedTuple):
+    """The last generation that a seat has served, which is the one that its cleanups see."""
+
+    generation: str
+    settings: bytes
 
 
 class Seat:
@@ -40,12 +49,12 @@ class Seat:
         self.tools: dict[str, Handler] = {}
         self.hooks: list[Handler] = []
         self.is_rejected = False  # It was closed because its deploy failed.
-        # Its cleanups see the ID and the settings of the last generation that it served.
-        self.served = ("", b"")
+        self.served = Served("", b"")
 
-        self.restart: Scope | None = None  # The waits that come before the next start.
+        self.pending_restart: Scope | None = None  # The waits that come before the next start.
         self.restarts = 0
-        self.quick_deaths = 0  # Deaths and failed starts in a row, which set the backoff.
+        self.quick_deaths = 0  # Deaths and failed restarts in a row, which set the backoff.
+        self.start_failed = False  # Whether the latest try to start a worker has failed.
         self.reopened: Promise[None] | None = None  # See `Reconciler.reopen`.
 
     def enter(self, state: SeatState) -> None:

@@ -120,32 +120,33 @@ class Environments:
             return None
         python = os.path.abspath(found)
         if python not in self._usable:
-            code, _ = await self._run(boot_command(python, ""), env, lambda line: None, Promise())
+            code, _ = await self._run(boot_command(python, ""), env, None)
             self._usable[python] = code == 0
         return python if self._usable[python] else None
 
     async def _uv(self, build: _Build, words: list[str]) -> None:
         spec = build.spec
         command = [_find_uv(spec), "--color=never", "--no-progress", *words]
-        self._uv_exited = Promise()
-        code, said = await self._run(
-            command, spec.config.env, lambda line: build.report(line), self._uv_exited
-        )
+        code, said = await self._run(command, spec.config.env, build)
         if code:
             said = said or f"uv ended with code {code}."
             raise _failure(spec, said, "Correct the plugin's requirements and deploy again.", said)
 
     async def _run(
-        self, command: list[str], env: dict[str, str], report: Report, exited: Promise[int]
+        self, command: list[str], env: dict[str, str], build: _Build | None
     ) -> tuple[int, str]:
-        """The exit code and the last lines of output. `exited` is kept even after a cancel."""
-        output = Output(self._children.loop, report)
+        """The exit code and the last lines of output. A cancel kills the process."""
+        exited: Promise[int] = Promise()
+        output = None
         try:
+            output = Output(self._children.loop, lambda line: build.report(line) if build else None)
             pid = self._children.spawn(command, {**os.environ, **env}, output, exited.keep)
-        except OSError as error:
-            output.close()
-            exited.keep(127)
-            return 127, f"{command[0]} cannot be run: {error.strerror}."
+        except (OSError, ValueError) as error:
+            if output is not None:
+                output.close()
+            return 127, f"{command[0]} cannot be run: {getattr(error, 'strerror', error)}."
+        if build is not None:
+            self._uv_exited = exited
         try:
             await self._timers.within(LONGEST_BUILD, exited)
         finally:

@@ -17,12 +17,13 @@ _FIRST_TRY = 0.25
 
 
 class Pause:
-    """It begins when it is made, and lasts until `lift`. `limits` has each seat's patience.
+    """It begins when it is made, and lasts until `lift`. `limits` has the seconds for each seat.
 
     Nested calls and hooks are not held at first, since a running call may be waiting for one. But
     a steady stream of them would keep a worker busy for ever, so they are held too once the calls
-    that were running have ended. One that got in may then wait for one that did not. So holding
-    them is only a try, after which they all pass again, and each try is longer than the last.
+    that were running have ended. That can go wrong: a hook that got in may wait for something that
+    only a held call would do. So if the workers are not idle after a short try, all nested calls
+    pass again, and the next try is twice as long.
     """
 
     def __init__(
@@ -38,8 +39,8 @@ class Pause:
     async def until_idle(self, on_overdue: Callable[[Seat, list[Call]], None]) -> None:
         """`on_overdue` gets the calls that outlast a seat's limit. It must end them, or raise."""
         timers, limits = self._timers, self._limits
-        began, patience = timers.now(), _FIRST_TRY
-        next_try = began + patience
+        began, try_length = timers.now(), _FIRST_TRY
+        next_try = began + try_length
         self._let_nested_calls_pass()
         # This is a loop, since a nested call may enter one worker while we wait for another.
         while busy := [worker for seat in limits for worker in seat.workers if worker.active]:
@@ -48,8 +49,8 @@ class Pause:
             if await timers.within(min(deadline, next_try) - timers.now(), worker.idle()):
                 continue
             if next_try < deadline:
-                patience *= 2
-                next_try += patience
+                try_length *= 2
+                next_try += try_length
                 self._let_nested_calls_pass()
             elif running := self._running_in(worker):
                 on_overdue(worker.seat, running)

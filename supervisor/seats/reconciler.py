@@ -20,7 +20,7 @@ from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Seat, Worker
 from ..model.states import Phase, SeatState, WorkerState
-from ..tasks.promises import Promise
+from ..tasks.promises import Promise, every
 from .pause import Pause
 from .workers import Workers
 
@@ -70,7 +70,7 @@ class Reconciler:
 
     def reopen(self, seat: Seat) -> Promise[None]:
         """Undo `vacate`. This is kept after the first try to start, whatever came of it."""
-        seat.wanted, seat.quick_deaths = WORKERS_PER_SEAT, 0
+        seat.wanted, seat.quick_deaths, seat.start_failed = WORKERS_PER_SEAT, 0, False
         seat.reopened = reopened = Promise[None]()
         self.reconcile(seat)
         return reopened
@@ -106,7 +106,9 @@ class Reconciler:
         self.reconcile(worker.seat)
 
     def _count_failure(self, seat: Seat, error: GenswapError) -> None:
-        seat.quick_deaths += 1
+        seat.start_failed = True
+        if not seat.serving:  # Beside an unfit worker, the failure may be that worker's fault.
+            seat.quick_deaths += 1
         if seat.state not in (SeatState.STARTING, SeatState.CLOSED):  # Otherwise a deploy says so.
             traceback = error.details.get("traceback")
             self._events.publish(RestartFailed(seat.name, error.message, traceback))
@@ -144,11 +146,11 @@ class Reconciler:
         if missing <= 0 or self._routing.stopping:
             self._call_off_restart(seat)
         elif seat.state is SeatState.STARTING:
-            if not seat.quick_deaths and not seat.workers:
+            if not (seat.workers or seat.start_failed or seat.quick_deaths):  # It gets one try.
                 self._launch(seat, missing)
         elif may_restart:
             self._restart(seat, missing)
-        elif seat.restart is None and not seat.workers_in(*_DOOMED):
+        elif seat.pending_restart is None and not seat.workers_in(*_DOOMED):
             self._begin_restart(seat)
         self._settle(seat)
 
@@ -158,7 +160,7 @@ class Reconciler:
             seat.scope.cancel()
         self._calls.dispatcher.pump(seat)
         is_trying = seat.wanted and not (
-            seat.serving or seat.quick_deaths or self._routing.stopping
+            seat.serving or seat.start_failed or self._routing.stopping
         )
         if seat.reopened is not None and not is_trying:
             reopened, seat.reopened = seat.reopened, None
@@ -168,6 +170,7 @@ class Reconciler:
         seat = worker.seat
         worker.enter(WorkerState.SERVING)
         seat.enter(SeatState.READY)
+        seat.start_failed = False
         seat.tools = {each.key: each for each in worker.handlers if not each.hook}
         seat.hooks = [each for each in worker.handlers if each.hook]
         if seat.restarts:
@@ -175,7 +178,6 @@ class Reconciler:
 
     def _mark_unfit(self, worker: Worker) -> None:
         worker.enter(WorkerState.UNFIT)
-        worker.seat.quick_deaths = 0  # It has not died, so its successor starts at once.
         self._events.publish(WorkerReplaced(worker.seat.name, worker.pid, worker.unfit.value))
 
     def _launch(self, seat: Seat, count: int) -> list[Worker]:
@@ -191,7 +193,7 @@ class Reconciler:
             self._workers.set_up(worker, self._generation_of(seat))
 
     def _begin_restart(self, seat: Seat) -> None:
-        scope = seat.restart = seat.scope.child("restart")
+        scope = seat.pending_restart = seat.scope.child("restart")
 
         def waited(result: Promise[None]) -> None:
             if not scope.is_cancelled:
@@ -203,7 +205,7 @@ class Reconciler:
         scope.run(self._before_restart(seat)).then(waited)
 
     def _call_off_restart(self, seat: Seat) -> None:
-        scope, seat.restart = seat.restart, None
+        scope, seat.pending_restart = seat.pending_restart, None
         if seat.state is SeatState.BACKOFF:
             seat.enter(SeatState.RESTARTING)
         if scope is not None:
@@ -211,12 +213,13 @@ class Reconciler:
 
     async def _before_restart(self, seat: Seat) -> None:
         """All that a new worker must wait for: room, the backoff, and a copy that is whole."""
-        # An unfit worker serves on while its successor starts, unless the two cannot live side by
-        # side. That is so for an exclusive plugin, and may be why a successor has just failed.
-        is_crowded = seat.spec.config.exclusive or seat.quick_deaths
-        if is_crowded and (unfit := seat.workers_in(WorkerState.UNFIT)):
-            await self._make_room(seat, unfit)
-        if seat.quick_deaths > 1:
+        # An unfit worker serves on while its successor starts, unless it stands in the way.
+        unfit = seat.workers_in(WorkerState.UNFIT)
+        if unfit and seat.spec.config.exclusive:
+            await self._hand_over(seat, unfit)
+        elif unfit and seat.start_failed:
+            await self._step_aside(seat, unfit)
+        if seat.quick_deaths > 1 and not seat.serving:
             delay = min(FIRST_DELAY * 2 ** min(seat.quick_deaths - 2, 16), LONGEST_DELAY)
             seat.enter(SeatState.BACKOFF)
             self._events.publish(WorkerBackoff(seat.name, delay))
@@ -225,7 +228,7 @@ class Reconciler:
             seat.enter(SeatState.RESTARTING)
         await self._store.repair(seat.copy)
 
-    async def _make_room(self, seat: Seat, unfit: list[Worker]) -> None:
+    async def _hand_over(self, seat: Seat, unfit: list[Worker]) -> None:
         """Hold new calls, give the running ones `handover_timeout`, and end the unfit workers."""
 
         def evict(_: Seat, running: list[Call]) -> None:
@@ -237,12 +240,25 @@ class Reconciler:
         pause = Pause({seat: limit}, self._calls.dispatcher, self._timers)
         try:
             await pause.until_idle(evict)
-            for worker in seat.workers_in(WorkerState.UNFIT):
-                self._workers.dismiss(worker, *self._replacement(seat))
+            self._dismiss_unfit(seat)
         finally:
             pause.lift()
-        for worker in unfit:
-            await worker.exited
+        await every(worker.exited for worker in unfit)
+
+    async def _step_aside(self, seat: Seat, unfit: list[Worker]) -> None:
+        """The successor may have failed for want of a port or of memory that these workers hold.
+
+        They may finish their calls, however long that takes. So the wait for their exit has a
+        limit, after which restarts go on as after a crash, and callers are refused if those fail.
+        """
+        seat.enter(SeatState.RESTARTING)
+        self._dismiss_unfit(seat)
+        limit = self._generation_of(seat).handover_timeout(seat) + self._replacement(seat).budget
+        await self._timers.within(limit, every(worker.exited for worker in unfit))
+
+    def _dismiss_unfit(self, seat: Seat) -> None:
+        for worker in seat.workers_in(WorkerState.UNFIT):
+            self._workers.dismiss(worker, *self._replacement(seat))
 
     def _replacement(self, seat: Seat) -> Dismissal:
         return Dismissal(CleanupReason.REPLACED, self._generation_of(seat).config.drain_budget)

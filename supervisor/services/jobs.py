@@ -43,7 +43,7 @@ class Jobs:
         # The rows up to `_last_old` are those of earlier supervisors. No job may be stored before
         # that line is drawn, or it would be taken for an old one and run a second time.
         self._last_old = self._restored_up_to = self._restored_count = 0
-        self.counting = Recovery(scope, ports.timers, self._count_deaths)
+        self.taking_stock = Recovery(scope, ports.timers, self._take_stock)
         self.restoring = Recovery(scope, ports.timers, self._restore)
 
     async def start(
@@ -56,7 +56,7 @@ class Jobs:
         remember: Callable[[str], Notes] = lambda id: {},
     ) -> str:
         """The job's ID. `remember` gives notes for the parent, stored in the same transaction."""
-        await self.counting.done()
+        await self.taking_stock.done()
         if parent is not None and parent.root.is_ending:
             # Its stop was stored while we waited, and so could not find this child.
             raise _parent_stopped()
@@ -183,11 +183,12 @@ class Jobs:
     def _ended(self, call: Call) -> None:
         self.open.pop(call.id).on_end(call)
 
-    async def _count_deaths(self) -> None:
+    async def _take_stock(self) -> None:
+        """Count a death against each job that was running, and note where the old rows end."""
         self._last_old = await self._journal.write(job_tables.count_deaths)
 
     async def _restore(self) -> None:
-        await self.counting.done()
+        await self.taking_stock.done()
         await self._started
         while (after := self._restored_up_to) < self._last_old:
             page = partial(job_tables.open_page, after=after, last=self._last_old, size=_PAGE)

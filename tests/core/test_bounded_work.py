@@ -74,6 +74,22 @@ def test_a_swap_moves_queued_jobs_a_page_at_a_time_and_none_starts_on_the_old_co
     assert (len(draining.leases), len(world.core.routing.live.leases)) == (0, 1198)
 
 
+def test_jobs_keep_their_order_through_swaps_that_come_while_they_are_being_moved():
+    world = world_with_jobs(1200)
+    for name in ("a2", "a3"):
+        world.deploy(name)
+        world.commit()
+        while world.core.routing.live.id != name:
+            world.step(list(world.processes)[-1])
+        world.job("a.work")
+        while world.transactions:
+            world.commit()
+    world.settle()
+    queued = world.core.calls.dispatcher.waiting_for(world.core.routing.live.seats["a"])
+    assert [job.id for job in queued] == list(world.core.jobs.open)[-len(queued) :]
+    assert len(queued) > 1190
+
+
 def test_a_gate_costs_the_loop_the_same_for_a_large_payload_as_for_a_small_one():
     def cost(rows):
         world = world_with_jobs(0, "a1 h1")

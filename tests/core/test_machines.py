@@ -236,7 +236,7 @@ class Swapping(RuleBasedStateMachine):
         seats = {seat for each in core.routing.generations for seat in each.seats.values()}
         seats |= {worker.seat for worker in self.world.processes}
         owned = {core.deployer.under_way}
-        owned |= {scope for seat in seats for scope in (seat.scope, seat.restart)}
+        owned |= {scope for seat in seats for scope in (seat.scope, seat.pending_restart)}
         owned |= {call.plan_scope for root in core.calls.open.values() for call in root.family()}
         for scope in self.world.scope.walk():
             assert scope in owned or scope.name.split()[0] not in OWNED_SCOPES

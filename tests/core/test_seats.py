@@ -78,15 +78,41 @@ def test_a_shared_worker_serves_until_its_successor_does_and_finishes_its_calls(
     assert old not in seat_of(world, "a").serving
 
 
-def test_a_successor_that_cannot_start_beside_the_old_worker_does_not_wedge_the_seat(world):
-    world.call("a.work")
+def fail_successor(world, name):
+    successor = seat_of(world, name).workers[-1]
+    world.core.receive(successor, messages.StartFailed("setup", "the port is in use", ""))
+    world.step(successor)
+
+
+def test_a_failed_successor_neither_wedges_the_seat_nor_cuts_a_call_short(world):
+    asking = world.call("a.work")
     old = leak_under_an_ask(world, "a")
-    world.core.receive(seat_of(world, "a").workers[-1], messages.StartFailed("setup", "in use", ""))
-    world.settle()
+    fail_successor(world, "a")
     held = world.call("a.work")
-    world.wait(6)
+    world.wait(7.1)
     world.settle()
     assert [run.call_id for worker, run in world.running() if worker is not old] == [held.id]
+    assert asking.state == "waiting"
+
+
+def test_if_no_successor_can_start_beside_the_old_worker_calls_are_refused(world):
+    world.call("a.work")
+    leak_under_an_ask(world, "a")
+    fail_successor(world, "a")
+    held = world.call("a.work")
+    world.wait(7.1)
+    for _ in range(2):
+        fail_successor(world, "a")
+    assert (held.outcome.error.code, seat_of(world, "a").state) == ("PLUGIN_UNAVAILABLE", "backoff")
+
+
+def test_a_successor_that_failed_beside_the_old_worker_adds_nothing_to_the_backoff(world):
+    seat = seat_of(world, "a")
+    seat.serving[0].unfit.keep("it leaks")
+    fail_successor(world, "a")
+    world.settle()
+    world.exit(*seat.serving, 1)
+    assert (seat.state, len(seat.workers)) == ("restarting", 1)
 
 
 def test_an_abandoned_forced_deploy_touches_no_call_afterwards(world):

@@ -81,6 +81,17 @@ def test_a_failed_install_is_a_failed_deploy_with_the_resolvers_message(rig, off
     assert client.call("a.version") == 1
 
 
+def test_a_build_that_cannot_be_started_does_not_hold_up_the_next(rig, offline):
+    rig.plugin("a", version(1))
+    client = rig.start(env=offline)
+    rig.config('[plugins.a]\nrequires = ["sam\\u0000ple"]')
+    with pytest.raises(genswap.DeployFailedError, match="null byte"):
+        rig.deploy(a=USES)
+    rig.config('[plugins.a]\nrequires = ["sample==1"]')
+    rig.deploy()
+    assert client.call("a.which") == 1
+
+
 def test_a_users_environment_is_seen_through_its_link_and_its_upgrades_too(rig, offline):
     python = rig.folder / "venv/bin/python"
     client = rig.serve(a=version(1))
