@@ -49,8 +49,12 @@ class Outcome(Struct, frozen=True, gc=False):
     error: GenswapError | None = None
 
 
+# Nearly every call ends this way, and Python 3.11 takes long to find a member in its enum.
+_COMPLETED, _RETURNED = State.COMPLETED, Reason.RETURNED
+
+
 def completed(value: Packed) -> Outcome:
-    return Outcome(State.COMPLETED, Reason.RETURNED, value)
+    return Outcome(_COMPLETED, _RETURNED, value)
 
 
 def failed(error: GenswapError, reason: Reason = Reason.ERROR) -> Outcome:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...protocol import errors, wire
 from ...protocol.errors import GenswapError
-from ...protocol.outcomes import Outcome, State
+from ...protocol.outcomes import Outcome
 from ...protocol.results import CallEvent
 from ...protocol.text import sendable
 from ...protocol.values import Packed
@@ -54,7 +54,7 @@ class Exchange:
         """The reply for a call, or for a follower of a job."""
         self.client.streams.pop(self, None)
         header = wire.Reply(wire.VERSION, self.id, outcome.error is None, generation)
-        if self.wants_events or outcome.state is not State.COMPLETED:
+        if self.wants_events or outcome.error is not None:
             header.state, header.reason, header.attempt = outcome.state, outcome.reason, attempts
         if outcome.error is None:
             self._send(header, outcome.value)

@@ -16,16 +16,16 @@ AttemptsIn = Callable[[Worker], Iterable[Attempt]]
 
 
 def check(call: Call, seat: Seat, backlog: Backlog | None, attempts_in: AttemptsIn) -> None:
-    details = {"plugin": seat.name}
-    if seat.state is SeatState.CLOSED or (
-        seat.state is SeatState.BACKOFF and not call.attempts and call.root.job is None
+    if not seat.serving and (
+        seat.state is SeatState.CLOSED
+        or (seat.state is SeatState.BACKOFF and not call.attempts and call.root.job is None)
     ):
         raise _unavailable(seat)
     if call.job is None and not call.attempts and backlog is not None and backlog.is_full():
         raise errors.OverloadedError(
             f"{MOST_WAITING:,} calls are waiting for {seat.name} already.",
             "Slow down, or raise the plugin's `threads`.",
-            details,
+            {"plugin": seat.name},
         )
     if call.parent is None:
         return
@@ -33,12 +33,12 @@ def check(call: Call, seat: Seat, backlog: Backlog | None, attempts_in: Attempts
         raise errors.TooLargeError(
             f"{call.name} is nested more than {MOST_NESTING} calls deep.",
             "Look for tools that call each other without end.",
-            details,
+            {"plugin": seat.name},
         )
     if seat.slots[0] == 1 and _waits_for_itself(call, seat, attempts_in):
         raise errors.DeadlockError(
             f"{call.name} needs the only thread of {seat.name}, which is waiting for this call.",
-            details=details,
+            details={"plugin": seat.name},
         )
 
 

@@ -22,7 +22,7 @@ from ..model.generation import Generation
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Seat, Worker
-from ..model.states import CallState, SeatState
+from ..model.states import RUNNING, SeatState
 from ..tables.retry import RETRY_DELAY
 from ..tasks.promises import Promise
 from . import admission, verdicts
@@ -76,10 +76,10 @@ class Dispatcher:
                 self.pump(seat)
 
     def dequeue(self, call: Call) -> None:
-        if call.seat is not None and (backlog := self._backlogs.get(call.seat)) is not None:
+        seat = call.seat
+        if seat is not None and (backlog := self._backlogs.get(seat)) and call in backlog.waiting:
             backlog.remove(call)
-            if not backlog.waiting:
-                self.forget_if_over(call.seat)
+            self.forget_if_over(seat)
 
     def pump(self, seat: Seat) -> None:
         """Start as many waiting calls as there is room for."""
@@ -88,7 +88,7 @@ class Dispatcher:
             return
         for kind in (False, True):
             while (
-                backlog.waiting
+                backlog.counts[kind]
                 and (worker := seat.worker_with_room(kind)) is not None
                 and (call := backlog.take(kind, no_suspect=worker.suspect is not None))
             ):
@@ -221,7 +221,7 @@ class Dispatcher:
         if generation.stamp not in worker.admitted:
             self._admit(worker, generation)
         call.attempts += 1
-        call.enter(CallState.RUNNING)
+        call.enter(RUNNING)
         if grants.count:
             grants.begin("run")
         worker.runs_sent += 1

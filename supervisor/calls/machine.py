@@ -21,7 +21,7 @@ from ..model.generation import Generation, Target
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Seat
-from ..model.states import CallState, Phase
+from ..model.states import ENDING, QUEUED, RUNNING, CallState, Phase
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
 from . import admission, gates, hooks, retries, verdicts
@@ -135,8 +135,8 @@ class Calls:
             self.advance(call)
 
     def advance(self, call: Call) -> None:
-        if call.state is not CallState.QUEUED:
-            call.enter(CallState.QUEUED)
+        if call.state is not QUEUED:
+            call.enter(QUEUED)
         stopping = self._routing.stopping
         if stopping and call.parent is None and not _has_just_passed_its_gate(call):
             if call.job is None:
@@ -207,7 +207,7 @@ class Calls:
                 self._cancel_plan(call)
                 then(call, failed(result.error) if result.error else result.value)
 
-        call.enter(CallState.RUNNING)
+        call.enter(RUNNING)
         scope.run(plan(generation, call, run_hook)).then(plan_ended)
 
     def _end_delay(self, call: Call) -> None:
@@ -248,7 +248,7 @@ class Calls:
             self.retried[call] = None
             retries.record(call, reason, error, verdict.delay, self._events)
         elif call.job is not None:
-            call.enter(CallState.WAITING if call.asks.open else CallState.QUEUED)
+            call.enter(CallState.WAITING if call.asks.open else QUEUED)
             call.job.store_pause(call, None, 0)
             self.proceed(call)
 
@@ -259,7 +259,7 @@ class Calls:
         """Cut a call short because it runs in a worker that has to go."""
         error = verdicts.interruption(root, Reason.RESTART, "a worker had to be replaced")
         # A job that is at work uses a retry, since it may be what makes each worker unfit.
-        is_working_job = root.job is not None and root.state is CallState.RUNNING
+        is_working_job = root.job is not None and root.state is RUNNING
         self.lost(root, Reason.ABORT if is_working_job else Reason.RESTART, error)
 
     def _expire(self, call: Call) -> None:
@@ -285,7 +285,7 @@ class Calls:
         """Stop all that the call is doing, for good. `finish` must follow."""
         if call.is_ending:
             return
-        call.enter(CallState.ENDING)
+        call.enter(ENDING)
         if call.asks.open:
             call.asks.clear()
         if call.expiry is not None:

@@ -32,7 +32,8 @@ def lane_of(call: Call) -> int:
 
 class Backlog:
     def __init__(self) -> None:
-        self.waiting: dict[Call, Lane] = {}
+        self.waiting: dict[Call, tuple[bool, Lane]] = {}  # Whether each is a coroutine, and where.
+        self.counts = [0, 0]  # Those for plain functions, and those for coroutines.
         self.pauses: list[Passing] = []
         # Plain functions and coroutines have slots of their own, and so lanes of their own.
         self._lanes: list[list[Lane]] = [[OrderedDict() for _ in range(4)] for _ in range(2)]
@@ -51,19 +52,19 @@ class Backlog:
         return [call for lane in lanes for call in lane if call.job is None]
 
     def add(self, call: Call, coroutine: bool) -> None:
-        lane = self.waiting[call] = self._lanes[coroutine][lane_of(call)]
+        lane = self._lanes[coroutine][lane_of(call)]
         lane[call] = None
+        self.waiting[call] = (coroutine, lane)
+        self.counts[coroutine] += 1
 
     def remove(self, call: Call) -> None:
-        lane = self.waiting.pop(call, None)
-        if lane is not None:
-            del lane[call]
+        coroutine, lane = self.waiting.pop(call)
+        del lane[call]
+        self.counts[coroutine] -= 1
 
     def take(self, coroutine: bool, no_suspect: bool) -> Call | None:
         """The next call that may start, if any."""
         lanes = self._lanes[coroutine]
-        if not any(lanes):
-            return None
         if self.pauses:
             return self._take_passing(lanes[NESTED])
         for kind in _ORDERS[self._order]:
@@ -75,7 +76,7 @@ class Backlog:
                 continue  # A job starts only on the live generation, and is about to be moved.
             if kind != NESTED:
                 self._order = kind == PLAIN
-            del lane[call], self.waiting[call]
+            self.remove(call)
             return call
         return None
 

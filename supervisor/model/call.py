@@ -23,7 +23,7 @@ from ..tasks.timers import Timer
 from .call_parts import Asks, Gates, Grants, Retries
 from .generation import Generation, Lease, Target
 from .seat import Seat, Worker
-from .states import CALL, CallState
+from .states import CALL, ENDING, CallState
 
 RunHook = Callable[[Target, Packed], Promise[Outcome]]
 # A plan says which hooks run for a call, and what their results add up to.
@@ -87,7 +87,7 @@ class Call(Struct, eq=False):
 
     def enter(self, state: CallState) -> None:
         self.state = CALL.move(self.state, state)
-        if state is CallState.ENDING:
+        if state is ENDING:
             self.is_ending = True
 
     @property

@@ -85,7 +85,7 @@ class Gates(Struct):
         self.has_run = False
 
 
-class Grants(Struct):
+class Grants(Struct, gc=False):
     """What earlier attempts were given, so that a later one neither asks nor spawns again.
 
     Each request of a handler has a position, which counts from the last checkpoint. A later attempt

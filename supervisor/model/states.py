@@ -19,11 +19,11 @@ class Table(Generic[S]):
     def __init__(self, name: str, moves: dict[S, dict[S, str]]) -> None:
         self.name = name
         self.moves = moves
-        self._legal = {(old, new) for old, row in moves.items() for new in (old, *row)}
+        self._next = {old: {old, *row} for old, row in moves.items()}
 
     def move(self, old: S, new: S) -> S:
         """Return `new`, if it may follow `old`. A record that has not ended may stay as it is."""
-        if (old, new) not in self._legal:
+        if new not in self._next.get(old, ()):
             raise RuntimeError(f"a {self.name} cannot go from {old} to {new}")
         return new
 
@@ -39,6 +39,9 @@ class CallState(StrEnum):
     CANCELLED = "cancelled"
     DECLINED = "declined"
 
+
+# Every call passes through these, and Python 3.11 takes long to find a member in its enum.
+QUEUED, RUNNING, ENDING = CallState.QUEUED, CallState.RUNNING, CallState.ENDING
 
 CALL = Table(
     "call",
