@@ -31,14 +31,22 @@ def export(revision, folder):
     return ("env", f"PYTHONPATH={folder}", sys.executable, "-P", "-m", "genswap")
 
 
-def swaps(folder, program, heavy):
-    swapper, result = swappers.Genswap(folder, heavy, program), swap.Result()
+@contextlib.contextmanager
+def swapping(folder, program, heavy):
+    """Gives a function that makes a few swaps under load, and returns their median."""
+    swapper = swappers.Genswap(folder, heavy, program)
     swapper.write(0)
     with swapper.start() as process:
         wait_until(swapper.connect())
-        swap.measure(swapper, process, 12, result, pause=0.25)
-    assert not result.failed
-    return median(result.swaps[2:]) * 1e3  # The first ones still teach the template.
+
+        def measure():
+            result = swap.Result()
+            swap.measure(swapper, process, 3, result, pause=0.2)
+            assert not result.failed
+            return median(result.swaps) * 1e3
+
+        measure()  # The first swaps still teach the template.
+        yield measure
 
 
 def call_measures(client):
@@ -47,29 +55,30 @@ def call_measures(client):
 
     return {
         "round trip, µs": lambda: trip(calls.SMALL, 300) * 1e6,
-        "a call of 64 in flight, µs": lambda: 1e6 / calls.rate(calls.starter(client), 0.3),
+        "a call of 64 in flight, µs": lambda: 1e6 / calls.rate(calls.starter(client), 0.25),
         "1 MiB each way, ms": lambda: trip(calls.LARGE, 40) * 1e3,
     }
 
 
-def one_round(folder, programs):
-    """Each measure's figure by side. Every round has new processes, whose luck also varies."""
-    figures = defaultdict(dict)
+def one_round(folder, programs, samples):
+    """Add figures by measure and side. Every round has new processes, whose luck also varies."""
     for name, heavy in (("tiny swap, ms", False), ("heavy swap, ms", True)):
-        for side, program in programs.items():
-            figures[name][side] = swaps(folder / f"{side}-{heavy}", program, heavy)
+        with contextlib.ExitStack() as stack:
+            sides = {
+                side: stack.enter_context(swapping(folder / f"{side}-{heavy}", program, heavy))
+                for side, program in programs.items()
+            }
+            for side, measure in [*sides.items()] * 4:
+                samples[name][side].append(measure())
     with contextlib.ExitStack() as stack:
-        measures, samples = {}, defaultdict(list)
+        sides = {}
         for side, program in programs.items():
             write_plugin(folder / side / "plugins", "app", ECHO)
             client = stack.enter_context(supervisor(folder / side, program=program))
-            measures[side] = call_measures(client)
-        for name in [*measures["now"]] * 5:
-            for side in programs:
-                samples[name, side].append(measures[side][name]())
-    for (name, side), taken in samples.items():
-        figures[name][side] = median(taken)
-    return figures
+            sides[side] = call_measures(client)
+        for name in [*sides["now"]] * 8:
+            for side, measures in sides.items():
+                samples[name][side].append(measures[name]())
 
 
 def main():
@@ -83,13 +92,13 @@ def main():
             "was": export(options.revision, folder / "was"),
             "now": export(None, folder / "now"),
         }
-        rounds = []
-        for number in range(max(2, options.rounds)):
+        samples = defaultdict(lambda: defaultdict(list))
+        for number in range(options.rounds):
             programs = dict(reversed(programs.items()))  # Neither side always goes first.
-            rounds.append(one_round(folder / str(number), programs))
+            one_round(folder / str(number), programs, samples)
     table = Table(["", options.revision, "now", "median ratio", "its quartiles"])
-    for name in rounds[0]:
-        was, now = ([each[name][side] for each in rounds] for side in ("was", "now"))
+    for name, sides in samples.items():
+        was, now = sides["was"], sides["now"]
         low, ratio, high = quantiles(new / old for old, new in zip(was, now, strict=True))
         figures = f"{median(was):.2f} {median(now):.2f} {ratio:.3f}".split()
         table.rows.append([name, *figures, f"{low:.2f} to {high:.2f}"])

@@ -120,8 +120,7 @@ class Dispatcher:
         return self._attempts[worker].values() if worker in self._attempts else ()
 
     def find(self, worker: Worker, id: int) -> Attempt | None:
-        attempts = self._attempts.get(worker)
-        return attempts.get(id) if attempts else None
+        return self._attempts[worker].get(id) if worker in self._attempts else None
 
     def finished(self, worker: Worker, reply: messages.Returned | messages.Raised) -> None:
         attempt = self.find(worker, reply.attempt)
@@ -234,7 +233,7 @@ class Dispatcher:
             generation.stamp,
             generation.id,
             handler.key,
-            call.args,
+            call.gates.args or call.payload,
             call.id,
             call.attempts,
             handler.timeout if call.deadline == math.inf else self.remaining(attempt),

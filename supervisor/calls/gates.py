@@ -63,8 +63,11 @@ def after_call(result: Packed) -> Plan:
 
 
 def _describe(call: Call) -> dict[str, Packed]:
-    args = values.EMPTY_MAP if call.args == values.NIL else call.args
-    return {"name": values.pack(call.name), "args": args}
+    args = call.gates.args or call.payload
+    return {
+        "name": values.pack(call.name),
+        "args": values.EMPTY_MAP if args == values.NIL else args,
+    }
 
 
 async def _transform_field(

@@ -86,7 +86,9 @@ class Call(Struct, eq=False):
     is_ending: bool = False  # This stays true once the call has ended.
 
     def enter(self, state: CallState) -> None:
-        self.state = CALL.move(self.state, state)
+        if state not in CALL.successors[self.state]:
+            raise CALL.refusal(self.state, state)
+        self.state = state
         if state is ENDING:
             self.is_ending = True
 
@@ -96,11 +98,6 @@ class Call(Struct, eq=False):
         while call.parent is not None:
             call = call.parent
         return call
-
-    @property
-    def args(self) -> Packed:
-        """What its handler is given."""
-        return self.payload if self.gates.args is None else self.gates.args
 
     def lineage(self) -> Iterator[Call]:
         """This call and those above it."""

@@ -7,6 +7,7 @@ The diagrams in the manual are drawn from these tables.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from enum import StrEnum
 from typing import Generic, TypeVar
 
@@ -19,13 +20,18 @@ class Table(Generic[S]):
     def __init__(self, name: str, moves: dict[S, dict[S, str]]) -> None:
         self.name = name
         self.moves = moves
-        self._next = {old: {old, *row} for old, row in moves.items()}
+        # A record that has not ended may also stay as it is.
+        self.successors: defaultdict[S, set[S]] = defaultdict(set)
+        self.successors.update({old: {old, *row} for old, row in moves.items()})
 
     def move(self, old: S, new: S) -> S:
-        """Return `new`, if it may follow `old`. A record that has not ended may stay as it is."""
-        if new not in self._next.get(old, ()):
-            raise RuntimeError(f"a {self.name} cannot go from {old} to {new}")
+        """Return `new`, if it may follow `old`."""
+        if new not in self.successors[old]:
+            raise self.refusal(old, new)
         return new
+
+    def refusal(self, old: S, new: S) -> RuntimeError:
+        return RuntimeError(f"a {self.name} cannot go from {old} to {new}")
 
 
 class CallState(StrEnum):
