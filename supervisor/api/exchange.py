@@ -26,7 +26,7 @@ class Client:
         self.call_bytes = 0
         self.is_gone = False
         self.pending = 0  # The number of other requests that have no reply yet.
-        self.streams: dict[Exchange, Callable[[], None]] = {}  # How to end each one.
+        self.subscriptions: dict[Exchange, Callable[[], None]] = {}  # How to end each one.
 
     def is_behind(self) -> bool:
         return len(self.peer.unread) > 10_000 or self.peer.unread_bytes > MOST_UNREAD_BYTES
@@ -52,7 +52,7 @@ class Exchange:
 
     def end(self, outcome: Outcome, generation: str | None, attempts: int) -> None:
         """The reply for a call, or for a follower of a job."""
-        self.client.streams.pop(self, None)
+        self.client.subscriptions.pop(self, None)
         header = wire.Reply(wire.VERSION, self.id, outcome.error is None, generation)
         if self.wants_events or outcome.error is not None:
             header.state, header.reason, header.attempt = outcome.state, outcome.reason, attempts

@@ -24,7 +24,7 @@ from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
 from .exchange import MOST_UNREAD_BYTES, Client, Exchange
 from .operations import CALLING, Operations
-from .streams import Streams
+from .subscriptions import Subscriptions
 
 MOST_OPEN = 10_000  # These two limit the calls of one client.
 MOST_OPEN_BYTES = 256 * 1024 * 1024
@@ -55,7 +55,7 @@ class Gateway:
         self._calls = core.calls
         self._routing = core.routing
         self._operations = operations
-        self._streams = Streams(core)
+        self._subscriptions = Subscriptions(core)
         socket.maxmsgsize = _LARGEST_FRAME
         socket.sndhwm = 128  # Beyond this, replies wait where we can count their bytes.
         socket.backlog = 1024
@@ -136,10 +136,10 @@ class Gateway:
                 "A remote peer cannot name a path on the supervisor's machine.",
                 "Upload the bundle, as `genswap deploy --endpoint` does.",
             )
-        if client.pending + len(client.streams) >= MOST_PENDING:
+        if client.pending + len(client.subscriptions) >= MOST_PENDING:
             raise errors.OverloadedError("This client has too many requests without a reply.")
-        if stream := getattr(self._streams, op, None):
-            self._serve(exchange, stream(exchange, given))
+        if subscription := getattr(self._subscriptions, op, None):
+            self._serve(exchange, subscription(exchange, given))
             return
         operation = getattr(self._operations, op)
         if isinstance(given, ops.Deploy | ops.Rollback):
@@ -170,9 +170,9 @@ class Gateway:
             client.is_gone = True
             for call in list(client.calls):
                 self._calls.end(call, verdicts.cancelled(Reason.DISCONNECT))
-            for end in list(client.streams.values()):
+            for end in list(client.subscriptions.values()):
                 end()
-            client.streams.clear()
+            client.subscriptions.clear()
 
 
 def _no_payload(frames: list[Packed]) -> Packed:

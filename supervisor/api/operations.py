@@ -1,6 +1,6 @@
 """What a client may ask for, as plain methods that know nothing of sockets or of who is asking.
 
-Each has the name of its op on the wire. Those that go on sending are in `streams.py`.
+Each has the name of its op on the wire. Those that go on sending are in `subscriptions.py`.
 """
 
 from __future__ import annotations

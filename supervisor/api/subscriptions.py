@@ -9,14 +9,14 @@ from ..system.log import record_of
 from .exchange import MOST_UNREAD_BYTES, Exchange
 
 
-class Streams:
+class Subscriptions:
     def __init__(self, core: Core) -> None:
         self._core = core
 
     async def events(self, exchange: Exchange, given: ops.Events) -> None:
         follow = _Follower(exchange, given.only)
         exchange.wants_events = True
-        exchange.client.streams[exchange] = self._core.events.subscribe(Report, follow)
+        exchange.client.subscriptions[exchange] = self._core.events.subscribe(Report, follow)
         exchange.event(values.NIL)  # This says that nothing is missed from here on.
 
     async def result(self, exchange: Exchange, given: ops.ById) -> None:
@@ -24,13 +24,13 @@ class Streams:
         if job is not None and exchange.client.is_gone:
             job.followers.remove(exchange)
         elif job is not None:
-            exchange.client.streams[exchange] = lambda: job.followers.remove(exchange)
+            exchange.client.subscriptions[exchange] = lambda: job.followers.remove(exchange)
 
     async def withdraw(self, exchange: Exchange, given: ops.Withdraw) -> None:
-        streams = exchange.client.streams
-        for stream in [each for each in streams if each.id == given.id]:
-            streams.pop(stream)()
-            stream.reply(values.NIL, None)
+        subscriptions = exchange.client.subscriptions
+        for subscription in [each for each in subscriptions if each.id == given.id]:
+            subscriptions.pop(subscription)()
+            subscription.reply(values.NIL, None)
         exchange.reply(values.NIL, self._core.routing.live_id)
 
 
@@ -38,7 +38,7 @@ class _Follower:
     """Sends a client the log, or else `only` the events that it acts on.
 
     A client that reads too slowly loses lines of the log. It never loses an event that it acts on:
-    if too many of those pile up, the stream ends with an error instead.
+    if too many of those pile up, the subscription ends with an error instead.
     """
 
     def __init__(self, exchange: Exchange, only: list[str] | None) -> None:
@@ -57,7 +57,7 @@ class _Follower:
             self._piled_up = self._piled_up + max(len(data), 1024) if client.is_behind() else 0
             exchange.event(data)
             if self._piled_up > MOST_UNREAD_BYTES:
-                client.streams.pop(exchange)()
+                client.subscriptions.pop(exchange)()
                 exchange.refuse(
                     errors.OverloadedError("This client has too many unread events."), None
                 )
