@@ -93,6 +93,7 @@ class _Server:
             )
         )
         self._parts.close()
+        gc.freeze()  # Or the interpreter's exit would take each queued job apart, for seconds.
         if result.error is not None:
             raise result.error
         return result.value
