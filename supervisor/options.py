@@ -1,4 +1,4 @@
-"""How a supervisor is to run."""
+"""How a supervisor is to run: what `genswap run` and `Supervisor` pass to it."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class Metrics:
         took = self._swap_latency
         yield HistogramMetricFamily(
             "genswap_swap_seconds",
-            "From a deploy's turn to the switch.",
+            "From the front of the deploy queue to the switch.",
             took.buckets(),
             took.total,
         )

@@ -91,7 +91,7 @@ class Children:
         return True
 
     def kill(self, pid: int) -> None:
-        if pid in self._leaders:  # Not yet reaped, so the number is still its own.
+        if pid in self._leaders:  # It is not reaped yet, so no other process has its number.
             _kill_group(pid)
 
     def reap(self) -> None:
@@ -104,7 +104,7 @@ class Children:
                 return
             code = os.waitstatus_to_exitcode(status)
             if (popen := self._popens.pop(pid, None)) is not None:
-                popen.returncode = code  # Or it would try to reap that number again.
+                popen.returncode = code  # Otherwise Popen would try to reap it a second time.
             if self._leaders.pop(pid, None) is not None:
                 _kill_group(pid)
                 self._tell_warden(f"- {pid}")

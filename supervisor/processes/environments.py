@@ -36,7 +36,7 @@ class _Build:
         self.key = key
         self.spec = spec
         self.scope = scope
-        self.report: Report = lambda line: None  # That of the last deploy that asked for it.
+        self.report: Report = lambda line: None  # The last deploy to ask gets the progress.
         self.done: Promise[str | None] = Promise()
 
     def is_for(self, key: str, spec: PluginSpec) -> bool:

@@ -240,7 +240,7 @@ class Launcher:
         if worker is not None:
             last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())
             self.core.reconciler.worker_exited(worker, code, runs_taken, last_words)
-        # A spare that died by itself is not replaced until something else happens, lest it loop.
+        # A spare that died before its hello is not replaced now, since the next might do the same.
         if worker is not None or process.peer is not None:
             self.on_change()
 

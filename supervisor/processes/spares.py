@@ -140,7 +140,7 @@ class Spares:
                 on_line = process.output.on_line
                 process.output = self._capture()
                 process.output.on_line = on_line
-                # A new name, since the hello of a dead fork may still be on its way.
+                # It needs a new token, since the hello of a dead fork may still be on its way.
                 del self.processes[process.token]
                 process.token = next(self._tokens)
                 self.processes[process.token] = process

@@ -54,10 +54,10 @@ def main(variable: str) -> None:
 
 
 def _sweep(doomed: dict[int, str], living: dict[int, str], variable: str) -> None:
-    import psutil  # Not before it is needed: an idle warden stays small.
+    import psutil  # This is imported late, so that an idle warden stays small.
 
     tokens = set(doomed.values())
-    for _ in range(200):  # Again, since one may have forked meanwhile, or be slow to die.
+    for _ in range(200):  # We look again, since one may have forked meanwhile, or be slow to die.
         found = []
         for pid in psutil.pids():
             with contextlib.suppress(OSError, psutil.Error):
@@ -72,7 +72,7 @@ def _sweep(doomed: dict[int, str], living: dict[int, str], variable: str) -> Non
         by_parent: dict[int, list[psutil.Process]] = {}
         for process in psutil.process_iter(["ppid"]):
             by_parent.setdefault(process.info["ppid"], []).append(process)
-        for process in found:  # It grows as we go.
+        for process in found:  # Each one's children join the list as we go.
             found += by_parent.pop(process.pid, [])
             with contextlib.suppress(psutil.Error):
                 process.kill()

@@ -21,7 +21,7 @@ from .bursts import Bursts
 _send: Any = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
 _NOW, _MORE_NOW, _POLLIN = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
-_BURST = 200  # Messages per turn of the loop, so that one flood starves nobody.
+_BURST = 200  # So many messages are read per turn of the loop, so that a flood starves nobody.
 _MOST_FRAMES = 8
 _MOST_UNREAD = 200_000
 
@@ -33,7 +33,7 @@ class Peer:
         self.user: str | None = None  # Its CURVE key.
         self.unread: deque[list[Packed]] = deque()  # What ZeroMQ has no room for yet.
         self.unread_bytes = 0
-        self.data: Any = None  # For the router's owner.
+        self.data: Any = None  # Whoever owns the socket keeps its own record of the peer here.
 
 
 class RouterSocket:
