@@ -103,7 +103,7 @@ class Calls:
             target=target,
             # What a gate calls must skip the gates, or it would call itself without end.
             skips_hooks=parent.skips_hooks or (target is not None and parent.plan is None),
-            grants=Grants(path=f"{parent.grants.next_position()}/"),
+            grants=Grants(f"{parent.grants.next_position()}/"),
             began=self._timers.now(),
             generation=parent.generation,
         )

@@ -121,8 +121,9 @@ class Stop:
             for end in ends.values():  # An interrupted job has no end to wait for.
                 end.keep(None)
 
-        self._ports.events.subscribe(CallEnded, ended)
-        self._timers.after(self._until(1 / 4), cut)
+        if calls:
+            self._ports.events.subscribe(CallEnded, ended)
+            self._timers.after(self._until(1 / 4), cut)
         return needed_by
 
     async def _finish_work(
@@ -156,10 +157,10 @@ class Stop:
         parent, _ = self._calls.own("session_end", b"", emit, live)
         self._calls.register(parent)
         name, deadline = f"{seat.name}.session_end", self._began + self.budget * 3 / 4
+        window = max(_WINDOW, seat.slots[0])
         done: Promise[None] = Promise()
 
         def top_up() -> None:
-            window = max(_WINDOW, seat.slots[0])
             while left and seat.serving and len(parent.children or ()) < window:
                 id, hook = left.pop()
                 value = values.pack({"session": id, "reason": reason.value})
