@@ -13,7 +13,7 @@ import click
 import msgpack
 import msgspec
 from raw import Raw
-from rig import REPO, Rig
+from rig import REPO, Rig, until
 
 import genswap
 import genswap.testing
@@ -205,11 +205,15 @@ def _administer(talk, rig):
     talk.begin("events")
     talk.hear("events")
     talk("withdraw", {"id": "events"})
+    # This call keeps the first generation draining, so that the rollback always keeps its worker.
+    waiting = rig.client.start("app.work")
+    until(lambda: waiting.info().ask)
     rig.plugin("app", WIRE_PLUGIN + "# An edit.")
     flags = {"dry_run": False, "force": True, "allow_breaking": True, "provisional": False}
     order = {"path": str(rig.bundle), "expect": live, "probation": 0, **flags}
     edited = talk("deploy", order, events=True)["generation"]
     talk("rollback", {"generation": live, "expect": edited})
+    waiting.cancel()
     talk("history")
     talk("logs", {"limit": 0})
     empty = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
