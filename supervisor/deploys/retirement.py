@@ -41,7 +41,8 @@ class Retirement:
 
     async def _drain(self, generation: Generation) -> None:
         await self._calls.move_jobs(generation)
-        if not await self._timers.within(generation.config.retire_after, generation.drained):
+        limit, drained = generation.config.retire_after, generation.drained
+        if not (drained.done or await self._timers.within(limit, drained)):
             for call in self._calls.holding(generation):
                 self._calls.interrupt(call, Reason.SWAP)
         await self._timers.sleep(SETTLE)

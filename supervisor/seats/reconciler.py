@@ -103,7 +103,8 @@ class Reconciler:
     def _worker_started(self, worker: Worker, ready: Promise[None]) -> None:
         if ready.error is not None and worker.state is WorkerState.FAILED:
             self._count_failure(worker.seat, ready.error)
-        self.reconcile(worker.seat)
+        if worker.seat.state is not SeatState.STARTING:  # A new seat waits for its deploy.
+            self.reconcile(worker.seat)
 
     def _count_failure(self, seat: Seat, error: GenswapError) -> None:
         seat.start_failed = True

@@ -79,9 +79,8 @@ class Log:
     def write(self, report: Report) -> None:
         if not report.is_logged:
             return
-        record = record_of(report)
         for sink in self._sinks:
-            sink.add(record)
+            sink.add(report)
         if not self._will_wake:
             self._will_wake = True
             self._loop.call_later(_GATHER, self._wake)
@@ -108,21 +107,21 @@ class _Sink:
     def __init__(self, render: Callable[[Record], bytes], write: Callable[[bytes], None]) -> None:
         self._render = render
         self._write = write
-        self._queue: deque[Record] = deque()
+        self._queue: deque[Report] = deque()  # Their records are made on this sink's thread.
         self._dropped = 0
         self.wake = threading.Event()
         self._written = threading.Condition()
         self._added_count = self._written_count = 0
         threading.Thread(target=self._serve, name="log", daemon=True).start()
 
-    def add(self, record: Record) -> None:
+    def add(self, report: Report) -> None:
         # A plugin's chatter must not crowd out the supervisor's own events.
-        chatter = record["event"] in ("output", "plugin_log")
+        chatter = isinstance(report, Note) and report.name in ("output", "plugin_log")
         if len(self._queue) >= (_MOST_QUEUED // 5 if chatter else _MOST_QUEUED):
             self._dropped += 1
             return
         self._added_count += 1
-        self._queue.append(record)
+        self._queue.append(report)
 
     def flush(self, patience: float) -> None:
         added = self._added_count
@@ -133,7 +132,7 @@ class _Sink:
     def _serve(self) -> None:
         while self.wake.wait():
             self.wake.clear()
-            records = [self._queue.popleft() for _ in range(len(self._queue))]
+            records = [record_of(self._queue.popleft()) for _ in range(len(self._queue))]
             count = len(records)
             if self._dropped:
                 dropped, self._dropped = self._dropped, 0

@@ -75,8 +75,10 @@ def first(*promises: Promise[Any]) -> Promise[None]:
 
 def every(promises: Iterable[Promise[Any]]) -> Promise[None]:
     """Kept when all of them are; fails with the first that fails."""
+    awaited = [each for each in promises if not each.done or each.error is not None]
+    if not awaited:
+        return kept(None)
     result: Promise[None] = Promise()
-    awaited = list(promises)
     left = len(awaited)
 
     def count(promise: Promise[Any]) -> None:
@@ -89,4 +91,4 @@ def every(promises: Iterable[Promise[Any]]) -> Promise[None]:
 
     for promise in awaited:
         promise.then(count)
-    return result if awaited else kept(None)
+    return result
