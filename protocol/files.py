@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that a reader or a kill finds the old content or the new."""
+"""Replaces a file in one step, and tells whether somebody else has changed one."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from msgspec import Struct
+
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], sync: bool = False) -> Iterator[BinaryIO]:
     """Give a file to write, which takes the place of `path` if the block ends without an error.
 
-    With `sync`, the content is on the disk before it gets the name, so a power cut is safe too.
+    A reader or a kill finds the old content or the new. With `sync`, the content is on the disk
+    before it gets the name, so a power cut is safe too.
     """
     # A dot file is no part of a generation, so a deploy at this moment does not see the draft.
     draft = os.path.join(os.path.dirname(path), f".{os.urandom(6).hex()}.draft")
@@ -29,3 +32,29 @@ def replacing(path: str | os.PathLike[str], sync: bool = False) -> Iterator[Bina
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
         raise
+
+
+class Mark(Struct, frozen=True, array_like=True, gc=False):
+    """What differs after a file that is not ours has been edited or installed again."""
+
+    modified_ns: int
+    size: int
+    inode: int
+    changed_ns: int
+
+
+Marks = dict[bytes, Mark | None]  # By path. None stands for a file that is absent.
+
+
+def mark_of(path: bytes) -> Mark | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    # Installers link one file into many environments, and each new link sets its ctime.
+    changed_ns = status.st_ctime_ns if status.st_nlink == 1 else 0
+    return Mark(status.st_mtime_ns, status.st_size, status.st_ino, changed_ns)
+
+
+def changed_files(marks: Marks) -> list[bytes]:
+    return [path for path, mark in marks.items() if mark_of(path) != mark]

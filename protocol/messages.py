@@ -17,6 +17,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from .files import Marks
 from .outcomes import CleanupReason, Reason
 from .values import LARGE, Packed
 
@@ -24,8 +25,6 @@ from .values import LARGE, Packed
 # opens with the count of `Run` messages taken, which is -1 until the plugin has been imported.
 # faulthandler appends stacks to it.
 RUNS_TAKEN = struct.Struct("q")
-# A worker's descendants inherit this variable, by which they are found once they are orphans.
-FAMILY_VARIABLE = "GENSWAP_WORKER"
 # A worker receives on a connection named by its token, and sends on one with this suffix.
 OUTBOUND = b">"
 # A tool whose name begins with this is for the MCP front, and is not listed.
@@ -60,7 +59,8 @@ class Birth(Struct):
     endpoint: str
     imports: list[str]
     channel: int  # A template's socket, or a worker's black box.
-    token: str | None = None  # None makes a template.
+    token: str  # See `families.py`.
+    is_template: bool
 
 
 class Fork(Struct, tag=True):
@@ -167,6 +167,12 @@ class Outdated(_Message):
     """A library changed on disk after this spare had imported it."""
 
 
+class LibrariesLoaded(_Message):
+    """These files, as they were just before the process loaded them."""
+
+    marks: Marks
+
+
 class Loaded(_Message):
     handlers: list[Handler]
 
@@ -177,6 +183,8 @@ class Ready(_Message):
 
 
 class StartFailed(_Message):
+    """The phase `start` means that the machine is at fault, and not the plugin."""
+
     phase: str
     message: str
     traceback: str
@@ -239,6 +247,7 @@ ToWorker = Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop
 FromWorker = (
     Hello
     | Outdated
+    | LibrariesLoaded
     | Loaded
     | Ready
     | StartFailed

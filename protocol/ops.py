@@ -91,6 +91,7 @@ ARGUMENTS: dict[str, type[Nothing]] = {
     "upload": Upload,
     "ping": Nothing,
     "status": Nothing,
+    "doctor": Nothing,
     "history": Nothing,
     "tools": Nothing,
     "settings": Nothing,

@@ -11,18 +11,20 @@ import msgspec
 DEFAULT_STATE = ".genswap"
 MCP_PREFIX = "mcp-"  # `genswap mcp` keeps its state folders in the default one, under this name.
 ENDPOINT = "endpoint"
+LOCK = "lock"
 WARDEN_LOCK = "warden.lock"
 LOG = os.path.join("logs", "genswap.log")
 
 
-def is_running(state: str) -> bool:
-    """Whether the process that last took this folder still exists. It does not touch the lock."""
+def owner(state: str) -> int | None:
+    """The process that last took this folder, if it still exists. This does not touch the lock."""
     try:
-        with open(os.path.join(state, "lock")) as file:
-            os.kill(int(file.read()), 0)
-    except (OSError, ValueError):
-        return False
-    return True
+        with open(os.path.join(state, LOCK)) as file:
+            pid = int(file.read())
+        os.kill(pid, 0)
+    except (OSError, ValueError, OverflowError):
+        return None
+    return pid
 
 
 def read_log(state: str, count: int) -> list[dict[str, Any]]:

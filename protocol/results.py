@@ -98,6 +98,15 @@ class Status(Struct, frozen=True):
     sessions: int
 
 
+class Finding(Struct, frozen=True):
+    """The result of one of `genswap doctor`'s checks."""
+
+    check: str
+    ok: bool
+    message: str
+    remedy: str | None = None
+
+
 class Ask(Struct, frozen=True):
     """A question that waits for the user's answer."""
 
@@ -126,6 +135,8 @@ class CallEvent(Struct, frozen=True, omit_defaults=True):
 
     `progress`: value. `retry`: attempt, delay, reason, message. `ask`: question, ask_id.
     `done`: state, reason, and the result as value.
+
+    On any kind, `missed` is the number of events that were dropped just before this one.
     """
 
     kind: str
@@ -137,3 +148,4 @@ class CallEvent(Struct, frozen=True, omit_defaults=True):
     question: Any = None
     ask_id: str | None = None
     state: str | None = None
+    missed: int | None = None

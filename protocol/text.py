@@ -6,9 +6,15 @@ import io
 import json
 
 _LIMIT = 32_000
+# A terminal obeys these too: they turn the text around, or begin a line.
+_LAYOUT = (0x061C, 0x200E, 0x200F, *range(0x2028, 0x202F), *range(0x2066, 0x206A))
 _CONTROLS = {
-    code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
+    code: f"\\u{code:04x}" if code > 0xFF else f"\\x{code:02x}"
+    for code in (*range(0x20), *range(0x7F, 0xA0), *_LAYOUT)
+    if chr(code) not in "\n\t"
 }
+_JSON_CONTROLS = {code: f"\\u{code:04x}" for code in _CONTROLS if code >= 0x7F}
+INDENT = "    "
 
 
 def sendable(text: str, limit: int = _LIMIT) -> str:
@@ -18,9 +24,18 @@ def sendable(text: str, limit: int = _LIMIT) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def printable(text: str) -> str:
-    """`text` with nothing left that a terminal would obey, line ends and tabs aside."""
-    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+def printable(text: str, line_break: str = f"\n{INDENT}") -> str:
+    """`text` with nothing left that a terminal would obey, line ends and tabs aside.
+
+    Its later lines are indented, so that none of them can pose as a line of ours.
+    """
+    escaped = text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+    return escaped.replace("\n", line_break)
+
+
+def printable_json(data: bytes) -> bytes:
+    """The same JSON value, written so that a terminal obeys none of it."""
+    return data if data.isascii() else data.decode().translate(_JSON_CONTROLS).encode()
 
 
 def decode(data: bytes) -> str:

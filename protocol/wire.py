@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .errors import BadRequestError
-from .values import Packed
+from .values import Packed, map_size
 
 VERSION = 1
 MAX_HEADER_BYTES = 8 * 1024
@@ -43,6 +43,7 @@ class Reply(Struct, omit_defaults=True, gc=False):
     state: str | None = None
     reason: str | None = None
     attempt: int | None = None
+    missed: int | None = None  # The number of events that were dropped just before this reply.
 
 
 class _AnyRequest(Struct):
@@ -83,6 +84,15 @@ def encode_request(part: Request | dict[str, Any]) -> bytes:
         return encode(part)
     except (TypeError, ValueError, OverflowError) as error:
         raise BadRequestError(f"The request cannot be sent: {error}.") from None
+
+
+def after_gap(event: bytes, missed: int) -> bytes:
+    """An encoded event, with the number of those that were dropped before it."""
+    if not missed or map_size(event) is None:  # A deploy's lines of progress are plain text.
+        return event
+    fields = msgspec.msgpack.decode(event, type=dict[str, msgspec.Raw])
+    earlier = msgspec.msgpack.decode(fields["missed"]) if "missed" in fields else 0
+    return encode({**fields, "missed": earlier + missed})
 
 
 def salvage_id(header: Packed) -> RequestId:

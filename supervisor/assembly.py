@@ -12,8 +12,9 @@ from collections.abc import Callable
 
 import zmq
 
-from ..protocol import places
+from ..protocol import places, shortages
 from ..protocol.outcomes import Reason
+from .api.examination import Examination
 from .api.gateway import Authorize, Gateway
 from .api.operations import Operations
 from .api.status import StatusReporter
@@ -25,21 +26,24 @@ from .model.ports import Ports
 from .options import Options
 from .processes.children import Children
 from .processes.environments import Environments
+from .processes.freshness import Freshness
 from .processes.launcher import Launcher
 from .processes.usage import Meter
-from .storage import database
 from .storage.journal import Journal
 from .storage.store import Store
 from .system.bursts import Bursts
+from .system.descriptors import Descriptors
 from .system.log import Log
-from .system.side_thread import SideThread
-from .system.state_folder import StateFolder
+from .system.relay import Relay
+from .system.side_thread import SideThread, post
+from .system.state_folder import StateFolder, StateLostError
 from .tables import deploy_tables
-from .tasks.promises import Promise
+from .tasks.promises import Promise, first
 from .tasks.scopes import Scope
 from .tasks.timers import Timers
 
 _LAST_REPLIES_MS = 200
+_STATE_EVERY = 1.0
 
 
 class Assembly:
@@ -59,29 +63,40 @@ class Assembly:
         self.timers = timers = _timers_on(loop)
 
         self.state = state = StateFolder(options.state)
-        db = database.connect(f"{state.path}/journal.sqlite")
+        # This fails if the folder is deleted under us. Going on would lose jobs in silence, and
+        # would prune the files of whichever supervisor takes that path next.
+        self.state_lost: Promise[None] = Promise()
+        listeners = 2 if options.listen else 1
+        self._descriptors = descriptors = Descriptors(listeners, self._connections_refused)
+        self.journal = journal = Journal(state, loop, events)
         state.folder("logs")
         log.also_to(f"{state.path}/{places.LOG}")
-        history = History(deploy_tables.entries(db))
-        self.journal = journal = Journal(db, loop, events)
+        history = History(journal.wait_for(deploy_tables.entries))
         # Deploys have a thread of their own, so that `status` never waits behind a large one.
         deploy_thread, self._chores = SideThread(loop, "deploys"), SideThread(loop, "chores")
         self._store = store = Store(state, journal, deploy_thread)
 
         self._context = context = zmq.Context()
         context.max_sockets = 4096
+        self._relays: list[Relay] = []
         self._at_exit.callback(context.term)
         self._bursts = Bursts(loop)
         self.children = children = Children(loop, state.warden_lock)
-        environments = Environments(state, children, timers, scope.child("environments"))
-        launcher = Launcher(context, state, children, self._bursts, timers, events)
+        environments = Environments(
+            state, children, deploy_thread, timers, events, scope.child("environments")
+        )
+        launcher = Launcher(
+            context, state, children, descriptors, environments, self._bursts, timers, events
+        )
         self._at_exit.callback(launcher.close)
 
+        freshness = Freshness(launcher.loaded_by, environments, deploy_thread)
         ports = Ports(
             timers=timers,
             events=events,
             launcher=launcher,
             environments=environments,
+            freshness=freshness,
             journal=journal,
             store=store,
             side_thread=deploy_thread,
@@ -97,9 +112,16 @@ class Assembly:
         reporter = StatusReporter(core, meter, self._chores, bundle)
         scope.child("memory watch").start(meter.enforce_limits(timers))
         scope.child("manifest watch").start(reporter.watch_manifest())
-        self._operations = Operations(core, store, reporter, log, state.path, self._chores, stop)
+        self._examination = Examination(
+            core, journal, store, freshness, environments, descriptors, self._chores
+        )
+        self._operations = Operations(
+            core, store, reporter, self._examination, log, state.path, self._chores, stop
+        )
         self._open_gateway(context.socket(zmq.ROUTER), state.endpoint, None)
+        state.claim(*(it.removeprefix("ipc://") for it in (state.endpoint, state.workers_endpoint)))
         state.publish_endpoint()
+        scope.child("state folder watch").start(self._watch_state())
 
     def attach_adapters(self, stop_asked: Promise[Reason]) -> None:
         """Each is imported only here, so that it costs nothing to those who do not use it."""
@@ -115,11 +137,13 @@ class Assembly:
             from .adapters import remote
 
             keys = remote.Keys(options.keys or "", loop, events)
-            gateway = remote.listen(
+            self._examination.adapters.append(keys.findings)
+            endpoint = remote.listen(
                 options.listen, keys, self._context, self._open_gateway, self._at_exit
             )
-            events.note("info", "listening", endpoint=gateway.socket.endpoint)
-            self._scope.child("keys").start(keys.keep_fresh(self.timers, self._chores))
+            events.note("info", "listening", endpoint=endpoint)
+            # A revocation must not wait behind other work, so the keys have a thread of their own.
+            self._scope.child("keys").start(keys.keep_fresh(self.timers, SideThread(loop, "keys")))
         if options.http is not None:
             from .adapters import probes
 
@@ -129,20 +153,46 @@ class Assembly:
             from .adapters import systemd
 
             systemd.attach(address, core, stop_asked)
+        self._descriptors.take_stock()
 
     def close(self) -> None:
         """Close the sockets and the adapters, the last opened first."""
         self._at_exit.close()
+        for relay in self._relays:
+            relay.finish(_LAST_REPLIES_MS / 1000)
 
     def _open_gateway(
         self, socket: zmq.Socket[bytes], endpoint: str, authorize: Authorize | None
-    ) -> Gateway:
-        scope = self._scope.child("requests")
+    ) -> str:
+        """Returns the endpoint, with any wildcard filled in."""
+        descriptors, scope = self._descriptors, self._scope.child("requests")
+        private_path = f"{self.state.sockets}/relay-{len(self._relays)}"
+        bound = f"ipc://{private_path}" if descriptors.needs_relay else endpoint
+        budget = None if descriptors.needs_relay else descriptors
         gateway = Gateway(
-            socket, endpoint, authorize, self._bursts, scope, self.core, self._operations
+            socket, bound, authorize, budget, self._bursts, scope, self.core, self._operations
         )
         self._at_exit.callback(gateway.socket.close, _LAST_REPLIES_MS)
-        return gateway
+        if not descriptors.needs_relay:
+            return gateway.socket.endpoint
+        self.state.claim(private_path)
+        self._relays.append(Relay(endpoint, private_path, descriptors))
+        return self._relays[-1].endpoint
+
+    def _connections_refused(self, limit: int) -> None:
+        fields = {"descriptor_limit": limit, "remedy": shortages.DESCRIPTORS.remedy}
+        post(self._loop, lambda: self._events.note("warning", "connections_refused", **fields))
+
+    async def _watch_state(self) -> None:
+        while True:
+            await self.timers.sleep(_STATE_EVERY)
+            looked = self._chores.submit(self.state.check)
+            await first(looked)
+            # A stop removes some of those files itself, and a disk may fail a single look.
+            if isinstance(error := looked.error, StateLostError) and not self.core.routing.stopping:
+                self._events.note("error", "state_lost", error=error.message, remedy=error.remedy)
+                self.state_lost.fail(error)
+                return
 
 
 def _timers_on(loop: asyncio.AbstractEventLoop) -> Timers:

@@ -72,7 +72,10 @@ class Housekeeping:
         if dropped := core.history.trim(self._bundle):
             write_if_possible(self._journal, partial(deploy_tables.erase, serials=dropped))
         live = routing.live.copy if routing.live else None
-        tidied = self._store.tidy(core.history.kept(), used, live, self._environments.prune)
+        launches = {seat.launch for each in routing.generations for seat in each.seats.values()}
+        launches |= {worker.seat.launch for worker in core.workers.alive}
+        prune_environments = partial(self._environments.prune, launches)
+        tidied = self._store.tidy(core.history.kept(), used, live, prune_environments)
         tidied.then(self._report)
 
     def _report(self, tidied: Promise[None]) -> None:

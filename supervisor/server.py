@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import gc
 import os
-import resource
 import signal
 import socket
 import sys
@@ -25,6 +24,7 @@ from .model.events import Events, Report
 from .model.orders import Order
 from .options import Options
 from .processes.host import Host
+from .system import descriptors
 from .system.log import Log
 from .system.state_folder import storage_error
 from .tasks.promises import Promise, first
@@ -76,6 +76,7 @@ class _Server:
         loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
         self._parts = Assembly(options, loop, self._scope, self._events, log, self._stop)
         self._core = self._parts.core
+        self._parts.state_lost.then(lambda _: self._asked.keep(Reason.SHUTDOWN))
         if owner is not None:
             owner.set_inheritable(False)
             loop.add_reader(owner, self._on_owner_gone, owner)
@@ -106,6 +107,8 @@ class _Server:
         finally:
             self._asked.keep(Reason.SHUTDOWN)
             await self._wind_down(self._asked.value)
+        if self._parts.state_lost.error is not None:
+            raise self._parts.state_lost.error
         return self._host.exit_code() if self._host else 0
 
     async def _start(self) -> None:
@@ -187,12 +190,7 @@ def _prepare_process() -> None:
     # The loop must not wait 5 ms for the GIL while another thread hashes or compiles.
     sys.setswitchinterval(0.0005)
     allocator.keep_freed_pages()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 8192:  # A worker takes four descriptors, and macOS begins at 256.
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(8192, hard), hard)
-            )
+    descriptors.raise_limit()
 
 
 def _tell(owner: socket.socket | None, error: GenswapError | None) -> None:

@@ -70,13 +70,24 @@ class Pool:
     def __init__(self) -> None:
         self._inbox: SimpleQueue[Work] = SimpleQueue()
         self._idle: deque[None] = deque()  # One entry per idle thread; its operations are atomic.
+        # A process that cannot have even one thread must fail now, and not at its first call.
+        start_thread(self._serve, "handler")
+        self._idle.append(None)
 
     def submit(self, work: Work) -> None:
+        """Raises `RuntimeError` if it needs a thread and can have none."""
         try:
             self._idle.pop()
         except IndexError:
             start_thread(self._serve, "handler")
         self._inbox.put(work)
+
+    def submit_or_run(self, work: Work) -> None:
+        """For the worker's own work, which must be done even at the limit on processes."""
+        try:
+            self.submit(work)
+        except RuntimeError:
+            work()
 
     def has_backlog(self) -> bool:
         return not self._inbox.empty()
@@ -91,3 +102,11 @@ class Pool:
 
 def start_thread(target: Work, name: str) -> None:
     threading.Thread(target=target, name=f"genswap-{name}", daemon=True).start()
+
+
+def can_start_thread() -> bool:
+    try:
+        start_thread(lambda: None, "trial")
+    except RuntimeError:
+        return False
+    return True

@@ -5,12 +5,13 @@ each fork.
 """
 
 import contextlib
-import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
+
+from .library_files import LibraryFiles
 
 # Importing these is an act in itself.
 _NEVER = frozenset({"this", "antigravity", "__main__", "__hello__", "readline"})
@@ -34,13 +35,7 @@ _SEEDED = ("numpy.random", "torch")
 class Libraries:
     def __init__(self) -> None:
         self._tried: set[str] = set()
-        self._installed = tuple(
-            place for place in sys.path if place.endswith(("site-packages", "dist-packages"))
-        )
-        self._stdlib = os.path.dirname(os.__file__)
-        self._ours = frozenset(sys.modules)
-        # An installer touches the folder it installs into, whatever else it does.
-        self._watched = {place: _signature(place) for place in self._installed}
+        self.files = LibraryFiles()
 
     def preload(self, imports: Iterable[str]) -> None:
         """Each is `module` or `module:name`. A failure is left for the plugin to meet itself."""
@@ -53,33 +48,12 @@ class Libraries:
                     __import__(module, fromlist=[name] if name else [])
         if new:
             self.exercise()
-            self._watch()
 
     def exercise(self) -> None:
         for name, use in _FIRST_USES.items():
             if name in sys.modules:
                 with contextlib.suppress(Exception):
                     use(sys.modules[name])
-
-    def outdated(self) -> bool:
-        changed = [path for path, seen in self._watched.items() if _signature(path) != seen]
-        for path in changed:
-            # Python would trust the old bytecode after an edit of the same size and second.
-            with contextlib.suppress(OSError):
-                os.unlink(importlib.util.cache_from_source(path))
-        return bool(changed)
-
-    def _watch(self) -> None:
-        for name in sys.modules.keys() - self._ours:
-            # Not getattr, which would wake a lazy module.
-            path = _attributes(sys.modules[name]).get("__file__")
-            if not isinstance(path, str) or path in self._watched:
-                continue
-            installed = path.startswith(self._installed)
-            # Every file of an editable library, but only the top file of an installed one: a
-            # swap cannot afford a look at each of numpy's.
-            if "." not in name if installed else not path.startswith(self._stdlib):
-                self._watched[path] = _signature(path)
 
 
 def reseed() -> None:
@@ -135,11 +109,3 @@ def _attributes(module: object) -> dict[str, Any]:
     except AttributeError:
         return {}
     return attributes
-
-
-def _signature(path: str) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_ino, status.st_size

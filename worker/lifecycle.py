@@ -16,12 +16,12 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..protocol import messages, values
+from ..protocol import messages, shortages, values
 from . import stacks
 from .activity import Activity, Home
 from .ending import exit_work
 from .failures import Failures, summary
-from .lanes import Lane, Pool, start_thread
+from .lanes import Lane, Pool, can_start_thread, start_thread
 from .libraries import LazyImports, Libraries
 from .loader import load_plugin
 from .runner import Runner, examine
@@ -106,7 +106,7 @@ class Worker:
             self._link.flush()
         elif not self._will_flush:
             self._will_flush = True
-            self._pool.submit(self._flush)
+            self._pool.submit_or_run(self._flush)
 
     def _flush(self) -> None:
         self._will_flush = False
@@ -140,11 +140,11 @@ class Worker:
                 self._link.send(messages.Stacks(self._failures.relocate(text)))
             case messages.Stop():
                 deadline = time.monotonic() + message.budget
-                self._pool.submit(lambda: self._stop(message, deadline))
+                self._pool.submit_or_run(lambda: self._stop(message, deadline))
 
     def _import(self) -> None:
         load = self._load
-        if load.check_libraries and self._libraries.outdated():
+        if load.check_libraries and self._libraries.files.have_changed():
             self._link.send(messages.Outdated())
             return
         set_title(f"worker {load.plugin} {load.generation}" if load.generation else "spare")
@@ -250,23 +250,39 @@ class Worker:
             else:
                 then(None)
 
-        if signature.coroutine:
-            self._spawn(coroutine())
-        else:
+        if not signature.coroutine:
             self._main.submit(plain)
+            return
+        try:
+            self._spawn(coroutine())
+        except RuntimeError as error:
+            then(error)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Raises `RuntimeError` if the thread for coroutines cannot be started."""
         with self._lock:
             if self._coroutines is None:
-                self._coroutines = Lane()
-                start_thread(self._coroutines.serve, "coroutines")
+                lane = Lane()
+                try:
+                    start_thread(lane.serve, "coroutines")
+                except RuntimeError:
+                    coroutine.close()
+                    raise
+                self._coroutines = lane
         self._coroutines.spawn(coroutine)
 
     def _report_failed_start(self, phase: str, error: BaseException) -> None:
         failures = self._failures
         message = failures.relocate(summary(error)).removesuffix(".") + failures.place(error)
-        report = messages.StartFailed(phase, message, failures.traceback(error), _remedy(error))
-        self._link.send(report)
+        remedy, shortage = _remedy(error), shortages.shortage_in(summary(error))
+        # A held lock gives the same error as a fork that is refused, so only a try can tell.
+        if shortage is shortages.PROCESSES and remedy and can_start_thread():
+            shortage = None
+        if shortage is not None and shortage is not shortages.PROCESSES:
+            remedy = shortage.remedy  # The plugin may have used it all up itself.
+        elif shortage is not None:
+            phase, message, remedy = "start", f"{shortage.cause} ({message})", shortage.remedy
+        self._link.send(messages.StartFailed(phase, message, failures.traceback(error), remedy))
 
 
 def _remedy(error: BaseException) -> str | None:

@@ -18,6 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from ..protocol.messages import Load
+from .library_files import LibraryFiles
 from .plugin import Plugin
 
 
@@ -57,7 +58,7 @@ class _Finder:
             return True
         places = [place for place in sys.path if place != self._load.folder]
         for finder in sys.meta_path:
-            if finder is not self:
+            if not isinstance(finder, _Finder | LibraryFiles):
                 spec = finder.find_spec(name, places if finder is PathFinder else None)
                 if spec is not None and spec.loader is not None:
                     return True

@@ -10,6 +10,10 @@ from ..protocol import messages
 from ..protocol.text import sendable
 from .failures import describe
 
+# A whole record is capped here, since the supervisor holds many of them at a time.
+_MOST_CHARACTERS = 100_000
+_PER_FIELD = 100  # What each field counts for at least, which bounds their number too.
+
 
 class Logger:
     """Takes `%` arguments as `logging` does, and keyword fields as structlog does."""
@@ -43,7 +47,8 @@ class Logger:
         self, level: str, message: object, args: tuple[object, ...], fields: dict[str, object]
     ) -> None:
         if fields.pop("exc_info", None):
-            fields["traceback"] = traceback.format_exc()
+            fields.pop("traceback", None)
+            fields = {"traceback": traceback.format_exc(), **fields}  # First, so it is never cut.
         text = describe(message)
         try:
             text = text % args if args else text
@@ -52,8 +57,21 @@ class Logger:
         # A plugin's words are nested, so that they cannot pose as the supervisor's own events.
         record: dict[str, Any] = {"message": sendable(text), **self._origin}
         if fields:
-            record["fields"] = {sendable(key): _simple(value) for key, value in fields.items()}
+            kept = record["fields"] = _capped(fields, _MOST_CHARACTERS - len(record["message"]))
+            if len(kept) < len(fields):
+                record["cut"] = f"{len(fields) - len(kept):,} more fields were cut"
         self._send(messages.Log(level, "plugin_log", record))
+
+
+def _capped(fields: dict[str, object], room: int) -> dict[str, object]:
+    kept = {}
+    for key, value in fields.items():
+        name, simple = sendable(key), _simple(value)
+        room -= max(_PER_FIELD, len(name) + len(str(simple)))
+        if room < 0:
+            break
+        kept[name] = simple
+    return kept
 
 
 def _simple(value: object) -> object:

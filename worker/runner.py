@@ -11,7 +11,7 @@ from concurrent import futures
 from functools import partial
 from typing import Any
 
-from ..protocol import errors, messages, values
+from ..protocol import errors, messages, shortages, values
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
 from .activity import Activity, Home
@@ -82,13 +82,14 @@ class Runner:
         activity.isolated = run.key.startswith("settings#")
         signature = self._signatures[run.key]
         self.running[run.attempt] = activity
-        if signature.coroutine:
-            self._spawn(self._run_coroutine(activity, run, signature))
-            return
         try:
-            self._submit(partial(self._run_plain, activity, run, signature))
+            if signature.coroutine:
+                self._spawn(self._run_coroutine(activity, run, signature))
+            else:
+                self._submit(partial(self._run_plain, activity, run, signature))
         except RuntimeError as error:
-            refusal = errors.OverloadedError(f"The worker has no thread for the call: {error}.")
+            message = f"The worker has no thread for the call: {error}."
+            refusal = errors.OverloadedError(message, shortages.PROCESSES.remedy)
             self._finish(_raised(run, Reason.ERROR, refusal))
 
     def settle(self, seconds: float) -> None:

@@ -1,5 +1,6 @@
 # One supervisor per pod, each with a state folder of its own. Deploy without a restart by
-#   kubectl cp plugins genswap-0:/state/next && kubectl exec genswap-0 -- genswap deploy /state/next
+#   kubectl exec genswap-0 -- rm -rf /state/next && kubectl cp plugins genswap-0:/state/next && kubectl exec genswap-0 -- genswap deploy /state/next
+# The folder is removed first, since a copy into one that exists would land a level further down.
 apiVersion: v1
 kind: Service
 metadata:

@@ -11,7 +11,9 @@ import click
 import msgspec
 
 from .._client.blocking import Call, Client
+from .._client.steps import control, limit_of
 from ..protocol import errors, text, values
+from ..protocol.results import Tool
 from . import output
 from .options import with_client
 
@@ -40,7 +42,7 @@ def call(
     ARGUMENTS are NAME=VALUE pairs, or one JSON object, or @FILE or - to read that object from a
     file or from stdin. Progress goes to stderr, asks are put to the terminal, and Ctrl-C cancels.
     """
-    args = _parse(client, tool, arguments)
+    args = _parse(client, tool, arguments, timeout)
     started = None
     try:
         started = client.start(tool, args, timeout=timeout, durable=durable, key=job_key)
@@ -55,7 +57,7 @@ def call(
         if started is None or started.cancel() or started.info().state != "completed":
             raise errors.CallCancelledError("The user cancelled the call.") from None
     result = started.result()
-    output.json(result) if as_json else output.say(readable(result))
+    output.json(result) if as_json else output.result(readable(result))
 
 
 def readable(value: object) -> str:
@@ -64,6 +66,8 @@ def readable(value: object) -> str:
 
 def _attend(started: Call) -> None:
     for event in started.events():
+        if event.missed:
+            output.say(f"({event.missed:,} progress events were dropped)", err=True)
         if event.kind == "progress":
             output.say(f"progress: {values.as_text(event.value)}", err=True)
         elif event.kind == "retry":
@@ -82,7 +86,9 @@ def _ask(question: str) -> bool:
     return False
 
 
-def _parse(client: Client, tool: str, words: tuple[str, ...]) -> dict[str, Any]:
+def _parse(
+    client: Client, tool: str, words: tuple[str, ...], timeout: float | None
+) -> dict[str, Any]:
     if len(words) == 1 and (words[0].lstrip("\ufeff \t\r\n")[:1] in "{[@" or words[0] == "-"):
         return _parse_object(words[0])
     pairs = [word.partition("=") for word in words]
@@ -91,7 +97,9 @@ def _parse(client: Client, tool: str, words: tuple[str, ...]) -> dict[str, Any]:
             raise click.UsageError(f"{name!r} is neither NAME=VALUE nor a JSON object.")
     if not pairs:
         return {}
-    schema = next((each.input_schema for each in client.tools() if each.name == tool), {})
+    listing = client._driver.run(control(client._driver, "tools", limit=limit_of(timeout)))
+    tools = msgspec.msgpack.decode(listing, type=list[Tool])
+    schema = next((each.input_schema for each in tools if each.name == tool), {})
     types = schema.get("properties", {})
     return {name: _parse_value(value, types.get(name)) for name, _, value in pairs}
 

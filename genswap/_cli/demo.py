@@ -65,7 +65,8 @@ class _Load:
     def report(self) -> None:
         time.sleep(_PACE)
         counts = f"{len(self.replies):,} calls so far, {len(self.failures)} failed"
-        output.say(f"   The caller gets {self.latest!r}: {counts}.\n")
+        output.say(f"   The caller gets {self.latest!r}: {counts}.")
+        output.say()
 
 
 @click.command()
@@ -154,7 +155,8 @@ def _stale_client(pinned: Client, load: _Load) -> None:
         pinned.call("greeter.greet", {"name": "Ada"})
     except PluginBundleStaleError as error:
         output.say(f"   Refused in {(time.perf_counter() - began) * 1000:.1f} ms.")
-        output.say(f"   {error.code}: {error.message}\n   {error.remedy}")
+        output.say(f"   {error.code}: {error.message}")
+        output.say(f"   {error.remedy}")
     load.report()
 
 

@@ -8,25 +8,25 @@ import time
 from collections.abc import Iterator
 
 import click
-from msgspec import Struct
+import msgspec
 
 from .._client.blocking import Client
+from .._client.steps import control
 from ..protocol.bundle import tree as trees
 from ..protocol.bundle.tree import Scanner
-from ..protocol.errors import GenswapError, SupervisorUnavailableError, to_wire
-from ..protocol.results import Status
+from ..protocol.errors import (
+    BadRequestError,
+    GenswapError,
+    SupervisorUnavailableError,
+    UnauthorizedError,
+    to_wire,
+)
+from ..protocol.results import Finding, Status
 from . import output
 from .options import with_client
 from .project import read_bundle
 
 _LOW_SPACE = 100 * 2**20
-
-
-class Finding(Struct):
-    check: str
-    ok: bool
-    message: str
-    remedy: str | None = None
 
 
 @click.command()
@@ -44,7 +44,7 @@ def doctor(client: Client, bundle: str | None, as_json: bool) -> int:
         findings = [Finding("supervisor", False, error.message, error.remedy)]
         failure = {"error": to_wire(error)}
     else:
-        findings = list(_examine(status))
+        findings = [*_examine(status), *_ask_supervisor(client)]
         if not client._address.is_remote and os.path.isabs(status.source or ""):
             bundle = bundle or status.source
     if bundle is not None:
@@ -90,6 +90,17 @@ def _examine(status: Status) -> Iterator[Finding]:
     if status.undeployed:
         message = f"Generation {status.undeployed} was built, and is undeployed."
         yield Finding("manifest", False, message, "Run `genswap deploy BUNDLE`.")
+
+
+def _ask_supervisor(client: Client) -> list[Finding]:
+    try:
+        found = client._driver.run(control(client._driver, "doctor"))
+    except UnauthorizedError:
+        return [Finding("storage", True, "Damage was not looked for: that takes a `deploy` key.")]
+    except BadRequestError:  # It does not know the op.
+        message = "The supervisor runs an older genswap than this command does."
+        return [Finding("version", False, message, "Restart the supervisor.")]
+    return msgspec.msgpack.decode(found, type=list[Finding])
 
 
 def _compare(bundle: str, status: Status | None, history: set[str]) -> Finding:

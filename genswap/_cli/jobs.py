@@ -99,4 +99,4 @@ def _show(job: Call, as_json: bool) -> None:
         if value is not None:
             output.say(f"{label:<9}{value}")
     if info.error and (traceback := info.error["details"].get("traceback")):
-        output.say(traceback.rstrip())
+        output.block(traceback)

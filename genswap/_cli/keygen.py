@@ -39,7 +39,7 @@ def keygen(folder: str, client: str | None, role: str, as_json: bool) -> None:
             create_certificates(root, "server")
         if client is not None:
             made |= _add_client(root, client, role)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, IndexError) as error:
         raise BadRequestError(f"The keys cannot be made: {error}.", "Check the folder.") from None
     if as_json:
         output.json({name: str(path) for name, path in made.items()})

@@ -57,11 +57,11 @@ def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
 def _mcp_state() -> str | None:
     """The state folder of a `genswap mcp` that runs here, if there is no other supervisor."""
     default = places.DEFAULT_STATE
-    if os.environ.keys() & {"GENSWAP_ENDPOINT", "GENSWAP_STATE"} or places.is_running(default):
+    if os.environ.keys() & {"GENSWAP_ENDPOINT", "GENSWAP_STATE"} or places.owner(default):
         return None
     names = os.listdir(default) if os.path.isdir(default) else []
     folders = [f"{default}/{name}" for name in sorted(names) if name.startswith(places.MCP_PREFIX)]
-    running = [folder for folder in folders if places.is_running(folder)]
+    running = [folder for folder in folders if places.owner(folder)]
     if len(running) > 1:
         choices = "".join(f"\n  --state {folder}" for folder in running)
         raise click.UsageError(f"Several MCP servers are running here. Choose one:{choices}")

@@ -13,7 +13,7 @@ import click
 
 from ..protocol import errors, values
 from ..protocol.errors import GenswapError
-from ..protocol.text import printable
+from ..protocol.text import INDENT, printable, printable_json
 
 _QUIET_FOR = 0.3  # A deploy that is faster than this shows no progress.
 _STILL_EVERY = 5.0
@@ -23,8 +23,18 @@ def say(text: str = "", *, err: bool = False, color: str | None = None) -> None:
     click.secho(printable(text), err=err, fg=color)
 
 
+def block(text: str, *, err: bool = False) -> None:
+    """Lines that are all a plugin's own, such as a traceback."""
+    say(INDENT + text.rstrip(), err=err)
+
+
+def result(text: str) -> None:
+    """A tool's result, whose lines stay as they are for the program that reads them."""
+    click.echo(printable(text, "\n"))
+
+
 def json(value: object) -> None:
-    sys.stdout.buffer.write(values.for_json(value) + b"\n")
+    sys.stdout.buffer.write(printable_json(values.for_json(value)) + b"\n")
     sys.stdout.buffer.flush()
 
 
@@ -34,7 +44,7 @@ def error(problem: GenswapError, as_json: bool) -> None:
         return
     traceback = problem.details.get("traceback")
     if traceback and traceback not in problem.message:
-        say(traceback.rstrip(), err=True)
+        block(traceback, err=True)
     say(f"{problem.code}: {problem.message}", err=True, color="red")
     if serving := problem.details.get("serving"):
         say(f"Generation {serving} is still serving.", err=True)
@@ -51,7 +61,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         # IDs must stay whole, to be copied. The last column may wrap.
         grid.add_column(heading, no_wrap=heading != headings[-1], overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(printable("-" if cell is None else str(cell))) for cell in row))
+        cells = ["-" if cell is None else printable(str(cell), "\\n") for cell in row]
+        grid.add_row(*map(Text, cells))
     console = Console(width=None if sys.stdout.isatty() else 1000)
     with console.capture() as captured:
         console.print(grid)

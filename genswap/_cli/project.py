@@ -63,11 +63,17 @@ def init(bundle: str, as_json: bool) -> None:
         output.json({"bundle": os.path.abspath(bundle), "files": list(_STARTER)})
         return
     folder = shlex.quote(bundle)
-    output.say(f"Wrote {' and '.join(map(str, paths))}. Next:\n")
-    output.say(f"  genswap run {folder}\n")
-    output.say("and in another terminal, from this same folder:\n")
-    output.say("  genswap call greeter.greet name=Ada")
-    output.say(f"  genswap deploy {folder}    # after an edit")
+    for line in (
+        f"Wrote {' and '.join(map(str, paths))}. Next:",
+        "",
+        f"  genswap run {folder}",
+        "",
+        "and in another terminal, from this same folder:",
+        "",
+        "  genswap call greeter.greet name=Ada",
+        f"  genswap deploy {folder}    # after an edit",
+    ):
+        output.say(line)
 
 
 @click.command()

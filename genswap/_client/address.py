@@ -32,7 +32,7 @@ class Address:
         if self.state is None:
             return self.name
         try:
-            with open(os.path.join(self.state, places.ENDPOINT)) as file:
+            with open(os.path.join(self.state, places.ENDPOINT), errors="replace") as file:
                 return file.read().strip()
         except OSError as error:
             absent = isinstance(error, FileNotFoundError)
@@ -40,8 +40,25 @@ class Address:
             raise self.unavailable(f"No supervisor is running at {self.name}{cause}.") from None
 
     def unavailable(self, message: str, sent: bool = False) -> SupervisorUnavailableError:
-        remedy = "Start it again, and check whether the request had its effect." if sent else None
-        return SupervisorUnavailableError(message, remedy, {"sent": sent})
+        remedy = "Check whether the request had its effect. `genswap logs` says what happened."
+        return SupervisorUnavailableError(message, remedy if sent else None, {"sent": sent})
+
+    def unanswering(self, sent: bool = True) -> SupervisorUnavailableError:
+        """For a supervisor that holds its socket open and says nothing, as a frozen one does."""
+        # An endpoint on this machine mostly lies two levels down in its state folder.
+        state = self.state or os.path.normpath(f"{self.name.removeprefix('ipc://')}/../..")
+        pid = None if self.is_remote else places.owner(state)
+        if pid is None:
+            return SupervisorUnavailableError(
+                f"The supervisor at {self.name} does not answer.",
+                "Check the link to it, and whether its process is frozen.",
+                {"sent": sent},
+            )
+        return SupervisorUnavailableError(
+            f"A supervisor (pid {pid}) is running at {self.name}, but it does not answer.",
+            f"If it is suspended, `kill -CONT {pid}` wakes it. If not, kill and restart it.",
+            {"sent": sent, "pid": pid},
+        )
 
     def keys(self) -> tuple[bytes, bytes, bytes]:
         """Our public and secret key, and the server's public one."""
@@ -59,7 +76,7 @@ class Address:
                 with open(self._key) as file:
                     noted = re.search(r"(?m)^\s*server = (\S{40})\s*$", file.read())
                 server = noted[1] if noted else ""
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, IndexError) as error:  # The last is for a line with no `=`.
             raise UnauthorizedError(f"A key cannot be read: {error}.", remedy) from None
         if secret is None:
             raise UnauthorizedError(f"{os.fspath(self._key)} holds no secret key.", remedy)

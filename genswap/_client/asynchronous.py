@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncIterator
 from typing import Any, Self
@@ -10,7 +11,7 @@ from typing import Any, Self
 from ..protocol import wire
 from ..protocol.results import CallEvent
 from .address import Address
-from .connection import Connection, Exchange
+from .connection import TICK, Connection, Exchange
 from .handles import BaseCall, Subscription
 from .methods import BaseClient, BaseSession
 from .replies import LogEvent
@@ -19,16 +20,24 @@ from .steps import Awaited, Offload, Steps, Wait
 
 class _Driver:
     def __init__(self, address: Address) -> None:
-        self._connection = Connection(address)
+        self._address = address
+        self._reset(None)
+
+    def _reset(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._connection = Connection(self._address)
         self._connection.on_fds = self._watch
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._will_pump = False
+        self._loop = loop
+        self._will_pump = self._will_tick = False
 
     def submit(self, request: wire.Request, payload: bytes) -> Exchange:
-        loop, connection = asyncio.get_running_loop(), self._connection
-        if loop is not self._loop:
-            self.close()  # As when `asyncio.run` is called a second time.
-            self._loop, self._will_pump = loop, False
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop or self._connection.pid != os.getpid():
+            self.close()  # As when `asyncio.run` is called a second time, or in a fork.
+            self._reset(loop)
+        connection = self._connection
+        if not self._will_tick:
+            self._will_tick = True
+            loop.call_later(TICK, self._tick, connection)
         if not self._will_pump:
             connection.check_link()  # The loop may have been blocked while the supervisor changed.
         exchange = connection.submit(request, payload)
@@ -41,7 +50,8 @@ class _Driver:
         self._connection.forget(exchange)
 
     def close(self) -> None:
-        self._connection.close()
+        if self._connection.pid == os.getpid():  # What a fork inherits belongs to its parent.
+            self._connection.close()
 
     async def run(self, steps: Steps[Any]) -> Any:
         try:
@@ -65,6 +75,7 @@ class _Driver:
 
     def _woken(self, wait: Wait) -> asyncio.Future[bool]:
         """True when the exchange has changed, False at the deadline."""
+        wait.exchange.check_process()
         loop = asyncio.get_running_loop()
         future: asyncio.Future[bool] = loop.create_future()
         timer = None
@@ -83,6 +94,14 @@ class _Driver:
     def _pump(self) -> None:
         self._will_pump = False
         self._connection.pump()
+
+    def _tick(self, connection: Connection) -> None:
+        if connection is self._connection:
+            connection.check_silence()
+            connection.pump()
+            self._will_tick = bool(connection.open)
+            if self._will_tick:
+                asyncio.get_running_loop().call_later(TICK, self._tick, connection)
 
     def _check_link(self) -> None:
         self._connection.check_link()

@@ -19,7 +19,7 @@ from typing import Any, Self
 from ..protocol import wire
 from ..protocol.results import CallEvent
 from .address import Address
-from .connection import Connection, Exchange
+from .connection import TICK, Connection, Exchange
 from .handles import BaseCall, Subscription
 from .methods import BaseClient, BaseSession
 from .replies import LogEvent
@@ -79,6 +79,7 @@ class _Driver:
     def _wait(self, wait: Wait) -> None:
         if wait.is_met():
             return
+        wait.exchange.check_process()
         with self._lock:
             try:
                 while not wait.is_met():
@@ -109,6 +110,7 @@ class _Driver:
         connection = self._connection
         if not wait.exchange.sent:
             connection.check_link()
+        connection.check_silence()
         connection.pump()
         if wait.is_met():
             return
@@ -119,7 +121,7 @@ class _Driver:
         wait.exchange.wakers.append(self._ring)
         self._lock.release()
         try:
-            ready = poller.poll(None if seconds is None else min(max(0, seconds), 3600) * 1000)
+            ready = poller.poll((TICK if seconds is None else min(max(0, seconds), TICK)) * 1000)
         finally:
             self._lock.acquire()
             wait.exchange.unwatch(self._ring)

@@ -5,25 +5,22 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import time
-from collections.abc import Awaitable, Callable, Mapping
+import warnings
+from collections.abc import Awaitable, Callable, Mapping, Sized
 from typing import Any, Generic, TypeVar
 
 from msgspec.msgpack import decode
 
 from ..protocol import errors, values, wire
-from ..protocol.errors import GenswapError
 from ..protocol.results import CallEvent
 from ..protocol.values import Packed
 from .handles import BaseCall
 from .replies import HookOutcome
-from .steps import Driver, Steps, Wait, control, operation, send
+from .steps import Driver, Limit, Steps, abandon, control, limit_of, operation, wait
 
 CallT = TypeVar("CallT", bound=BaseCall)
 Callback = Callable[[Any], Any]
 
-# The supervisor ends a call at its time-out. This much later we stop waiting for it to say so.
-_PATIENCE = 1.0
 _counter = itertools.count(1)
 _prefix = ""
 
@@ -56,7 +53,7 @@ class Calling(Generic[CallT]):
         """Call the tool `PLUGIN.FUNCTION` and return its result.
 
         `timeout` covers every attempt and all waiting, and ends the call. `on_ask` gets each
-        question and returns whether to allow it; without it an ask is declined.
+        question and returns True to allow it, or False; without it an ask is declined.
         """
         request = self._request("call", name, timeout)
         result = yield from self._perform(request, _pack_args(args), on_progress, on_ask)
@@ -80,18 +77,23 @@ class Calling(Generic[CallT]):
         request = self._request("start", name, timeout)
         request.durable, request.key, request.events = durable, key, not durable
         exchange = self._driver.submit(request, _pack_args(args))
-        if durable or key is not None:
-            yield Wait(exchange)
-            return self._call_type(self._driver, decode(exchange.result())["id"], name)
-        if request.generation is not None:
-            # A pinned client is owed its refusal here. A refusal would come before this reply.
-            yield from control(self._driver, "ping")
-        elif not exchange.sent:
-            yield Wait(exchange, until_sent=True)
+        limit = limit_of(timeout)
+        try:
+            if durable or key is not None:
+                yield from wait(exchange, limit)
+                return self._call_type(self._driver, decode(exchange.result())["id"], name)
+            if request.generation is not None:
+                # A pinned client is owed its refusal here. A refusal would come before this reply.
+                yield from control(self._driver, "ping", limit=limit)
+            elif not exchange.sent:
+                yield from wait(exchange, limit, until_sent=True)
+        except BaseException:
+            abandon(self._driver, exchange, request.call_id)
+            raise
         refused = exchange.done and (exchange.header is None or exchange.header.state is None)
         if refused and (not exchange.sent or request.generation is not None):
             exchange.result()
-        return self._call_type(self._driver, request.call_id or "", name, exchange)
+        return self._call_type(self._driver, request.call_id or "", name, exchange, limit)
 
     @operation
     def transform(
@@ -143,48 +145,45 @@ class Calling(Generic[CallT]):
         driver = self._driver
         request.events = on_progress is not None or on_ask is not None
         exchange = driver.submit(request, payload)
-        timeout = request.timeout
-        deadline = None if timeout is None else time.monotonic() + timeout + _PATIENCE
+        limit = limit_of(request.timeout)
         try:
             while True:
-                yield Wait(exchange, deadline, 0)
-                if exchange.events:
-                    event = decode(exchange.events.pop(0), type=CallEvent)
-                    yield from self._handle(event, request.call_id, on_progress, on_ask)
-                elif exchange.done:
+                yield from wait(exchange, limit, 0)
+                if not exchange.events:
                     break
-                else:
-                    raise errors.CallTimeoutError(
-                        f"The supervisor did not answer within {timeout:g} s.",
-                        "See whether it is frozen or overloaded: `genswap doctor`.",
-                        {"attempts": 0},
-                    )
+                event = decode(exchange.events.pop(0), type=CallEvent)
+                if event.missed and on_progress is not None:
+                    _warn_of_gap(request, event.missed)
+                if event.kind == "progress" and on_progress is not None:
+                    yield from settle(on_progress(event.value))
+                elif event.kind == "ask":
+                    yield from self._answer(request, event, on_ask, limit)
         except BaseException:
             # Ctrl-C, a cancelled task or a callback's error: nobody waits for the call any more.
-            driver.forget(exchange)
-            if exchange.sent and not exchange.done:
-                with contextlib.suppress(GenswapError, RuntimeError):
-                    driver.forget(send(driver, "cancel", {"id": request.call_id}))
+            abandon(driver, exchange, request.call_id)
             raise
+        if on_progress is not None and exchange.header is not None and exchange.header.missed:
+            _warn_of_gap(request, exchange.header.missed)
         return exchange.result()
 
-    def _handle(
-        self,
-        event: CallEvent,
-        id: str | None,
-        on_progress: Callback | None,
-        on_ask: Callback | None,
+    def _answer(
+        self, request: wire.Request, ask: CallEvent, on_ask: Callback | None, limit: Limit | None
     ) -> Steps[None]:
-        if event.kind == "progress" and on_progress is not None:
-            yield from settle(on_progress(event.value))
-        elif event.kind == "ask":
-            allow = on_ask is not None and (yield from settle(on_ask(event.question)))
-            if isinstance(allow, str):  # "no" is true.
-                raise TypeError(f"on_ask must return True or False, not {allow!r}")
-            arguments = {"id": id, "allow": bool(allow), "ask_id": event.ask_id}
-            # The call may have ended while the user was thinking; its reply will say how.
-            with contextlib.suppress(errors.NotFoundError, errors.BadRequestError):
-                yield from control(self._driver, "answer", arguments)
+        allow = on_ask is not None and (yield from settle(on_ask(ask.question)))
+        # "no", {"allow": False} and (False, "why") are all true, so only a clear answer counts.
+        if isinstance(allow, Sized) or allow not in (True, False, None):
+            raise TypeError(f"on_ask must return True or False, not {allow!r}")
+        arguments = {"id": request.call_id, "allow": bool(allow), "ask_id": ask.ask_id}
+        # The call may have ended while the user was thinking; its reply will say how.
+        with contextlib.suppress(
+            errors.NotFoundError, errors.BadRequestError, errors.CallTimeoutError
+        ):
+            yield from control(self._driver, "answer", arguments, limit)
+
+
+def _warn_of_gap(request: wire.Request, missed: int) -> None:
+    message = f"{missed:,} progress events of {request.name} were dropped, as they came too fast."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def settle(result: object) -> Steps[object]:

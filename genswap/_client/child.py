@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import selectors
 import socket
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from ..protocol import errors, places
 from ..protocol.errors import GenswapError
 from .address import Address, StrPath
 from .blocking import Client
+
+_LOOK_EVERY = 5.0
 
 
 class Supervisor:
@@ -69,7 +72,11 @@ class Supervisor:
         self._process = self._lifeline = None
         with lifeline, contextlib.suppress(OSError):
             lifeline.sendall(reason.encode())
-        process.wait()
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_LOOK_EVERY)
+                return
+            self._kill_if_frozen(process)
 
     def __enter__(self) -> Self:
         if self._process is not None:
@@ -86,6 +93,10 @@ class Supervisor:
                 start_new_session=True,  # Ctrl-C is for the host, which stops us on its way out.
             )
         try:
+            with selectors.DefaultSelector() as selector:
+                selector.register(self._lifeline, selectors.EVENT_READ)
+                while not selector.select(_LOOK_EVERY):
+                    self._kill_if_frozen(self._process)
             with self._lifeline.makefile("rb") as report:
                 _raise_for(report.readline())
         except BaseException:
@@ -95,6 +106,15 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def _kill_if_frozen(self, process: subprocess.Popen[bytes]) -> None:
+        """A start or a stop may take as long as the bundle allows, but only while it answers."""
+        with self.client() as client:
+            try:
+                client.status()
+            except GenswapError as error:
+                if error.details.get("pid") == process.pid:
+                    process.kill()
 
 
 def _raise_for(report: bytes) -> None:

@@ -2,13 +2,17 @@
 
 A request goes out only over a finished handshake, and a socket is discarded at its first
 disconnect. So nothing is ever replayed, and `sent` is known for each request that fails.
+
+ZeroMQ cannot tell a frozen supervisor from a busy one, so the owner also calls `check_silence`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import struct
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +20,7 @@ import zmq
 
 from ..protocol import errors, wire
 from ..protocol.errors import GenswapError
-from ..protocol.values import LARGE, Packed
+from ..protocol.values import LARGE, NIL, Packed
 from .address import Address
 
 _send: Any = zmq.backend.Socket.send
@@ -28,6 +32,21 @@ _REFUSED = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 )
 _LOST = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | _REFUSED
+
+TICK = 1.0
+# These count the ticks in which nothing has come. A count and not a time, so that a client which
+# was itself suspended does not blame the supervisor.
+_PING_EVERY = 5
+_HANDSHAKE_TICKS = 10
+_LOCAL_TICKS = 30
+_REMOTE_TICKS = 300  # The ping may be waiting behind 64 MiB on a slow link.
+_DEAD_LINK = 60  # After so many seconds with no acknowledgement, TCP gives the link up.
+
+_NO_ROOM = (
+    "If its log has `connections_refused`, it is at its limit of descriptors: close clients that "
+    "are not needed, or raise `ulimit -n` for it."
+)
+
 _contexts: dict[int, zmq.Context[zmq.Socket[bytes]]] = {}  # By process, since a fork needs its own.
 _monitor_names = map("inproc://genswap-monitor-{}".format, itertools.count())
 
@@ -35,10 +54,11 @@ _monitor_names = map("inproc://genswap-monitor-{}".format, itertools.count())
 class Exchange:
     """One request. `header` or `failure` is set when it is over."""
 
-    __slots__ = ("done", "events", "failure", "header", "id", "payload", "sent", "wakers")
+    __slots__ = ("done", "events", "failure", "header", "id", "payload", "pid", "sent", "wakers")
 
-    def __init__(self, id: int) -> None:
+    def __init__(self, id: int, pid: int) -> None:
         self.id = id
+        self.pid = pid
         self.sent = False
         self.done = False
         self.header: wire.Reply | None = None
@@ -57,6 +77,14 @@ class Exchange:
         if waker in self.wakers:
             self.wakers.remove(waker)
 
+    def check_process(self) -> None:
+        """Call this before waiting. In a fork the reply would never come."""
+        if self.pid != os.getpid():
+            raise errors.BadRequestError(
+                "This request was made before a fork, and its reply goes to the parent process.",
+                "Wait for it in the parent, or make it again here. `client.job(id)` finds a job.",
+            )
+
     def result(self) -> Packed:
         if self.header is None:
             assert self.failure is not None
@@ -73,6 +101,8 @@ class Connection:
         self._monitor: zmq.Socket[bytes] | None = None
         self._ids = itertools.count(1)
         self._unsent: list[tuple[Exchange, bytes, bytes]] | None = []  # None once connected.
+        self._silent_ticks = 0
+        self._next_tick = 0.0
         self.pid = os.getpid()
         self.open: dict[int, Exchange] = {}
         self.fds: tuple[int, ...] = ()  # The socket's and the monitor's. They signal edges.
@@ -83,7 +113,7 @@ class Connection:
         header = wire.encode_request(request)
         if self._socket is None:
             self._connect()
-        exchange = self.open[id] = Exchange(id)
+        exchange = self.open[id] = Exchange(id, self.pid)
         if self._unsent is None:
             self._transmit(exchange, header, payload)
         else:
@@ -98,6 +128,7 @@ class Connection:
         socket = self._socket
         if socket is None or not socket.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
             return
+        self._silent_ticks = 0
         try:
             while True:
                 frame = _recv(socket, _NOW, False)
@@ -136,6 +167,20 @@ class Connection:
                 self.pump()  # Replies come before the disconnect, and still count.
                 self.close(self._loss(event))
 
+    def check_silence(self) -> None:
+        """Call this once a `TICK` or more often while a request is open, and then `pump`."""
+        now = time.monotonic()
+        if now < self._next_tick or not self.open:
+            return
+        self._next_tick = now + TICK * 0.99  # A timer may fire a little early.
+        self._silent_ticks += 1
+        is_connected = self._unsent is None
+        most = _REMOTE_TICKS if self._address.is_remote else _LOCAL_TICKS
+        if self._silent_ticks > (most if is_connected else _HANDSHAKE_TICKS):
+            self.close(self._address.unanswering)
+        elif is_connected and not self._silent_ticks % _PING_EVERY:
+            self.forget(self.submit(wire.Request(wire.VERSION, 0, "ping"), NIL))
+
     def close(self, cause: Callable[[bool], GenswapError] | None = None) -> None:
         socket, monitor, self._socket, self._monitor = self._socket, self._monitor, None, None
         if socket is not None and monitor is not None:
@@ -144,6 +189,7 @@ class Connection:
             monitor.close(0)
             socket.close(0 if cause else 100)  # A last cancel should still get out.
         exchanges, self.open, self._unsent = self.open.values(), {}, []
+        self._silent_ticks = 0
         for exchange in exchanges:
             if cause is None:
                 exchange.failure = self._address.unavailable(
@@ -156,12 +202,20 @@ class Connection:
 
     def _loss(self, event: int) -> Callable[[bool], GenswapError]:
         name = self._address.name
-        if self._address.is_remote and self._unsent is not None and event & _REFUSED:
-            known = event == zmq.EVENT_HANDSHAKE_FAILED_AUTH
-            cause = "does not allow this client key" if known else "does not have that server key"
-            return lambda sent: errors.UnauthorizedError(f"The supervisor at {name} {cause}.")
+        is_refused = self._unsent is not None and event & (_REFUSED | zmq.EVENT_DISCONNECTED)
+        if is_refused and self._address.is_remote and event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            message = f"The supervisor at {name} does not allow this client key."
+            return lambda sent: errors.UnauthorizedError(message)
+        if is_refused and self._address.is_remote and event & _REFUSED:
+            return lambda sent: errors.UnauthorizedError(
+                f"The supervisor at {name} does not have that server key, or has no room.",
+                f"Check the server key. {_NO_ROOM}",
+            )
+        if is_refused:
+            message = f"The supervisor at {name} closed the connection at once."
+            return lambda sent: errors.SupervisorUnavailableError(message, _NO_ROOM, {"sent": sent})
         return lambda sent: self._address.unavailable(
-            f"The supervisor at {name} went away."
+            f"The supervisor at {name} went away, or closed the connection."
             if sent
             else f"No supervisor is running at {name}.",
             sent,
@@ -180,21 +234,13 @@ class Connection:
     def _connect(self) -> None:
         endpoint = self._address.endpoint()
         keys = self._address.keys() if self._address.is_remote else None
-        if self.pid not in _contexts:
-            _contexts[self.pid] = zmq.Context()
-            _contexts[self.pid].max_sockets = 16_384
-        socket = _contexts[self.pid].socket(zmq.DEALER)
-        socket.linger = socket.sndhwm = socket.rcvhwm = 0  # The supervisor sets the limits.
-        socket.reconnect_ivl = 2**30  # Turning it off would drop replies that we have not read.
-        events = _LOST | zmq.EVENT_HANDSHAKE_SUCCEEDED
-        monitor = socket.get_monitor_socket(events, next(_monitor_names))
-        monitor.linger = 0
-        self._socket, self._monitor = socket, monitor
+        socket, monitor = self._socket, self._monitor = _open_sockets(self.pid)
         try:
             if keys is not None:
                 socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = keys
-                socket.connect_timeout = socket.handshake_ivl = 10_000
-                socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
+                socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, _DEAD_LINK // 2
+                socket.tcp_keepalive_cnt, socket.tcp_keepalive_intvl = 3, _DEAD_LINK // 6
+                socket.tcp_maxrt = _DEAD_LINK * 1000
                 socket.ipv6 = "[" in endpoint
             socket.connect(endpoint)
         except zmq.ZMQError as error:
@@ -208,6 +254,28 @@ class Connection:
     def _set_fds(self, fds: tuple[int, ...]) -> None:
         old, self.fds = self.fds, fds
         self.on_fds(old, fds)
+
+
+def _open_sockets(pid: int) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+    """A socket that is not yet connected, and its monitor."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            if pid not in _contexts:
+                _contexts[pid] = zmq.Context()
+                _contexts[pid].max_sockets = 16_384
+            socket = on_failure.enter_context(_contexts[pid].socket(zmq.DEALER))
+            socket.linger = socket.sndhwm = socket.rcvhwm = 0  # The supervisor sets the limits.
+            socket.reconnect_ivl = 2**30  # Turning it off would drop replies that we have not read.
+            events = _LOST | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            monitor = socket.get_monitor_socket(events, next(_monitor_names))
+        except zmq.ZMQError as error:
+            raise errors.OverloadedError(
+                f"This process cannot open another client: {error.strerror}.",
+                "Share one client, close those that are not needed, or raise `ulimit -n`.",
+            ) from None
+        on_failure.pop_all()
+    monitor.linger = 0
+    return socket, monitor
 
 
 def _contents(frame: zmq.Frame) -> Packed:

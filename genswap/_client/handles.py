@@ -16,7 +16,7 @@ from ..protocol.results import CallEvent, CallInfo
 from ..protocol.values import Packed
 from .connection import Exchange
 from .replies import LogEvent
-from .steps import Driver, Steps, Wait, control, operation, send
+from .steps import Driver, Limit, Steps, Wait, abandon, control, limit_of, operation, send
 
 
 class BaseCall:
@@ -24,13 +24,19 @@ class BaseCall:
     """The ID of the call or job. Its handler sees the same as `ctx.call_id`."""
 
     def __init__(
-        self, driver: Driver, id: str, name: str = "", plain: Exchange | None = None
+        self,
+        driver: Driver,
+        id: str,
+        name: str = "",
+        plain: Exchange | None = None,
+        limit: Limit | None = None,
     ) -> None:
         self.id = id
         self._driver = driver
         self._name = name
         self._is_job = plain is None
         self._exchange = plain
+        self._limit = limit
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"
@@ -43,10 +49,13 @@ class BaseCall:
         """
         exchange = self._follow()
         # Even a job that has ended takes a round trip, which a short time-out must not cut.
-        in_doubt = self._is_job and timeout is not None and not exchange.done
-        if in_doubt and (yield from self._info()).state in ENDED:
-            timeout = None
-        yield Wait(exchange, None if timeout is None else time.monotonic() + timeout)
+        if self._is_job and timeout is not None and not exchange.done:
+            try:
+                has_ended = (yield from self._info(limit_of(timeout))).state in ENDED
+            except errors.CallTimeoutError as silence:
+                raise TimeoutError(silence.message) from None
+            timeout = None if has_ended else timeout
+        yield from self._wait(exchange, None if timeout is None else time.monotonic() + timeout)
         if not exchange.done:
             raise TimeoutError(f"{self.id} has not ended after {timeout:g} s")
         return values.unpack(exchange.result())
@@ -78,19 +87,18 @@ class BaseCall:
     @operation
     def info(self) -> Steps[CallInfo]:
         """Where it stands now."""
-        return (yield from self._info())
+        return (yield from self._info(None))
 
-    def _info(self) -> Steps[CallInfo]:
+    def _info(self, limit: Limit | None) -> Steps[CallInfo]:
         exchange = self._exchange
         if self._is_job or exchange is None or not exchange.done:
             try:
-                return decode(
-                    (yield from control(self._driver, "job", {"id": self.id})), type=CallInfo
-                )
+                info = yield from control(self._driver, "job", {"id": self.id}, limit)
+                return decode(info, type=CallInfo)
             except errors.NotFoundError:
                 if self._is_job or exchange is None:
                     raise
-                yield Wait(exchange)  # The supervisor forgets a plain call when it replies.
+                yield from self._wait(exchange)  # A plain call is forgotten with its reply.
         done = _done(exchange)
         error = exchange.header.error if exchange.header else None
         return CallInfo(
@@ -108,8 +116,21 @@ class BaseCall:
             exchange = self._exchange = send(self._driver, "result", {"id": self.id}, events=True)
         return exchange
 
+    def _wait(
+        self, exchange: Exchange, deadline: float | None = None, events: int | None = None
+    ) -> Steps[None]:
+        """As `Wait`. If the supervisor lets the call's own time-out pass, the call ends here."""
+        limit = self._limit
+        if limit is None or (deadline is not None and deadline < limit.deadline):
+            yield Wait(exchange, deadline, events)
+            return
+        yield (step := Wait(exchange, limit.deadline, events))
+        if not step.is_met():
+            abandon(self._driver, exchange, self.id)
+            exchange.failure, exchange.done = limit.error(), True
+
     def _event(self, exchange: Exchange, index: int) -> Steps[CallEvent]:
-        yield Wait(exchange, events=index)
+        yield from self._wait(exchange, events=index)
         if index < len(exchange.events):
             return decode(exchange.events[index], type=CallEvent)
         if self._is_job and _was_cut(exchange):
@@ -163,6 +184,8 @@ def _was_cut(exchange: Exchange) -> bool:
 def _done(exchange: Exchange) -> CallEvent:
     header = exchange.header
     if header is None or header.state is None:  # It was refused, or the supervisor went away.
-        return CallEvent("done", state="failed", reason="error", attempt=0)
+        is_late = isinstance(exchange.failure, errors.CallTimeoutError)
+        return CallEvent("done", None, 0, state="failed", reason="timeout" if is_late else "error")
     value = values.unpack(exchange.payload) if header.ok else None
-    return CallEvent("done", value, header.attempt, state=header.state, reason=header.reason)
+    state, reason, missed = header.state, header.reason, header.missed
+    return CallEvent("done", value, header.attempt, state=state, reason=reason, missed=missed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Generic, Literal, TypeVar
 
@@ -12,7 +13,9 @@ from ..protocol import values
 from ..protocol.results import CallInfo, HistoryEntry, Receipt, Status, Tool
 from .address import Address, StrPath
 from .calling import Calling, CallT, settle
-from .steps import Driver, Steps, Wait, control, operation, send
+from .steps import Driver, Limit, Steps, Wait, control, operation, send
+
+_STATUS_PATIENCE = 7.0
 
 
 class BaseSession(Calling[CallT]):
@@ -110,7 +113,9 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
     @operation
     def status(self) -> Steps[Status]:
         """What is live, what is draining, and how each plugin is doing."""
-        return decode((yield from control(self._driver, "status")), type=Status)
+        # People ask for this when something is wrong, so it does not wait as long as others do.
+        limit = Limit(time.monotonic() + _STATUS_PATIENCE, self._address.unanswering)
+        return decode((yield from control(self._driver, "status", limit=limit)), type=Status)
 
     @operation
     def history(self) -> Steps[list[HistoryEntry]]:

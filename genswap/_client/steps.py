@@ -5,16 +5,22 @@ Such a method is a generator that yields whenever it must wait. A driver does th
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
-from ..protocol import wire
+from ..protocol import errors, wire
+from ..protocol.errors import GenswapError
 from ..protocol.values import Packed
 from .connection import Exchange
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# The supervisor ends a call at its time-out. This much later we stop waiting for it to say so.
+_PATIENCE = 1.0
 
 
 class Wait(NamedTuple):
@@ -32,6 +38,27 @@ class Wait(NamedTuple):
             or (self.events is not None and len(exchange.events) > self.events)
             or (self.until_sent and exchange.sent)
         )
+
+
+class Limit(NamedTuple):
+    """The moment by which the supervisor must have answered, and the error if it has not."""
+
+    deadline: float
+    error: Callable[[], GenswapError]
+
+
+def limit_of(timeout: float | None) -> Limit | None:
+    """The limit for all the requests that belong to a call with this time-out."""
+    if timeout is None:
+        return None
+    return Limit(
+        time.monotonic() + max(timeout, 0) + _PATIENCE,
+        lambda: errors.CallTimeoutError(
+            f"The supervisor did not answer within {timeout:g} s.",
+            "See whether it is frozen or overloaded: `genswap doctor`.",
+            {"attempts": 0},
+        ),
+    )
 
 
 class Offload(NamedTuple):
@@ -86,15 +113,35 @@ class operation(Generic[P, T]):
         return function.__get__(instance, owner)
 
 
-def control(driver: Driver, op: str, arguments: dict[str, Any] | None = None) -> Steps[Packed]:
+def wait(
+    exchange: Exchange, limit: Limit | None, events: int | None = None, until_sent: bool = False
+) -> Steps[None]:
+    """As `Wait`, but this raises at the limit."""
+    step = Wait(exchange, limit.deadline if limit else None, events, until_sent)
+    yield step
+    if limit is not None and not step.is_met():
+        raise limit.error()
+
+
+def control(
+    driver: Driver, op: str, arguments: dict[str, Any] | None = None, limit: Limit | None = None
+) -> Steps[Packed]:
     """Send a control op and wait for its payload."""
     exchange = send(driver, op, arguments)
     try:
-        yield Wait(exchange)
+        yield from wait(exchange, limit)
     except BaseException:
         driver.forget(exchange)
         raise
     return exchange.result()
+
+
+def abandon(driver: Driver, exchange: Exchange, call_id: str | None) -> None:
+    """Cancel a plain call for which nobody waits any more."""
+    driver.forget(exchange)
+    if exchange.sent and not exchange.done:
+        with contextlib.suppress(GenswapError, RuntimeError):
+            driver.forget(send(driver, "cancel", {"id": call_id}))
 
 
 def send(

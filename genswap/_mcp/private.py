@@ -38,7 +38,7 @@ def claim_state(identity: str) -> str:
             lock = os.open(f"{folder}/front.lock", os.O_RDWR | os.O_CREAT, 0o600)
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Held until we exit.
-                if not places.is_running(folder):
+                if not places.owner(folder):
                     return folder
             os.close(lock)
     except OSError:
@@ -59,7 +59,7 @@ class PrivateSupervisor:
     async def start(self) -> None:
         """Also after it has died."""
         await asyncio.to_thread(self._supervisor.stop)
-        is_ours = Path(self._state, "front.lock").exists() and not places.is_running(self._state)
+        is_ours = Path(self._state, "front.lock").exists() and not places.owner(self._state)
         if isinstance(self._source, CommandSource) and is_ours:
             # There is nothing to resume: the command runs from what is on disk.
             for path in Path(self._state).glob("journal.sqlite*"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import hashlib
-import itertools
 import json
 import os
 import sys
@@ -15,11 +14,12 @@ from typing import Protocol
 
 import tomli_w
 
-from ..protocol.bundle import config, patterns
+from ..protocol.bundle import config
 from ..protocol.bundle.tree import Scanner, check_manifest, watched
 from ..protocol.errors import GenswapError
 from ..protocol.files import replacing
 from ..protocol.text import printable
+from .gitignore import ignored_below
 
 SERVER = "server"  # The plugin that a wrapped command is.
 
@@ -73,7 +73,7 @@ class CommandSource:
                 if not os.path.isdir(path):
                     files[name] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
                     continue
-                found = self._scanners[path].scan(path, time.time_ns(), _ignored(path)).files
+                found = self._scanners[path].scan(path, time.time_ns(), ignored_below(path)).files
                 files |= {os.path.normpath(f"{name}/{each}"): found[each].digest for each in found}
             except (OSError, GenswapError) as error:
                 if files.setdefault(name, str(error)) != self._latest.get(name):
@@ -102,21 +102,6 @@ class CommandSource:
         with replacing(folder / config.FILE) as file:  # The supervisor may be reading the last one.
             tomli_w.dump(settings, file)
         return str(folder)
-
-
-def _ignored(folder: str) -> patterns.Matches:
-    """By the .gitignore of the folder, and of those above it as far as the working directory."""
-    rules = [(patterns.matcher(patterns.OUTPUT), "")]
-    for place in (Path(folder), *Path(folder).parents):
-        if place == Path(folder) or place.is_relative_to(Path.cwd()):
-            with contextlib.suppress(OSError, ValueError):
-                matches = patterns.matcher((place / ".gitignore").read_text().splitlines())
-                names = Path(folder).relative_to(place).parts
-                above = list(itertools.accumulate(f"{name}/" for name in names))
-                # Rules that ignore the whole of `--watch dist` cannot be meant for it.
-                if not (above and any(map(matches, [*above, f"{above[-1]}anything"]))):
-                    rules.append((matches, above[-1] if above else ""))
-    return lambda path: any(matches(prefix + path) for matches, prefix in rules)
 
 
 def _forget_bytecode(source: Path) -> None:

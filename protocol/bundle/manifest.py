@@ -25,8 +25,9 @@ class Manifest(msgspec.Struct):
 def read(bundle: str) -> Manifest | None:
     path = os.path.join(bundle, FILE)
     try:
-        with open(path, "rb") as file:
-            return msgspec.json.decode(text.decode(file.read()), type=Manifest)
+        # Without this flag, a FIFO of that name would hold up every deploy and every status.
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return msgspec.json.decode(text.decode(file.read() or b""), type=Manifest)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 Matches = Callable[[str], bool]  # Takes a relative path, which for a folder ends in a slash.
 
+Verdict = Callable[[str], bool | None]  # The same, with None if no pattern fits, not even a `!`.
 # What a program is likely to write beside itself. It must not set off the watch that restarts it.
 OUTPUT = ("*.log", "*.log.*", "*.db", "*.db-*", "*.sqlite*", "*.jsonl", "*.tmp", "*.pid", "*.out")
 
@@ -16,6 +17,11 @@ _END = "\x01"
 
 
 def matcher(patterns: Iterable[str]) -> Matches:
+    says = verdict(patterns)
+    return lambda path: bool(says(path))
+
+
+def verdict(patterns: Iterable[str]) -> Verdict:
     """Raises `ValueError` for a pattern that git would not understand."""
     import pathspec  # Most bundles exclude nothing.
 
@@ -25,11 +31,11 @@ def matcher(patterns: Iterable[str]) -> Matches:
     for_folders = pathspec.GitIgnoreSpec.from_lines(map(_marked, lines))
     for_files = pathspec.GitIgnoreSpec.from_lines(_marked(it) for it in lines if it[-1] != "/")
 
-    def matches(path: str) -> bool:
+    def says(path: str) -> bool | None:
         spec = for_folders if path.endswith("/") else for_files
-        return spec.match_file(path.removesuffix("/") + _END)
+        return spec.check_file(path.removesuffix("/") + _END).include
 
-    return matches
+    return says
 
 
 def _marked(pattern: str) -> str:

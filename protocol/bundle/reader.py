@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import sys
-import tomllib
 import traceback
 from collections.abc import Callable, Collection
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +15,7 @@ from msgspec import Struct
 from ..errors import BundleInvalidError, DeployFailedError, did_you_mean
 from ..text import sendable
 from . import config as configs
+from . import requirements
 from . import source as sources
 from .config import Config, PluginConfig
 from .source import Source
@@ -21,6 +23,8 @@ from .tree import Files, Tree, hash_files
 
 Read = Callable[[str], bytes]  # The contents at a relative path.
 _DEFAULTS = PluginConfig()
+# For a file whose syntax is newer than ours, only its text can tell whether it is a plugin.
+_BINDS_PLUGIN = re.compile(rb"(?m)^[ \t]*(plugin[ \t]*(:[^=\n]+)?=|from .*\bimport .*\bplugin\b)")
 
 
 class PluginSpec(Struct, frozen=True):
@@ -34,6 +38,7 @@ class PluginSpec(Struct, frozen=True):
     imports: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()
     requires_python: str | None = None
+    uv: dict[str, Any] = {}  # The `[tool.uv]` of its `# /// script` block.
 
 
 class Bundle(Struct, frozen=True):
@@ -128,7 +133,7 @@ class _Reading:
             if "/" in name:
                 folders.add(name.partition("/")[0])
                 continue
-            if self._is_plugin(name, path, config.plugins.get(name, _DEFAULTS)):
+            if self._is_plugin(name, path, config):
                 if name in entries:
                     raise _invalid(self._tree, path, f"{entries[name]} is the plugin {name!r} too.")
                 entries[name] = path
@@ -145,13 +150,19 @@ class _Reading:
         clashes = (folders & sys.stdlib_module_names) - {*entries, *helpers, "test"}
         return entries, helpers + sorted(clashes)
 
-    def _is_plugin(self, name: str, path: str, table: PluginConfig) -> bool:
+    def _is_plugin(self, name: str, path: str, config: Config) -> bool:
         try:
             return self.source(path).defines_plugin
         except SyntaxError as error:
             # Another interpreter may know syntax that ours does not.
+            table, data = config.plugins.get(name, _DEFAULTS), self._read(path)
             if table.python or not table.enabled:
                 return True
+            if _BINDS_PLUGIN.search(data):
+                if self._needs_other_python(path):
+                    return True
+            elif self._has_other_python(config):
+                return False
             where = f"{self._tree.root}/{path}" + (f", line {error.lineno}" if error.lineno else "")
             raise DeployFailedError(
                 sendable(f"{name} failed in import: SyntaxError: {error.msg} ({where})."),
@@ -161,6 +172,16 @@ class _Reading:
                     "traceback": sendable("".join(traceback.format_exception_only(error))),
                 },
             ) from None
+
+    def _needs_other_python(self, path: str) -> bool:
+        script = self._script(path, requirements.block_of(self._read(path)))
+        return not requirements.suits_us(script.requires_python)
+
+    def _has_other_python(self, config: Config) -> bool:
+        tops = (it for it in self._tree.files if re.fullmatch(r"[^/]+(/__init__)?\.py", it))
+        return any(it.python for it in config.plugins.values()) or any(
+            map(self._needs_other_python, tops)
+        )
 
     def spec(
         self, name: str, table: PluginConfig, entries: dict[str, str], files_hash: str
@@ -177,11 +198,11 @@ class _Reading:
         try:
             source = self.source(entry)
         except SyntaxError:
-            return PluginSpec(name, revision, table, entry)
+            source = Source(True, (), False, None, requirements.block_of(self._read(entry)))
         if table.preload is not False:
             self._follow(entry, entries, {entry}, imports)
             imports += [] if table.preload is True else table.preload
-        requires, python = self._requirements(entry, source)
+        script = self._script(entry, source.metadata)
         return PluginSpec(
             name,
             revision,
@@ -189,20 +210,15 @@ class _Reading:
             entry,
             source.code,
             tuple(dict.fromkeys(imports)),
-            () if table.python else (*table.requires, *requires),
-            python,
+            (*table.requires, *script.dependencies),
+            script.requires_python,
+            script.tool.uv,
         )
 
-    def _requirements(self, entry: str, source: Source) -> tuple[list[str], str | None]:
-        if not source.metadata:
-            return [], None
+    def _script(self, entry: str, block: bytes) -> requirements.Script:
         try:
-            table = tomllib.loads(source.metadata.decode())
-            return (
-                msgspec.convert(table.get("dependencies", []), list[str]),
-                msgspec.convert(table.get("requires-python"), str | None),
-            )
-        except (ValueError, msgspec.ValidationError) as error:
+            return requirements.parse(block)
+        except ValueError as error:
             problem = f"the `# /// script` block cannot be read: {error}."
             raise _invalid(self._tree, entry, problem) from None
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ast
 import marshal
-import re
 import warnings
 from collections.abc import Iterable
 from importlib.util import MAGIC_NUMBER
 
 from msgspec import Struct
 
+from .requirements import block_of
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_METADATA = re.compile(rb"(?m)^(?:\xef\xbb\xbf)?# /// script\r?\n((?:#(?: .*)?\r?\n)*?)# ///\r?$")
 
 
 class Import(Struct, frozen=True):
@@ -47,12 +47,7 @@ def analyse(data: bytes, path: str) -> Source:
         raise SyntaxError(str(error) or "the file is nested too deeply") from None
     leading, only_imports = _leading(module.body)
     compiled = MAGIC_NUMBER + marshal.dumps(code) if code else None
-    return Source(is_plugin, leading, only_imports, compiled, _metadata(data))
-
-
-def _metadata(data: bytes) -> bytes:
-    block = _METADATA.search(data) if b"# /// script" in data else None
-    return b"\n".join(line[2:] for line in block[1].splitlines()) if block else b""
+    return Source(is_plugin, leading, only_imports, compiled, block_of(data))
 
 
 def _binds_plugin(nodes: Iterable[ast.AST]) -> bool:

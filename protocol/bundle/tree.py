@@ -12,12 +12,15 @@ from msgspec import Struct
 
 from .. import places
 from ..errors import BundleInvalidError
+from ..shortages import shortage_in
 from . import config, manifest, patterns
 
 MAX_FILES = 20_000
 MAX_BYTES = 512 * 1024 * 1024
 SMALL_BYTES = 1024 * 1024
+MOST_IN_MEMORY = 8 * 1024 * 1024  # No more of a bundle's small files is held at a time.
 
+_NAME_A_FOLDER = "Name a folder of plugins that the supervisor can read; `genswap init` makes one."
 _LEFT_OUT = frozenset({"__pycache__", "node_modules", manifest.FILE})
 # A folder that holds one of these is a virtual environment or a state folder.
 _MARKS = frozenset({"pyvenv.cfg", "conda-meta", places.WARDEN_LOCK})
@@ -36,7 +39,7 @@ Signature = tuple[int, int, int, int]
 
 
 class Tree(Struct):
-    """A folder as it was read. `contents` has the small files that this read opened, by digest."""
+    """A folder as it was read. `contents` has some of the small files that it opened, by digest."""
 
     root: str
     generation: str
@@ -115,10 +118,10 @@ class Scanner:
                 found = {path: each for path, each in found.items() if each is not _BROKEN_LINK}
             tree = self._hash(root, found, now_ns)
         except OSError as error:
-            culprit = error.filename or path
+            culprit, shortage = error.filename or path, shortage_in(error.strerror or "")
             raise BundleInvalidError(
                 f"{culprit} cannot be read: {error.strerror}.",
-                "Name a folder of plugins that the supervisor can read; `genswap init` makes one.",
+                shortage.remedy if shortage else _NAME_A_FOLDER,
                 {"path": culprit},
             ) from None
         return tree
@@ -137,6 +140,7 @@ class Scanner:
         files: Files = {}
         contents: dict[str, bytes] = {}
         hashed = {}
+        room = MOST_IN_MEMORY
         for relative, status in found.items():
             seen = signature(status)
             known = self._hashed.get(relative)
@@ -144,7 +148,11 @@ class Scanner:
                 hashed[relative] = known
                 files[relative] = known[1]
                 continue
-            file = files[relative] = _hash_file(root, relative, status, contents)
+            file, data = _hash_file(root, relative, status)
+            files[relative] = file
+            if data is not None and len(data) <= room:
+                contents[file.digest] = data
+                room -= len(data)
             # A second write within one tick of the file system's clock would go unseen.
             tick_ns = 50_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
             if now_ns - status.st_ctime_ns > tick_ns:
@@ -210,7 +218,9 @@ def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:
 _BROKEN_LINK = os.stat_result((stat.S_IFREG, *[0] * 9))
 
 
-def _hash_file(root: str, relative: str, status: os.stat_result, small: dict[str, bytes]) -> File:
+def _hash_file(root: str, relative: str, status: os.stat_result) -> tuple[File, bytes | None]:
+    """The file and, if it is small, its contents."""
+    data = None
     try:
         relative.encode()
     except UnicodeEncodeError:
@@ -221,8 +231,7 @@ def _hash_file(root: str, relative: str, status: os.stat_result, small: dict[str
         else:
             data = file.readall()
             digest, size = hashlib.sha256(data).hexdigest(), len(data)
-            small[digest] = data
-    return File(digest, size, bool(status.st_mode & stat.S_IXUSR))
+    return File(digest, size, bool(status.st_mode & stat.S_IXUSR)), data
 
 
 def _matcher(exclude: list[str], path: str) -> Excluded:

@@ -11,13 +11,15 @@ from functools import partial
 
 import watchfiles
 
-from ...protocol.bundle import manifest
-from ...protocol.bundle.tree import left_out
+from ...protocol import places
 from ..system.side_thread import post
 
 _QUIET_MS = 15  # A burst is over after this long with no event,
 _LONGEST_MS = 1000  # or this long after it began.
 _RECHECK_MS = 200
+# A change anywhere else is worth a look, even in a dot file: that may be a .gitignore, or the
+# target of a link, as in a Kubernetes ConfigMap.
+_NOISY = frozenset({".git", ".venv", "__pycache__", "node_modules", places.DEFAULT_STATE})
 
 
 class Watcher:
@@ -92,6 +94,5 @@ class Watcher:
             return True
         below = [path[len(root) + 1 :] for root in roots if path.startswith(f"{root}/")]
         return not path.startswith(self._skip) and any(
-            each.endswith(manifest.FILE) or not any(map(left_out, each.split("/")))
-            for each in below
+            _NOISY.isdisjoint(each.split("/")) for each in below
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import socket
 import socketserver
 import sys
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from ...protocol.errors import BadRequestError
 from ...protocol.outcomes import Reason
@@ -18,6 +20,7 @@ from ..system.side_thread import post
 from ..tasks.promises import Promise
 
 _LOOP_PATIENCE = 5
+_MOST_CONNECTIONS = 8
 Page = tuple[int, bytes]
 
 
@@ -63,6 +66,37 @@ def attach(
     core.events.note("info", "serving_http", port=server.server_address[1])
 
 
+class _BoundedServer(socketserver.ThreadingTCPServer):
+    """Each connection takes a descriptor and a thread, so only a few are held at a time."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 1024
+
+    def server_activate(self) -> None:
+        super().server_activate()
+        self._open: list[Any] = []
+        self._changed = threading.Condition()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with self._changed:
+            if len(self._open) >= _MOST_CONNECTIONS:
+                # The oldest has had its chance to ask. If it did, it still gets its answer.
+                with contextlib.suppress(OSError):
+                    self._open[0].shutdown(socket.SHUT_RD)
+                self._changed.wait_for(lambda: len(self._open) < _MOST_CONNECTIONS)
+            self._open.append(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        with self._changed:
+            super().close_request(request)
+            self._open.remove(request)
+            self._changed.notify()
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        pass  # A scraper that hangs up would put a traceback into the log's stream.
+
+
 def _listen(address: str, answer: Callable[[str], Page]) -> socketserver.ThreadingTCPServer:
     host, _, port = address.rpartition(":")
 
@@ -82,12 +116,8 @@ def _listen(address: str, answer: Callable[[str], Page]) -> socketserver.Threadi
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    class Server(socketserver.ThreadingTCPServer):
+    class Server(_BoundedServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
-
-        def handle_error(self, request: object, client_address: object) -> None:
-            pass  # A scraper that hangs up would put a traceback into the log's stream.
 
     try:
         if not host:

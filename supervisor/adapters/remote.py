@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,11 @@ from pathlib import Path
 import zmq
 from zmq.auth.certs import load_certificate
 from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils import z85
 
 from ...protocol.errors import BadRequestError, UnauthorizedError
-from ..api.gateway import Authorize, Gateway
+from ...protocol.results import Finding
+from ..api.gateway import Authorize
 from ..model.events import Events
 from ..system.router_socket import Peer
 from ..system.side_thread import SideThread, post
@@ -26,6 +29,8 @@ from ..tasks.timers import Timers
 
 ROLES = ("call", "deploy")
 _RELOAD = 1.0  # The keys are read this often, so that removing one also stops its connections.
+_LARGEST_KEY_FILE = 64 * 1024
+_KEY_REMEDY = "It admits nobody. Copy the public key again, or delete the file."
 _FOR_CALLERS = {
     *("call", "start", "transform", "emit", "open_session", "end_session"),
     *("job", "jobs", "result", "cancel", "answer", "withdraw"),
@@ -41,7 +46,10 @@ class Keys:
         self._loop = loop
         self._events = events
         self._roles: dict[str, str] = {}
+        self._reading = threading.Lock()  # An earlier reading must not undo a revocation.
+        self._unusable: list[str] = []
         self.public, self.secret = _server_key(folder)
+        self._reload()
 
     def callback(self, domain: str, key: bytes) -> bool:
         """The authenticator calls this on its own thread, at each handshake."""
@@ -60,28 +68,37 @@ class Keys:
                 "Use a key whose public file is in the `deploy` folder of the supervisor's keys.",
             )
 
+    def findings(self) -> list[Finding]:
+        return [Finding("keys", False, f"{it} holds no key.", _KEY_REMEDY) for it in self._unusable]
+
     async def keep_fresh(self, timers: Timers, thread: SideThread) -> None:
         while True:
             await timers.sleep(_RELOAD)
             await thread.submit(self._reload)
 
     def _reload(self) -> None:
-        roles = {}
-        for role in ROLES:
-            for path in self._folder.glob(f"{role}/*.key"):
-                with contextlib.suppress(OSError, ValueError):  # What cannot be read admits nobody.
-                    roles[load_certificate(path)[0].decode()] = role
-        self._roles = roles
+        with self._reading:
+            roles, unusable = {}, []
+            for role in ROLES:
+                for path in _key_files(self._folder / role):
+                    if (pair := _read_key(path)) is not None:
+                        roles[pair[0].decode()] = role
+                    else:
+                        unusable.append(str(path))
+            for file in set(unusable).difference(self._unusable):
+                note = partial(self._events.note, "warning", "key_unusable", file=file)
+                post(self._loop, partial(note, remedy=_KEY_REMEDY))
+            self._roles, self._unusable = roles, unusable
 
 
 def listen(
     endpoint: str,
     keys: Keys,
     context: zmq.Context[zmq.Socket[bytes]],
-    open_gateway: Callable[[zmq.Socket[bytes], str, Authorize], Gateway],
+    open_gateway: Callable[[zmq.Socket[bytes], str, Authorize], str],
     at_exit: contextlib.ExitStack,
-) -> Gateway:
-    """`at_exit` unwinds in reverse, so the authenticator outlasts the gateway's socket."""
+) -> str:
+    """Returns the endpoint. `at_exit` unwinds in reverse, so the authenticator outlasts it."""
     # The default logger would print to stderr in a format of its own.
     authenticator = ThreadAuthenticator(context, log=logging.Logger("zap", logging.CRITICAL))
     authenticator.start()
@@ -95,7 +112,7 @@ def listen(
     socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
     try:
         return open_gateway(socket, endpoint, keys.authorize)
-    except zmq.ZMQError as error:
+    except (zmq.ZMQError, OSError) as error:
         raise BadRequestError(
             f"{endpoint} cannot be listened on: {error.strerror}.",
             "Give tcp://ADDRESS:PORT with an address of this machine and a free port.",
@@ -104,8 +121,25 @@ def listen(
 
 def _server_key(folder: str) -> tuple[bytes, bytes]:
     path = Path(folder, "server.key_secret")
-    with contextlib.suppress(OSError, ValueError):
-        public, secret = load_certificate(path)
-        if secret is not None and len(public) == len(secret) == 40:
-            return public, secret
+    public, secret = _read_key(path) or (b"", None)
+    if secret is not None:
+        return public, secret
     raise BadRequestError(f"{path} is missing or damaged.", f"Run `genswap keygen {folder}`.")
+
+
+def _key_files(folder: Path) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if path.suffix == ".key"]
+    except OSError:
+        return []  # A folder that cannot be read admits nobody.
+
+
+def _read_key(path: Path) -> tuple[bytes, bytes | None] | None:
+    """The public key in a file and any secret one, or None if anything is wrong with it."""
+    # pyzmq's parser raises several kinds of error, and no file may keep the others from being read.
+    with contextlib.suppress(Exception):
+        if path.stat().st_size <= _LARGEST_KEY_FILE:
+            public, secret = load_certificate(path)
+            if all(len(z85.decode(key)) == 32 for key in (public, secret) if key is not None):
+                return public, secret
+    return None

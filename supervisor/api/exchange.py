@@ -14,6 +14,9 @@ from ..model.call import Call
 from ..system.router_socket import Peer, RouterSocket
 
 MOST_UNREAD_BYTES = 32 * 1024 * 1024
+# Once a client is behind, each of its requests may still add this much progress. So a quiet call
+# loses nothing to a noisy one.
+_SHARE_EVENTS, _SHARE_BYTES = 100, 1024 * 1024
 
 
 class Client:
@@ -23,17 +26,19 @@ class Client:
         self.socket = socket
         self.peer = peer
         self.calls: dict[Call, int] = {}  # The size of each one's payload.
-        self.call_bytes = 0
+        self.open_bytes = 0  # The size of all the payloads that have no reply yet.
         self.is_gone = False
         self.pending = 0  # The number of other requests that have no reply yet.
         self.subscriptions: dict[Exchange, Callable[[], None]] = {}  # How to end each one.
 
-    def is_behind(self) -> bool:
-        return len(self.peer.unread) > 10_000 or self.peer.unread_bytes > MOST_UNREAD_BYTES
+    def is_behind(self, times: float = 1) -> bool:
+        """Progress may fill only half of the room, since new calls are refused when it is full."""
+        count, size = len(self.peer.unread), self.peer.unread_bytes
+        return count > 50_000 * times or size > MOST_UNREAD_BYTES / 2 * times
 
 
 class Exchange:
-    __slots__ = ("client", "envelope", "id", "wants_events")
+    __slots__ = ("_missed", "_share_used", "client", "envelope", "id", "wants_events")
 
     def __init__(
         self, client: Client, envelope: list[Packed], id: wire.RequestId, wants_events: bool = False
@@ -42,6 +47,8 @@ class Exchange:
         self.envelope = envelope  # What a REQ socket put in front, and expects back.
         self.id = id
         self.wants_events = wants_events
+        self._missed = 0  # The number of events that were dropped since the last that was sent.
+        self._share_used = 0.0
 
     def reply(self, payload: bytes, generation: str | None) -> None:
         self._send(wire.Reply(wire.VERSION, self.id, True, generation), payload)
@@ -56,6 +63,7 @@ class Exchange:
         header = wire.Reply(wire.VERSION, self.id, outcome.error is None, generation)
         if self.wants_events or outcome.error is not None:
             header.state, header.reason, header.attempt = outcome.state, outcome.reason, attempts
+            header.missed = self._missed or None
         if outcome.error is None:
             self._send(header, outcome.value)
         else:
@@ -63,9 +71,17 @@ class Exchange:
             self._send(header)
 
     def event(self, data: bytes, droppable: bool = False) -> None:
-        """Progress and log lines are dropped for a client that does not read; nothing else is."""
-        if self.wants_events and not (droppable and self.client.is_behind()):
-            self._send(wire.Reply(wire.VERSION, self.id, True, None, event=True), data)
+        """Progress and log lines are dropped for a client that does not read; nothing else is.
+
+        The next event, or else the reply, says how many were.
+        """
+        if not self.wants_events:
+            return
+        if droppable and not self._has_room(len(data)):
+            self._missed += 1
+            return
+        data, self._missed = wire.after_gap(data, self._missed), 0
+        self._send(wire.Reply(wire.VERSION, self.id, True, None, event=True), data)
 
     def progress(self, text: str) -> None:
         """A line about a deploy that is under way."""
@@ -73,6 +89,15 @@ class Exchange:
 
     def call_event(self, event: CallEvent) -> None:
         self.event(wire.encode(event), event.kind == "progress")
+
+    def _has_room(self, size: int) -> bool:
+        if not self.client.is_behind():
+            self._share_used = 0
+            return True
+        if self._share_used >= 1 or self.client.is_behind(times=3):
+            return False
+        self._share_used += max(1 / _SHARE_EVENTS, size / _SHARE_BYTES)
+        return True
 
     def _send(self, header: wire.Reply, *payload: Packed) -> None:
         client = self.client

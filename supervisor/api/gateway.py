@@ -19,6 +19,7 @@ from ..calls import verdicts
 from ..core.core import Core
 from ..model.call import Call
 from ..system.bursts import Bursts
+from ..system.descriptors import Descriptors
 from ..system.router_socket import Peer, RouterSocket
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
@@ -29,6 +30,7 @@ from .subscriptions import Subscriptions
 MOST_OPEN = 10_000  # These two limit the calls of one client.
 MOST_OPEN_BYTES = 256 * 1024 * 1024
 MOST_PENDING = 20_000  # This limits its other requests.
+MOST_BYTES_OF_ALL = 1024 * 1024 * 1024  # This limits the open requests of all clients together.
 _LARGEST_FRAME = 2 * values.MAX_BYTES  # Above this ZeroMQ drops the connection, with no reply.
 
 Authorize = Callable[[Peer, str], None]
@@ -40,6 +42,7 @@ class Gateway:
         socket: zmq.Socket[bytes],
         endpoint: str,
         authorize: Authorize | None,
+        descriptors: Descriptors | None,
         bursts: Bursts,
         scope: Scope,
         core: Core,
@@ -52,6 +55,7 @@ class Gateway:
         """
         self._authorize = authorize
         self._scope = scope
+        self._open_bytes = 0
         self._calls = core.calls
         self._routing = core.routing
         self._operations = operations
@@ -59,7 +63,7 @@ class Gateway:
         socket.maxmsgsize = _LARGEST_FRAME
         socket.sndhwm = 128  # Beyond this, replies wait where we can count their bytes.
         socket.backlog = 1024
-        self.socket = RouterSocket(socket, endpoint, bursts, self._receive, self._gone)
+        self.socket = RouterSocket(socket, endpoint, bursts, self._receive, self._gone, descriptors)
 
     def _receive(self, peer: Peer, frames: list[Packed]) -> None:
         client = peer.data
@@ -93,26 +97,30 @@ class Gateway:
         client = exchange.client
         if (
             len(client.calls) + client.pending >= MOST_OPEN
-            or client.call_bytes > MOST_OPEN_BYTES
             or client.peer.unread_bytes > MOST_UNREAD_BYTES
         ):
             self._operations.check(request)  # A stale generation is the more useful thing to hear.
             raise errors.OverloadedError("This client has too many requests or unread replies.")
+        if client.open_bytes > MOST_OPEN_BYTES or self._open_bytes > MOST_BYTES_OF_ALL:
+            self._operations.check(request)
+            raise self._too_many_bytes(client)
         if request.durable or request.key is not None:
-            self._serve(
-                exchange, self._reply(exchange, self._operations.start_job(request, payload))
-            )
+            started = self._operations.start_job(request, payload)
+            self._serve(exchange, self._reply(exchange, started), len(payload))
             return
         on_event = exchange.call_event if request.events else None
         call = self._operations.call(request, payload, partial(self._ended, exchange), on_event)
         if call.outcome is None:
             client.calls[call] = len(payload)
-            client.call_bytes += len(payload)
+            client.open_bytes += len(payload)
+            self._open_bytes += len(payload)
 
     def _ended(self, exchange: Exchange, call: Call) -> None:
         client, outcome, generation = exchange.client, call.outcome, call.generation
         assert outcome is not None
-        client.call_bytes -= client.calls.pop(call, 0)
+        size = client.calls.pop(call, 0)
+        client.open_bytes -= size
+        self._open_bytes -= size
         exchange.end(outcome, generation.id if generation else self._routing.live_id, call.attempts)
         if client.peer.unread_bytes > 2 * MOST_UNREAD_BYTES and outcome.error is None:
             self._shed(client)
@@ -138,28 +146,45 @@ class Gateway:
             )
         if client.pending + len(client.subscriptions) >= MOST_PENDING:
             raise errors.OverloadedError("This client has too many requests without a reply.")
+        # Small requests always pass, since a `cancel` or a `status` is how room is made.
+        if len(payload) >= values.LARGE and (
+            client.open_bytes > MOST_OPEN_BYTES or self._open_bytes > MOST_BYTES_OF_ALL
+        ):
+            raise self._too_many_bytes(client)
         if subscription := getattr(self._subscriptions, op, None):
             self._serve(exchange, subscription(exchange, given))
             return
         operation = getattr(self._operations, op)
         if isinstance(given, ops.Deploy | ops.Rollback):
             operation = partial(operation, report=exchange.progress)
-        self._serve(exchange, self._reply(exchange, operation(given)))
+        if isinstance(given, ops.Deploy | ops.Upload):
+            operation = partial(operation, uploader=client)
+        self._serve(exchange, self._reply(exchange, operation(given)), len(payload))
 
     async def _reply(self, exchange: Exchange, operation: Awaitable[object]) -> None:
         result = await operation
         exchange.reply(wire.encode(result), self._routing.live_id)
 
-    def _serve(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+    def _serve(self, exchange: Exchange, work: Coroutine[Any, Any, None], size: int = 0) -> None:
         """Run work that replies by itself. If it fails, the client gets its error."""
+        client = exchange.client
 
         def ended(result: Promise[None]) -> None:
-            exchange.client.pending -= 1
+            client.pending -= 1
+            client.open_bytes -= size
+            self._open_bytes -= size
             if result.error is not None:
                 self._refuse(exchange, result.error)
 
-        exchange.client.pending += 1
+        client.pending += 1
+        client.open_bytes += size
+        self._open_bytes += size
         self._scope.run(work).then(ended)
+
+    def _too_many_bytes(self, client: Client) -> GenswapError:
+        if client.open_bytes > MOST_OPEN_BYTES:
+            return errors.OverloadedError("This client's open requests take more than 256 MiB.")
+        return errors.OverloadedError("The open requests of all clients take more than 1 GiB.")
 
     def _refuse(self, exchange: Exchange, error: GenswapError) -> None:
         exchange.refuse(error, self._routing.live_id)

@@ -1,4 +1,4 @@
-"""What a client may ask for, as plain methods that know nothing of sockets or of who is asking.
+"""What a client may ask for, as plain methods that know nothing of sockets.
 
 Each has the name of its op on the wire. Those that go on sending are in `subscriptions.py`.
 """
@@ -15,17 +15,19 @@ import msgspec
 from ...protocol import errors, ops, places, wire
 from ...protocol.bundle.config import WRAPPED
 from ...protocol.outcomes import OWN_HOOKS, Reason
-from ...protocol.results import CallEvent, CallInfo, HistoryEntry, Receipt, Status, Tool
+from ...protocol.results import CallEvent, CallInfo, Finding, HistoryEntry, Receipt, Status, Tool
 from ...protocol.values import Packed
 from ..calls import hooks
 from ..core.core import Core
 from ..model.call import Call, Plan
 from ..model.generation import Generation
-from ..model.orders import Order, unheard
+from ..model.orders import Order
 from ..storage.store import Store
+from ..storage.uploads import Uploader
 from ..system.log import Log, Record
 from ..system.side_thread import SideThread
 from ..tasks.promises import Promise
+from .examination import Examination
 from .status import StatusReporter
 
 # These ops make a call. Two of them follow a plan in place of running a tool.
@@ -43,6 +45,7 @@ class Operations:
         core: Core,
         store: Store,
         reporter: StatusReporter,
+        examination: Examination,
         log: Log,
         state: str,
         thread: SideThread,
@@ -52,6 +55,7 @@ class Operations:
         self._routing = core.routing
         self._store = store
         self._reporter = reporter
+        self._examination = examination
         self._log = log
         self._state = state
         self._thread = thread
@@ -115,7 +119,9 @@ class Operations:
 
     # Deploys.
 
-    async def deploy(self, given: ops.Deploy, report: Callable[[str], None] = unheard) -> Receipt:
+    async def deploy(
+        self, given: ops.Deploy, report: Callable[[str], None], uploader: Uploader
+    ) -> Receipt:
         if given.files is None and not (given.path and os.path.isabs(given.path)):
             raise errors.BadRequestError(
                 "A deploy needs the bundle's absolute `path`.",
@@ -134,11 +140,13 @@ class Operations:
             provisional=given.provisional,
             report=report,
         )
-        return await self._core.deployer.deploy(order)
+        try:
+            return await self._core.deployer.deploy(order)
+        finally:
+            if given.files is not None:
+                self._store.drop_uploads(uploader, given.files)
 
-    async def rollback(
-        self, given: ops.Rollback, report: Callable[[str], None] = unheard
-    ) -> Receipt:
+    async def rollback(self, given: ops.Rollback, report: Callable[[str], None]) -> Receipt:
         live = self._routing.live
         if live and any(WRAPPED in seat.spec.config.config for seat in live.seats.values()):
             raise errors.NotFoundError(
@@ -151,8 +159,8 @@ class Operations:
     async def missing(self, given: ops.Missing) -> list[str]:
         return await self._store.missing(given.files)
 
-    async def upload(self, given: ops.Upload) -> None:
-        await self._store.upload(given.pieces)
+    async def upload(self, given: ops.Upload, uploader: Uploader) -> None:
+        await self._store.upload(uploader, given.pieces)
 
     # The supervisor itself.
 
@@ -161,6 +169,9 @@ class Operations:
 
     async def status(self, given: ops.Nothing) -> Status:
         return await self._reporter.status()
+
+    async def doctor(self, given: ops.Nothing) -> list[Finding]:
+        return await self._examination.findings()
 
     async def history(self, given: ops.Nothing) -> list[HistoryEntry]:
         return self._core.history.listing()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from ...protocol.errors import GenswapError
+from ...protocol.errors import GenswapError, StorageFailedError
 from ..deploys.deployer import Deployer
 from ..model.events import ServingLastGood, WaitingForDeploy
 from ..model.history import History
@@ -52,6 +52,8 @@ async def start_up(
         entry = history.latest(generation)
         try:
             await deployer.perform(Order(entry.source, generation, kind="resume"))
+        except StorageFailedError:
+            raise  # The generation is not at fault, so an older one must not answer in its place.
         except GenswapError as error:
             failure = failure or error
             continue

@@ -3,7 +3,7 @@
 A deploy is prepared, stored, made live and answered, in that order. Until the switch its tasks run
 in a scope of its own, so whatever ends it early ends all of it. These are the ways it can end:
 
-    the content is live already         answered, with `changed` false
+    all of it is live already           answered, with `changed` false
     a dry run                           answered once it is prepared, and then rejected
     a step of it fails                  rejected, and taken off the disk, before it is answered
     the supervisor stops                the same
@@ -116,10 +116,16 @@ class Deployer:
                 copy = await scope.run(self._read(order))
                 id = copy.bundle.generation
                 self._check_plugins(copy)
+                seats = await scope.run(self._preparer.reusable_seats(copy, order))
                 if live is not None and live.id == id and not order.force:
-                    await self._confirm(order, live)
-                    return self._receipt(live, live, None, began), None
-                return await self._swap(scope, order, copy, is_step_back, began)
+                    if all(seats.get(name) is live.seats[name] for name in copy.bundle.plugins):
+                        await self._confirm(order, live)
+                        return self._receipt(live, live, None, began), None
+                    # The old workers may have written in their copy, so fresh ones get another.
+                    again = Order(order.source, id, force=True)
+                    copy = await scope.run(self._read(again))
+                generation = self._preparer.draft(copy, order, seats)
+                return await self._swap(scope, order, generation, is_step_back, began)
             except GenswapError as error:
                 raise self._failure(error, id, record=not order.dry_run) from None
             finally:
@@ -136,14 +142,14 @@ class Deployer:
         return await self._ports.store.copy(order, live.copy if live else None)
 
     async def _swap(
-        self, scope: Scope, order: Order, copy: Copy, is_step_back: bool, began: float
+        self, scope: Scope, order: Order, generation: Generation, is_step_back: bool, began: float
     ) -> tuple[Receipt, Probation | None]:
-        previous, generation = self._routing.live, self._preparer.draft(copy, order)
+        previous = self._routing.live
         entry = None
         if order.kind in ("deploy", "rollback") and not order.dry_run:
             now = self._timers.wall()
             entry = self._history.draft(generation.id, order.kind, order.source, now, is_step_back)
-        commit = Commit(self._ports, entry, copy)
+        commit = Commit(self._ports, entry, generation.copy)
         activation = Activation(
             commit, self._routing, self._history, self._preparer, self._calls, self._begin_handover
         )

@@ -19,13 +19,14 @@ from ...protocol.errors import GenswapError
 from ..calls import hooks
 from ..calls.machine import Calls
 from ..calls.verdicts import describe_exit
+from ..model.events import LibrariesChanged
 from ..model.generation import Generation
 from ..model.launch import Copy, Launch, launch_of
 from ..model.orders import Order
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Seat, Served, Worker
-from ..model.states import WorkerState
+from ..model.states import SeatState, WorkerState
 from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
 from ..tasks.promises import every
@@ -71,16 +72,20 @@ class Preparer:
         self._workers = workers
         self._calls = calls
 
-    def draft(self, copy: Copy, order: Order) -> Generation:
-        """A new generation, with each seat whose revision is unchanged, be it live or draining."""
+    async def reusable_seats(self, copy: Copy, order: Order) -> dict[str, Seat]:
+        """Each seat, live or draining, whose revision is unchanged and whose libraries are too."""
+        seats = self._seats_like(copy) if not order.force else []
+        outdated = await self._ports.freshness.outdated(seats)
+        for seat, cause in outdated.items():
+            self._ports.events.publish(LibrariesChanged(seat.name, cause))
+        return {seat.name: seat for seat in reversed(seats) if seat not in outdated}
+
+    def draft(self, copy: Copy, order: Order, reusable: dict[str, Seat]) -> Generation:
         routing, generation = self._routing, Generation(copy, order.source)
-        donors = [routing.live, *reversed(routing.draining)] if routing.live else []
-        for name, spec in () if order.force else copy.bundle.plugins.items():
-            for donor in donors:
-                seat = donor.seats.get(name)
-                if seat is not None and seat.spec.revision == spec.revision:
-                    generation.seats[name] = seat
-                    break
+        # A draining generation may have retired since its seats were looked at.
+        generation.seats = {
+            name: seat for name, seat in reusable.items() if seat.state is not SeatState.CLOSED
+        }
         settings: dict[str, Any] = {}
         for name, seat in routing.builtins.items():
             generation.seats[name] = seat
@@ -131,6 +136,18 @@ class Preparer:
             await self._work_out_settings(generation)
         return replace(prepared, breaking=breaking, exclusive=[])
 
+    def _seats_like(self, copy: Copy) -> list[Seat]:
+        """Those of the newest generation come first."""
+        routing = self._routing
+        donors = [routing.live, *reversed(routing.draining)] if routing.live else []
+        seats = (
+            seat
+            for donor in donors
+            for name, spec in copy.bundle.plugins.items()
+            if (seat := donor.seats.get(name)) and seat.spec.revision == spec.revision
+        )
+        return list(dict.fromkeys(seats))
+
     async def _work_out_launches(self, generation: Generation, order: Order) -> dict[str, Launch]:
         """For each plugin that has no seat yet. This is where environments are built."""
         bundle, launches = generation.copy.bundle, {}
@@ -141,7 +158,7 @@ class Preparer:
         rejected = [w for w in self._workers.alive if w.seat.is_rejected and w.seat.name in specs]
         await every(worker.exited for worker in rejected)
         for name, spec in specs.items():
-            python = await self._ports.environments.interpreter(spec, bundle, order.report)
+            python = await self._ports.environments.interpreter(spec, generation.copy, order.report)
             launches[name] = launch_of(spec, bundle, python)
         return launches
 

@@ -100,6 +100,12 @@ class Stopping(Report):
     budget: float
 
 
+class LibrariesChanged(Report):
+    title = "info", "libraries_changed"
+    plugin: str
+    cause: str
+
+
 class WorkerCrashed(Report):
     title = "error", "worker_crashed"
     plugin: str

@@ -74,7 +74,11 @@ def launch_of(spec: PluginSpec, bundle: Bundle, python: str | None) -> Launch:
 
 def environment_key(spec: PluginSpec) -> str | None:
     """The name of the environment that must be built for a plugin, if it needs one."""
-    if not (spec.requires or spec.requires_python):
+    if spec.config.python or not (spec.requires or spec.requires_python):
         return None
     described = repr((sorted(spec.requires), spec.requires_python, sys.base_prefix, sys.version))
+    # Either of these may choose another index, and so another package of the same name.
+    variables = sorted(item for item in spec.config.env.items() if item[0].startswith("UV_"))
+    if spec.uv or variables:
+        described += repr((spec.uv, variables))
     return hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from sqlite3 import Connection
 from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
 from ...protocol import messages
-from ...protocol.bundle.reader import Bundle, PluginSpec
+from ...protocol.bundle.reader import PluginSpec
 from ..tasks.promises import Promise
 from ..tasks.timers import Timers
 from .events import Events
 from .history import Entry
 from .launch import Copy
 from .orders import Order
-from .seat import Worker
+from .seat import Seat, Worker
 
 T = TypeVar("T")
 
@@ -37,9 +37,17 @@ class Launcher(Protocol):
 
 class Environments(Protocol):
     def interpreter(
-        self, spec: PluginSpec, bundle: Bundle, report: Callable[[str], None]
+        self, spec: PluginSpec, copy: Copy, report: Callable[[str], None]
     ) -> Promise[str | None]:
         """The plugin's interpreter, built if need be, or None for the supervisor's own."""
+
+    def mend(self, seat: Seat) -> Promise[None]:
+        """Build the seat's environment again, if it has one and that is damaged."""
+
+
+class Freshness(Protocol):
+    def outdated(self, seats: Collection[Seat]) -> Promise[dict[Seat, str]]:
+        """Those whose libraries or environment have changed under them, each with the cause."""
 
 
 class Journal(Protocol):
@@ -75,6 +83,7 @@ class Ports(Struct, frozen=True):
     events: Events
     launcher: Launcher
     environments: Environments
+    freshness: Freshness
     journal: Journal
     store: Store
     side_thread: SideThread

@@ -2,21 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
 import os
+import zlib
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parents[2])
+_PACKAGE = Path(__file__).parents[2]
 _LENT = ("zmq", "msgpack", "msgspec", "setproctitle")
+
+
+class Upgraded(OSError):
+    """A new process would run another version of genswap than the supervisor does."""
+
+    cause = "genswap was upgraded or changed on disk after this supervisor started"
+    remedy = "Restart the supervisor, so that it and its workers run the same version."
 
 
 def boot_command(python: str, birth: str) -> list[str]:
     """With an empty `birth` it only finds out whether that interpreter can run a worker."""
+    check_version()
     tag = importlib.machinery.EXTENSION_SUFFIXES[0]
     script, package = f"{_PACKAGE}/worker/boot.py", f"{_PACKAGE}/__init__.py"
     return [python, "-u", "-P", script, birth, package, tag, *_loans()]
+
+
+def check_version() -> None:
+    """Raises `Upgraded`. The same version may be installed again, so contents are compared."""
+    if _worker_code() != _AS_STARTED:
+        raise Upgraded(Upgraded.cause)
+
+
+def _worker_code() -> dict[Path, int]:
+    """A checksum of each of our files that a worker loads."""
+    paths = [path for part in ("protocol", "worker") for path in (_PACKAGE / part).rglob("*.py")]
+    found = {}
+    for path in (_PACKAGE / "__init__.py", *paths):
+        with contextlib.suppress(FileNotFoundError):
+            found[path] = zlib.crc32(path.read_bytes())
+    return found
+
+
+_AS_STARTED = _worker_code()
 
 
 @functools.cache

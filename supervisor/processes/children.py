@@ -15,7 +15,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from ...protocol.messages import FAMILY_VARIABLE
+from ...protocol import families
 from ..tasks.promises import Promise
 from .output import Output
 
@@ -30,7 +30,10 @@ class Children:
         self.adopts = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
             _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
         )
+        self.tokens = families.new_tokens()
+        self.on_suspended: Callable[[int], None] = lambda pid: None
         self._warden_lock = warden_lock
+        self._warden = self._warden_pipe = -1
         self._watched: dict[int, OnExit] = {}
         self._popens: dict[int, subprocess.Popen[bytes]] = {}
         self._leaders: dict[int, str] = {}
@@ -97,11 +100,17 @@ class Children:
     def reap(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
             except ChildProcessError:
                 return
             if not pid:
                 return
+            if os.WIFSTOPPED(status):
+                if pid == self._warden:
+                    os.kill(pid, signal.SIGCONT)
+                else:
+                    self.on_suspended(pid)
+                continue
             code = os.waitstatus_to_exitcode(status)
             if (popen := self._popens.pop(pid, None)) is not None:
                 popen.returncode = code  # Otherwise Popen would try to reap it a second time.
@@ -124,18 +133,23 @@ class Children:
         self._tell_warden(f"+ {pid} {token}")
 
     def _start_warden(self) -> None:
-        reader, self._warden_pipe = os.pipe()
-        os.set_blocking(self._warden_pipe, False)
-        popen = subprocess.Popen(
-            [sys.executable, "-P", _WARDEN, FAMILY_VARIABLE],
-            stdin=reader,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=(self._warden_lock,),
-            start_new_session=True,
-            cwd="/",
-        )
-        os.close(reader)
+        marks = (families.VARIABLE, families.RLIMIT_LOCKS, self.tokens.start, self.tokens.stop)
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        if self._warden_pipe >= 0:
+            os.close(self._warden_pipe)
+        self._warden_pipe = writer
+        with open(reader, "rb") as lines:
+            popen = subprocess.Popen(
+                [sys.executable, "-P", _WARDEN, *map(str, marks)],
+                stdin=lines,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=(self._warden_lock,),
+                start_new_session=True,
+                cwd="/",
+            )
+        self._warden = popen.pid
         self._popens[popen.pid], self._watched[popen.pid] = popen, self._warden_exited
         self._tell_warden(f"host {self._host}")
         for pid, token in self._leaders.items():
@@ -145,8 +159,10 @@ class Children:
         if self._closed is not None:
             self._closed.keep(None)
         elif code < 0:
-            os.close(self._warden_pipe)
-            self._start_warden()
+            try:
+                self._start_warden()
+            except OSError:  # The limit on processes has been reached, perhaps not for long.
+                self.loop.call_later(1, self._warden_exited, code)
 
     def _tell_warden(self, line: str) -> None:
         if self._closed is None:

@@ -1,93 +1,174 @@
 """Interpreters for plugins: one that the user names, or an environment that uv builds.
 
+An environment is checked before it is used, and built again if it is damaged.
+
 A build belongs to no deploy. It goes on if its deploy is abandoned, since under a watch the next
 deploy mostly needs the same one, and joins it. A deploy that needs another ends it first.
 """
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
 import sys
 from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
 
 from ...protocol.bundle.config import python_command
-from ...protocol.bundle.reader import Bundle, PluginSpec
+from ...protocol.bundle.reader import PluginSpec
+from ...protocol.bundle.requirements import suits_us
 from ...protocol.errors import DeployFailedError
-from ..model.launch import environment_key
+from ...protocol.files import Marks
+from ...protocol.shortages import shortage_in
+from ..model.events import Events
+from ..model.launch import Copy, Launch, environment_key
+from ..model.orders import unheard
+from ..model.seat import Seat
+from ..system.side_thread import SideThread
 from ..system.state_folder import StateFolder
-from ..tasks.promises import Promise, kept
+from ..tasks.promises import Promise, first, kept
 from ..tasks.scopes import Scope
 from ..tasks.timers import Timers
-from .booting import boot_command
+from .booting import Upgraded, boot_command
 from .children import Children
+from .environment_checks import EnvironmentChecks
+from .local_sources import LocalSources, local_sources
 from .output import Output
 
 LONGEST_BUILD = 1800
-_COMPLETE = "genswap-complete"  # This is written last, so that half a build is never reused.
 _WORKER_NEEDS = ("pyzmq>=26", "msgpack>=1", "msgspec>=0.19", "setproctitle>=1.3")
 _OURSELVES = re.compile(r"\s*genswap\s*($|[\[<>=!~;@(])", re.IGNORECASE)
 Report = Callable[[str], None]
 
 
 class _Build:
-    def __init__(self, key: str, spec: PluginSpec, scope: Scope) -> None:
-        self.key = key
+    def __init__(self, folder: str, spec: PluginSpec, sources: LocalSources, scope: Scope) -> None:
+        self.folder = folder
         self.spec = spec
+        self.sources = sources
         self.scope = scope
-        self.report: Report = lambda line: None  # The last deploy to ask gets the progress.
-        self.done: Promise[str | None] = Promise()
+        self.report: Report = unheard  # The last deploy to ask gets the progress.
+        self.done: Promise[None] = Promise()
 
-    def is_for(self, key: str, spec: PluginSpec) -> bool:
-        # The variables may choose the index, and the name is in the error if the build fails.
-        return (key, spec.name, spec.config.env) == (self.key, self.spec.name, self.spec.config.env)
+    def is_for(self, folder: str, spec: PluginSpec) -> bool:
+        # The variables may hold a password, and the name is in the error if the build fails.
+        ours = (self.folder, self.spec.name, self.spec.config.env)
+        return (folder, spec.name, spec.config.env) == ours
 
 
 class Environments:
     def __init__(
-        self, state: StateFolder, children: Children, timers: Timers, scope: Scope
+        self,
+        state: StateFolder,
+        children: Children,
+        thread: SideThread,
+        timers: Timers,
+        events: Events,
+        scope: Scope,
     ) -> None:
+        """`thread` must be the one on which `prune` runs."""
+        self._state = state
         self._root = state.folder("environments")
         self._children = children
+        self._thread = thread
         self._timers = timers
+        self._events = events
         self._scope = scope
+        self._checks = EnvironmentChecks()
         self._usable = {sys.executable: True}
+        self._latest: dict[str, str] = {}  # By key, the folder that was last asked for.
         self._build: _Build | None = None  # The one that is running.
         self._uv_exited: Promise[int] = kept(0)
 
-    def interpreter(self, spec: PluginSpec, bundle: Bundle, report: Report) -> Promise[str | None]:
+    def interpreter(self, spec: PluginSpec, copy: Copy, report: Report) -> Promise[str | None]:
         if spec.config.command:
             return self._scope.run(self._interpreter_of(spec.config.command, spec.config.env))
         if spec.config.python:
-            return self._scope.run(_users_own(spec, spec.config.python, bundle.root))
+            return self._scope.run(_users_own(spec, spec.config.python, copy.bundle.root))
         key = environment_key(spec)
-        if key is None:
-            return kept(None)
-        folder = f"{self._root}/{key}"
-        if os.path.exists(f"{folder}/{_COMPLETE}") and os.path.exists(f"{folder}/bin/python"):
-            return kept(f"{folder}/bin/python")
-        report(f"building the environment of {spec.name}")
-        build = self._build
-        if build is None or not build.is_for(key, spec):
-            build = self._begin_build(key, spec)
-        build.report = report
-        return build.done
+        return (
+            kept(None) if key is None else self._scope.run(self._provide(key, spec, copy, report))
+        )
 
-    def prune(self, needed: Collection[str]) -> None:
+    def mend(self, seat: Seat) -> Promise[None]:
+        async def mend(folder: str) -> None:
+            self._checks.doubt(folder)
+            while damage := await self._thread.submit(partial(self._checks.damage, folder)):
+                if self._build is None:
+                    return await self._begin_build(folder, seat.spec, seat.copy, damage).done
+                await first(self._build.done)  # A restart must not end a deploy's build.
+
+        folder = self._folder_of(seat.launch)
+        return kept(None) if folder is None else self._scope.run(mend(folder))
+
+    def problem(self, seat: Seat) -> str | None:
+        """Why a new worker would not get the seat's environment as it is. This blocks."""
+        folder, key = self._folder_of(seat.launch), environment_key(seat.spec)
+        if folder is None or key is None:
+            return None
+        if self._folder_for(key, seat.spec, seat.copy) != folder:
+            return "a local package that it requires has changed"
+        damage = self._checks.damage(folder)
+        return damage and f"its environment is damaged, since {damage}"
+
+    def note_loaded(self, launch: Launch, marks: Marks) -> None:
+        if (folder := self._folder_of(launch)) is not None:
+            self._checks.note_loaded(folder, marks)
+
+    def doubt(self, seat: Seat) -> None:
+        """Have the next check of its environment look at every file."""
+        if (folder := self._folder_of(seat.launch)) is not None:
+            self._checks.doubt(folder)
+
+    def prune(self, in_use: Collection[Launch], keys: Collection[str]) -> None:
         """This runs on the store's thread, and never while a deploy could begin a build."""
         build = self._build
-        for name in os.listdir(self._root):
-            if name not in needed and not (build and build.key == name):
-                shutil.rmtree(f"{self._root}/{name}/{_COMPLETE}", ignore_errors=True)
-                shutil.rmtree(f"{self._root}/{name}", ignore_errors=True)
+        busy = {*map(self._folder_of, in_use), build and build.folder}
+        for name in os.listdir(self._state.folder("environments")):
+            folder, key = f"{self._root}/{name}", name.partition("-")[0]
+            is_needed = key in keys and self._latest.get(key, folder) == folder
+            if not is_needed and folder not in busy:
+                self._checks.remove(folder)
 
-    def _begin_build(self, key: str, spec: PluginSpec) -> _Build:
+    def _folder_of(self, launch: Launch) -> str | None:
+        is_ours = launch.python is not None and launch.python.startswith(f"{self._root}/")
+        return launch.interpreter.removesuffix("/bin/python") if is_ours else None
+
+    def _folder_for(self, key: str, spec: PluginSpec, copy: Copy) -> str:
+        folder, sources = f"{self._root}/{key}", local_sources(spec, copy)
+        if not sources.paths:
+            return folder
+        if (digest := sources.digest()) is not None:
+            return f"{folder}-{digest}"
+        # A package may be deleted once it is installed, and the last build of it then serves on.
+        return max(glob.glob(f"{glob.escape(folder)}*"), key=os.path.getmtime, default=folder)
+
+    async def _provide(self, key: str, spec: PluginSpec, copy: Copy, report: Report) -> str | None:
+        folder = await self._thread.submit(partial(self._folder_for, key, spec, copy))
+        self._latest[key] = folder
+        build, python = self._build, f"{folder}/bin/python"
+        if build is None or not build.is_for(folder, spec):
+            damage = await self._thread.submit(partial(self._checks.damage, folder))
+            if damage is None:
+                return python
+            build = self._begin_build(folder, spec, copy, damage)
+        report(f"building the environment of {spec.name}")
+        build.report = report
+        await build.done
+        return python
+
+    def _begin_build(self, folder: str, spec: PluginSpec, copy: Copy, damage: str) -> _Build:
+        if os.path.lexists(folder):
+            self._events.note("warning", "environment_rebuilt", plugin=spec.name, cause=damage)
         if self._build is not None:
             self._build.scope.cancel()
-        build = self._build = _Build(key, spec, self._scope.child("build"))
+        sources = local_sources(spec, copy)
+        build = self._build = _Build(folder, spec, sources, self._scope.child("build"))
 
-        def ended(result: Promise[str | None]) -> None:
+        def ended(result: Promise[None]) -> None:
             self._build = None
             build.scope.cancel()
             build.done.follow(result)
@@ -95,23 +176,30 @@ class Environments:
         build.scope.run(self._create(build)).then(ended)
         return build
 
-    async def _create(self, build: _Build) -> str | None:
+    async def _create(self, build: _Build) -> None:
         await self._uv_exited  # The last build may have been killed, and still be writing.
-        spec, folder = build.spec, f"{self._root}/{build.key}"
-        python = f"{folder}/bin/python"
+        spec, folder = build.spec, build.folder
+        await self._thread.submit(partial(self._checks.remove, folder))
         # A worker always runs the supervisor's genswap. On an index the name is not ours.
         wanted = [each for each in spec.requires if not _OURSELVES.match(each)]
-        create = ["venv", "--clear", "--no-project", folder]
-        if _is_satisfied(spec.requires_python):
-            await self._uv(build, [*create, "--python", sys.executable])
+        if suits_us(spec.requires_python):
+            await self._uv(build, ["venv", "--no-project", folder, "--python", sys.executable])
         else:
-            await self._uv(build, [*create, f"--python={spec.requires_python}"])
+            python = f"--python={spec.requires_python}"
+            await self._uv(build, ["venv", "--no-project", folder, python])
             wanted += _WORKER_NEEDS  # Ours cannot be lent to another version of Python.
-        if wanted:
-            install = ["pip", "install", "--compile-bytecode", "--python", python, "--"]
-            await self._uv(build, [*install, *wanted])
-        os.mkdir(f"{folder}/{_COMPLETE}")
-        return python
+        # Files that were linked to uv's cache would share any damage with it.
+        options = ["--compile-bytecode", "--link-mode=copy", f"--python={folder}/bin/python"]
+        # uv would take a local package from its cache unless that package's metadata had changed.
+        options += [f"--reinstall-package={name}" for name in build.sources.packages]
+        if wanted and spec.uv:
+            script = Path(folder, "plugin.py")
+            text = build.sources.script(wanted, spec.requires_python)
+            await self._thread.submit(partial(script.write_text, text, "utf-8"))
+            await self._uv(build, ["sync", f"--script={script}", "--active", *options])
+        elif wanted:
+            await self._uv(build, ["pip", "install", *options, "--", *wanted])
+        await self._thread.submit(partial(self._checks.seal, folder))
 
     async def _interpreter_of(self, command: list[str], env: dict[str, str]) -> str | None:
         """For a Python command, its own interpreter, if a worker can run there and fork it."""
@@ -120,17 +208,23 @@ class Environments:
             return None
         python = os.path.abspath(found)
         if python not in self._usable:
-            code, _ = await self._run(boot_command(python, ""), env, None)
+            try:
+                code, _ = await self._run(boot_command(python, ""), env, None)
+            except Upgraded:
+                return None  # The launch of its worker will say so.
             self._usable[python] = code == 0
         return python if self._usable[python] else None
 
     async def _uv(self, build: _Build, words: list[str]) -> None:
         spec = build.spec
         command = [_find_uv(spec), "--color=never", "--no-progress", *words]
-        code, said = await self._run(command, spec.config.env, build)
+        code, said = await self._run(
+            command, spec.config.env | {"VIRTUAL_ENV": build.folder}, build
+        )
         if code:
             said = said or f"uv ended with code {code}."
-            raise _failure(spec, said, "Correct the plugin's requirements and deploy again.", said)
+            cause = f"it cannot be built with its [tool.uv]: {said}" if spec.uv else said
+            raise _failure(spec, cause, _remedy_for(said), said)
 
     async def _run(
         self, command: list[str], env: dict[str, str], build: _Build | None
@@ -171,15 +265,12 @@ async def _users_own(spec: PluginSpec, given: str, bundle: str) -> str:
     return path
 
 
-def _is_satisfied(requires_python: str | None) -> bool:
-    if requires_python is None:
-        return True
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
-    try:
-        return ".".join(map(str, sys.version_info[:3])) in SpecifierSet(requires_python)
-    except InvalidSpecifier:
-        return False  # uv will say what is wrong with it.
+def _remedy_for(said: str) -> str:
+    if shortage := shortage_in(said):
+        return shortage.remedy
+    if "Failed to initialize cache" in said:
+        return "Set UV_CACHE_DIR for the supervisor to a folder that it may write in."
+    return "Correct the plugin's requirements and deploy again."
 
 
 def _find_uv(spec: PluginSpec) -> str:

@@ -10,15 +10,20 @@ from collections.abc import Callable
 import zmq
 
 from ...protocol import messages, values
+from ...protocol.files import Marks
+from ...protocol.shortages import shortage_in
 from ..core.core import Core
-from ..model.events import Events
+from ..model.events import Events, LibrariesChanged
 from ..model.seat import Worker
 from ..system.bursts import Bursts
+from ..system.descriptors import Descriptors
 from ..system.router_socket import Peer, RouterSocket
 from ..system.state_folder import StateFolder
 from ..tasks.promises import Promise
 from ..tasks.timers import Timers
+from .booting import Upgraded
 from .children import Children
+from .environments import Environments
 from .pools import Process
 from .spares import Spares
 
@@ -34,12 +39,15 @@ class Launcher:
         context: zmq.Context[zmq.Socket[bytes]],
         state: StateFolder,
         children: Children,
+        descriptors: Descriptors,
+        environments: Environments,
         bursts: Bursts,
         timers: Timers,
         events: Events,
     ) -> None:
         self._timers = timers
         self._events = events
+        self._environments = environments
         self._bursts = bursts
         self._due: dict[Process, None] = {}
         self._data = state.folder("data")
@@ -47,7 +55,7 @@ class Launcher:
         self._processes: dict[Worker, Process] = {}
         self._traces: dict[Worker, list[Promise[str]]] = {}
         self._farewells: dict[bytes, Promise[None]] = {}
-        self.spares = Spares(children, state.workers_endpoint, events, self._exited)
+        self.spares = Spares(children, descriptors, state.workers_endpoint, events, self._exited)
         self.on_change: Callable[[], None] = lambda: None
         socket = context.socket(zmq.ROUTER)
         socket.sndhwm = 0  # The workers' slots bound what we send.
@@ -63,10 +71,7 @@ class Launcher:
         try:
             process = self.spares.take(seat)
         except OSError as error:
-            cause = f"No process can be started: {error}"
-            self._timers.after(
-                0, self.core.reconciler.worker_exited, worker, messages.UNUSABLE, -1, cause
-            )
+            self._timers.after(0, self._never_started, worker, _why_not_started(error))
             return
         process.worker, worker.pid = worker, process.pid
         self._processes[worker] = process
@@ -122,6 +127,9 @@ class Launcher:
         self._timers.after(_TRACE_PATIENCE, self._trace_by_signal, worker, process, promise)
         return promise
 
+    def loaded_by(self, worker: Worker) -> Marks:
+        return self._processes[worker].libraries if worker in self._processes else {}
+
     def close(self) -> None:
         self._due.clear()
         self._router.close()
@@ -170,6 +178,9 @@ class Launcher:
         if process is None:
             if isinstance(message, messages.Hello):
                 self._greet(peer, message.pid)
+        elif type(message) is messages.LibrariesLoaded:
+            process.libraries |= message.marks
+            self._environments.note_loaded(process.pool.launch, message.marks)
         elif (worker := process.worker) is None:
             pass
         elif type(message) is messages.Returned:
@@ -182,6 +193,8 @@ class Launcher:
             if isinstance(message, messages.Ready):
                 self.spares.learn(process.pool, [*worker.seat.spec.imports, *message.lazy_imports])
                 self.on_change()
+            elif isinstance(message, messages.StartFailed):
+                self._environments.doubt(worker.seat)
             self.core.receive(worker, message)
 
     def _greet(self, peer: Peer, pid: int) -> None:
@@ -200,7 +213,8 @@ class Launcher:
 
     def _start_over(self, worker: Worker, process: Process) -> None:
         """The spare's libraries have changed on disk, so give the worker a new pool's process."""
-        self._events.note("info", "libraries_changed", plugin=worker.seat.name)
+        cause = "a library has changed since its spare was made"
+        self._events.publish(LibrariesChanged(worker.seat.name, cause))
         if process.unwanted:
             return
         process.worker = None
@@ -230,19 +244,38 @@ class Launcher:
 
     def _bury(self, process: Process, code: int) -> None:
         self._farewells.pop(process.token.encode() + messages.OUTBOUND, None)
-        del self.spares.processes[process.token]
         runs_taken, stacks = process.read_black_box()
         worker, process.worker = process.worker, None
         if worker is not None:
             del self._processes[worker]
             self._traced(worker, process)
-        process.close()
+        self.spares.forget(process)
         if worker is not None:
             last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())
-            self.core.reconciler.worker_exited(worker, code, runs_taken, last_words)
+            if process.start_error is not None:
+                self._never_started(worker, _why_not_started(process.start_error))
+            elif process.peer is None and (shortage := shortage_in(last_words)):
+                cause, remedy = shortage
+                self._never_started(worker, messages.StartFailed("start", cause, "", remedy))
+            else:
+                self.core.reconciler.worker_exited(worker, code, runs_taken, last_words)
         # A spare that died before its hello is not replaced now, since the next might do the same.
         if worker is not None or process.peer is not None:
             self.on_change()
+
+    def _never_started(self, worker: Worker, failure: messages.StartFailed) -> None:
+        self.core.workers.start_failed(worker, failure)
+        self.core.reconciler.worker_exited(worker, messages.UNUSABLE, -1, "")
+
+
+def _why_not_started(error: OSError) -> messages.StartFailed:
+    if isinstance(error, Upgraded):
+        return messages.StartFailed("start", error.cause, "", error.remedy)
+    if shortage := shortage_in(str(error)):
+        return messages.StartFailed(
+            "start", f"{shortage.cause} ({error.strerror})", "", shortage.remedy
+        )
+    return messages.StartFailed("environment", f"No process can be started: {error}", "")
 
 
 def _relocated(worker: Worker, text: str) -> str:

@@ -9,8 +9,10 @@ from __future__ import annotations
 import os
 import socket
 import tempfile
+import time
 
 from ...protocol import messages
+from ...protocol.files import Marks
 from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.router_socket import Peer
@@ -25,12 +27,15 @@ class Process:
         self.pool = pool
         self.output = output
         self.black_box = _black_box()
+        self.ordered_at = time.monotonic()
+        self.start_error: OSError | None = None
         self.pid: int | None = None
         self.peer: Peer | None = None  # This is set once it has said hello.
         self.worker: Worker | None = None
         self.unsent: list[messages.ToWorker] = []
         # This is kept to be sent to another process, should this one's libraries prove outdated.
         self.set_up: messages.SetUp | None = None
+        self.libraries: Marks = {}  # What it has loaded.
         self.unwanted = False
         self.has_exited = False
 

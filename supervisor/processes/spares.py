@@ -7,18 +7,19 @@ interpreter instead, and nothing else changes.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import socket
+import time
 from collections.abc import Callable
 
 import msgspec
 
-from ...protocol import messages
+from ...protocol import families, messages
 from ..model.events import Events
 from ..model.launch import Launch
 from ..model.seat import Seat
-from .booting import boot_command
+from ..system.descriptors import Descriptors
+from .booting import boot_command, check_version
 from .children import Children
 from .output import Output
 from .pools import Pool, Process
@@ -30,20 +31,25 @@ class Spares:
     def __init__(
         self,
         children: Children,
+        descriptors: Descriptors,
         endpoint: str,
         events: Events,
         on_exit: Callable[[Process, int], None],
     ) -> None:
         self._children = children
+        self._descriptors = descriptors
         self._endpoint = endpoint
         self._events = events
         self._on_exit = on_exit
         self._forks = children.adopts and os.environ.get("GENSWAP_FORK") != "0"
-        self._tokens = (f"{os.urandom(6).hex()}-{count}" for count in itertools.count())
+        self._tokens = map(str, children.tokens[1:])
         self._pools: dict[Launch, Pool] = {}
         self.processes: dict[str, Process] = {}
+        children.on_suspended = self._suspended
 
     def take(self, seat: Seat) -> Process:
+        if seat.spec.config.command:
+            check_version()  # Its worker loads more of our code than a spare has.
         pool = self._pool_of(seat)
         spare, pool.spare = pool.spare, None
         return spare or self._make(pool)
@@ -100,8 +106,24 @@ class Spares:
         if process.pid is not None:
             self._children.kill(process.pid)
         elif process.worker is not None:
-            # Its template may be stuck in an import. If it is forked after all, nobody knows it.
+            # If it is forked after all, nobody knows it.
             self._children.loop.call_soon(self._exited, process, -9)
+            if time.monotonic() - process.ordered_at >= process.worker.start_timeout:
+                self.close(process.pool)  # Its template is stuck, and would fail the next too.
+
+    def forget(self, process: Process) -> None:
+        """Let go of all that a process had, once it has exited."""
+        self.processes.pop(process.token, None)
+        process.close()
+        self._descriptors.give_back(process)
+
+    def _suspended(self, pid: int) -> None:
+        """A template or a spare holds nothing of value, so one that has been stopped is ended."""
+        for pool in list(self._pools.values()):
+            if pool.template is not None and pool.template[0] == pid:
+                self._children.kill(pid)
+            elif pool.spare is not None and pool.spare.pid == pid:
+                self._drop_spare(pool)
 
     def _pool_of(self, seat: Seat) -> Pool:
         launch = seat.launch
@@ -117,6 +139,7 @@ class Spares:
     def _make(self, pool: Pool) -> Process:
         process = Process(next(self._tokens), pool, self._capture())
         try:
+            self._descriptors.take_for_process(process)
             if pool.forks and pool.template is None:
                 self._start_template(pool)
             fds = [process.output.writer, process.black_box]
@@ -126,7 +149,7 @@ class Spares:
             else:
                 self._start_fresh(process)
         except OSError:
-            process.close()
+            self.forget(process)
             raise
         self.processes[process.token] = process
         return process
@@ -135,7 +158,7 @@ class Spares:
         """The pipe closed before any hello, so the template exited or the fork died."""
         if process.pid is not None:
             return
-        with contextlib.suppress(OSError):
+        try:
             if not process.unwanted:
                 on_line = process.output.on_line
                 process.output = self._capture()
@@ -146,6 +169,8 @@ class Spares:
                 self.processes[process.token] = process
                 self._start_fresh(process)
                 return
+        except OSError as error:
+            process.start_error = error
         self._exited(process, -9)
 
     def _start_fresh(self, process: Process) -> None:
@@ -165,6 +190,7 @@ class Spares:
         def exited(code: int) -> None:
             ours.close()
             output.close()
+            self._descriptors.give_back(ours)
             pool.template = None
             if code == messages.UNFORKABLE:
                 pool.forks = False
@@ -172,6 +198,7 @@ class Spares:
 
         with theirs:
             try:
+                self._descriptors.take_for_process(ours)
                 pool.template = (self._boot(pool, None, theirs.fileno(), output, exited), ours)
             except OSError:
                 exited(0)
@@ -193,9 +220,12 @@ class Spares:
     ) -> int:
         """Start a fresh interpreter: a worker's process or, with no `token`, a template."""
         launch = pool.launch
-        birth = messages.Birth(os.getpid(), self._endpoint, list(pool.imports), fd, token)
+        family = token or str(self._children.tokens[0])
+        imports = list(pool.imports)
+        birth = messages.Birth(os.getpid(), self._endpoint, imports, fd, family, token is None)
         command = boot_command(launch.interpreter, msgspec.json.encode(birth).decode())
-        environment = launch.environment(os.environ)
+        # Other processes can read only the variables that a process was started with.
+        environment = launch.environment(os.environ) | {families.VARIABLE: family}
         return self._children.spawn(command, environment, output, on_exit, token or "", keep_fd=fd)
 
     def _capture(self) -> Output:

@@ -1,8 +1,10 @@
 """A small process that ends what workers leave behind, even if the supervisor is killed.
 
 It reads lines from the supervisor: `+ PID TOKEN` for a new session leader, `- PID` when that one
-has died, and `host PID`. A leader's family is its session, whatever has inherited its token in
-the environment, and the descendants of those. End of input means that all must go.
+has died, and `host PID`. A leader's family is its session, whatever carries its token (see
+`protocol/families.py`), and the descendants of those. End of input means that all must go.
+
+It imports nothing of genswap, and gets what it must know as arguments.
 """
 
 from __future__ import annotations
@@ -13,15 +15,32 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Container
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import psutil
 
 _GATHER = 0.05  # Deaths are swept together, and well after the swap that caused them.
 
 
-def main(variable: str) -> None:
+class Marks(NamedTuple):
+    variable: str
+    rlimit: int
+
+    def of(self, process: psutil.Process) -> tuple[int, int]:
+        """The tokens that a process carries, with 0 for one that it lacks."""
+        limit = process.rlimit(self.rlimit)[0] if sys.platform == "linux" else 0
+        with contextlib.suppress(Exception):  # A process may hide or garble its environment.
+            return limit, int(process.environ()[self.variable])
+        return limit, 0
+
+
+def main(marks: Marks, all_tokens: range) -> None:
     for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ignored, signal.SIG_IGN)
-    living: dict[int, str] = {}
-    dead: dict[int, str] = {}
+    living: dict[int, int] = {}
+    dead: dict[int, int] = {}
     host, unfinished, due = 0, b"", 0.0
     while True:
         if select.select([0], [], [], max(0, due - time.monotonic()) if dead else None)[0]:
@@ -30,14 +49,14 @@ def main(variable: str) -> None:
             *lines, unfinished = (unfinished + data).split(b"\n")
             for verb, pid, *token in (line.decode().split() for line in lines):
                 if verb == "+":
-                    living[int(pid)] = "".join(token)
+                    living[int(pid)] = int(token[0]) if token else 0
                 elif verb == "host":
                     host = int(pid)
                 elif int(pid) in living:
                     due = due if dead else time.monotonic() + _GATHER
                     dead[int(pid)] = living.pop(int(pid))
         if dead and time.monotonic() >= due:
-            _sweep({pid: dead[pid] for pid in dead if pid not in living}, living, variable)
+            _sweep(dead, set(dead.values()) - {0}, living, marks)
             dead = {}
     for leader in living:
         with contextlib.suppress(OSError):
@@ -46,17 +65,18 @@ def main(variable: str) -> None:
         with contextlib.suppress(OSError):
             os.kill(host, signal.SIGTERM)
     try:
-        _sweep(living | dead, {}, variable)
+        _sweep(living | dead, all_tokens, (), marks)
     finally:
         for leader in living:
             with contextlib.suppress(OSError):
                 os.killpg(leader, signal.SIGKILL)
 
 
-def _sweep(doomed: dict[int, str], living: dict[int, str], variable: str) -> None:
+def _sweep(
+    doomed: Container[int], tokens: Container[int], living: Container[int], marks: Marks
+) -> None:
     import psutil  # This is imported late, so that an idle warden stays small.
 
-    tokens = set(doomed.values())
     for _ in range(200):  # We look again, since one may have forked meanwhile, or be slow to die.
         found = []
         for pid in psutil.pids():
@@ -64,7 +84,7 @@ def _sweep(doomed: dict[int, str], living: dict[int, str], variable: str) -> Non
                 session = os.getsid(pid)
                 if session and session not in living and pid != os.getpid():
                     process = psutil.Process(pid)
-                    is_kin = session in doomed or process.environ().get(variable) in tokens
+                    is_kin = session in doomed or any(it in tokens for it in marks.of(process))
                     if is_kin and process.status() != psutil.STATUS_ZOMBIE:
                         found.append(process)
         if not found:
@@ -80,4 +100,4 @@ def _sweep(doomed: dict[int, str], living: dict[int, str], variable: str) -> Non
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Marks(sys.argv[1], int(sys.argv[2])), range(*map(int, sys.argv[3:])))

@@ -47,6 +47,7 @@ class Reconciler:
         self._timers = ports.timers
         self._events = ports.events
         self._store = ports.store
+        self._environments = ports.environments
         self._routing = routing
         self._workers = workers
         self._calls = calls
@@ -213,7 +214,7 @@ class Reconciler:
             scope.cancel()
 
     async def _before_restart(self, seat: Seat) -> None:
-        """All that a new worker must wait for: room, the backoff, and a copy that is whole."""
+        """All that a new worker must wait for: room, the backoff, and files that are whole."""
         # An unfit worker serves on while its successor starts, unless it stands in the way.
         unfit = seat.workers_in(WorkerState.UNFIT)
         if unfit and seat.spec.config.exclusive:
@@ -228,6 +229,7 @@ class Reconciler:
             await self._timers.sleep(delay)
             seat.enter(SeatState.RESTARTING)
         await self._store.repair(seat.copy)
+        await self._environments.mend(seat)
 
     async def _hand_over(self, seat: Seat, unfit: list[Worker]) -> None:
         """Hold new calls, give the running ones `handover_timeout`, and end the unfit workers."""

@@ -5,7 +5,7 @@ When each of these happens is for `reconciler.py` to say. `model/states.py` has 
 
 from __future__ import annotations
 
-from ...protocol import errors, messages
+from ...protocol import errors, messages, shortages
 from ...protocol.outcomes import CleanupReason
 from ..calls.verdicts import describe_exit
 from ..model.events import CleanupDied, WorkerCrashed
@@ -21,6 +21,7 @@ from .overruns import Overruns
 _STARTING = (WorkerState.IMPORTING, WorkerState.SETTING_UP)
 _SET_UP = (WorkerState.READY, WorkerState.SERVING, WorkerState.UNFIT)
 _LEAVING = (WorkerState.DISMISSED, WorkerState.CLEANING, WorkerState.CLEANED)
+_AFTER_SIGKILL = f"The kernel sends that signal when memory runs out. {shortages.MEMORY.remedy}"
 
 
 class Workers:
@@ -70,10 +71,12 @@ class Workers:
     def start_failed(self, worker: Worker, failure: messages.StartFailed) -> None:
         if worker.ready.done:
             return
+        name, phase = worker.seat.name, failure.phase
+        what = f"There is no worker for {name}" if phase == "start" else f"{name} failed in {phase}"
         error = errors.DeployFailedError(
-            f"{worker.seat.name} failed in {failure.phase}: {failure.message}.",
+            f"{what}: {failure.message}.",
             failure.remedy,
-            {"plugin": worker.seat.name, "phase": failure.phase, "traceback": failure.traceback},
+            {"plugin": name, "phase": phase, "traceback": failure.traceback},
         )
         self._stop_start_clock(worker)
         worker.enter(WorkerState.FAILED if worker.state in _STARTING else WorkerState.KILLED)
@@ -170,7 +173,8 @@ class Workers:
             phase, cause = "setup" if is_setup else "import", f"its process {how}"
             if code == messages.UNUSABLE and last_words and not worker.loaded.done:
                 phase, cause = "environment", last_words.splitlines()[-1]
-            self.start_failed(worker, messages.StartFailed(phase, cause, last_words))
+            remedy = _AFTER_SIGKILL if code == -9 else None
+            self.start_failed(worker, messages.StartFailed(phase, cause, last_words, remedy))
         elif worker.state is WorkerState.CRASHED or worker.active:
             self._events.publish(WorkerCrashed(*origin, code, last_words))
         elif worker.state is WorkerState.CLEANING:

@@ -12,15 +12,15 @@ from typing import Protocol
 import msgspec
 from msgspec.msgpack import decode, encode
 
-from ...protocol import errors, values
-from ...protocol.outcomes import Outcome, Reason, State
+from ...protocol import errors, values, wire
+from ...protocol.outcomes import Outcome, Reason, State, failed
 from ...protocol.results import Ask, CallEvent, CallInfo
 from ..model.call import Call
 from ..model.call_parts import Grants, OpenAsk, Retries
 from ..model.ports import Ports
 from ..model.states import CallState
 from ..tables import job_tables
-from ..tables.job_tables import Notes, Row
+from ..tables.job_tables import DAMAGED, Notes, Row
 from ..tables.retry import until_stored, write_if_possible
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
@@ -30,31 +30,40 @@ MOST_EVENT_BYTES = 1024 * 1024
 
 
 class Follower(Protocol):
-    def event(self, event: bytes, /) -> None: ...
+    def event(self, event: bytes, droppable: bool = False, /) -> None: ...
 
     def end(self, outcome: Outcome, generation: str | None, attempts: int, /) -> None: ...
 
 
 class Job:
-    def __init__(self, id: str, ports: Ports, scope: Scope) -> None:
+    def __init__(self, id: str, ports: Ports, scope: Scope, on_turn: Callable[[str], None]) -> None:
+        """`on_turn` gets the ID whenever the job is about to start, or asks."""
+        self._on_turn = on_turn
         self._id = id
         self._journal = ports.journal
         self._timers = ports.timers
         self._scope = scope
-        self.events: deque[bytes] = deque()  # The latest ones, encoded.
+        self._events: deque[bytes] = deque()  # The latest ones, encoded.
         self._event_bytes = 0
+        self._forgotten = 0
         self.followers: list[Follower] = []
+
+    def events(self) -> list[bytes]:
+        """Those that are kept. The first says how many came before it."""
+        kept = list(self._events)
+        return [wire.after_gap(first, self._forgotten) for first in kept[:1]] + kept[1:]
 
     def on_event(self, event: CallEvent) -> None:
         data = encode(event)
-        self.events.append(data)
+        self._events.append(data)
         self._event_bytes += len(data)
-        while len(self.events) > 1 and (
-            len(self.events) > MOST_EVENTS or self._event_bytes > MOST_EVENT_BYTES
+        while len(self._events) > 1 and (
+            len(self._events) > MOST_EVENTS or self._event_bytes > MOST_EVENT_BYTES
         ):
-            self._event_bytes -= len(self.events.popleft())
+            self._event_bytes -= len(self._events.popleft())
+            self._forgotten += 1
         for follower in list(self.followers):
-            follower.event(data)
+            follower.event(data, event.kind == "progress")
 
     def on_end(self, call: Call) -> None:
         assert call.outcome is not None
@@ -72,6 +81,7 @@ class Job:
             attempts=call.attempts + 1,
             generation=call.generation.id,
         )
+        self._on_turn(self._id)
         return self._journal.write(update)
 
     def store_pause(self, call: Call, reason: Reason | None, delay: float) -> None:
@@ -89,6 +99,7 @@ class Job:
         write_if_possible(self._journal, update)
 
     def store_ask(self, ask: OpenAsk) -> Promise[bool]:
+        self._on_turn(self._id)
         return self._journal.write(
             self._annotate({"ask": encode((ask.id, ask.question, ask.position))})
         )
@@ -105,7 +116,7 @@ class Job:
         return self._journal.write(partial(job_tables.checkpoint, id=self._id, value=value))
 
     def store_end(self, call: Call, outcome: Outcome) -> Promise[bool]:
-        transaction = ending(self._id, outcome, list(self.events), self._timers.wall())
+        transaction = ending(self._id, outcome, self.events(), self._timers.wall())
         return self._scope.run(until_stored(self._timers, lambda: self._journal.write(transaction)))
 
     def _update(self, notes: Notes, **columns: object) -> Callable[[Connection], bool]:
@@ -138,7 +149,7 @@ def revive(row: Row, notes: dict[str, bytes], job: Job, on_end: Callable[[Call],
     call = Call(
         row.id,
         row.name,
-        notes["args"],
+        notes.get("args", b""),
         on_end,
         job.on_event,
         session=row.session,
@@ -162,14 +173,25 @@ def ask_event(ask: OpenAsk) -> CallEvent:
     return CallEvent("ask", question=msgspec.Raw(ask.question), ask_id=ask.id)
 
 
+def damage(id: str) -> errors.GenswapError:
+    return errors.StorageFailedError(
+        f"What the journal holds of the job {id} is damaged.",
+        "Start the job again, and check the disk. `genswap doctor` looks for more damage.",
+    )
+
+
 def stored_outcome(row: Row, notes: dict[str, bytes]) -> Outcome:
+    if DAMAGED in notes:
+        return failed(damage(row.id))
     assert row.reason is not None
     error = errors.from_wire(decode(notes["error"])) if "error" in notes else None
     return Outcome(State(row.state), Reason(row.reason), notes.get("result", values.NIL), error)
 
 
 def stored_info(row: Row, notes: dict[str, bytes]) -> CallInfo:
-    ask = None
+    ask, error = None, decode(notes["error"]) if "error" in notes else None
+    if DAMAGED in notes:
+        error = errors.to_wire(damage(row.id))
     if "ask" in notes:
         id, question, _ = decode(notes["ask"])
         ask = Ask(id, msgspec.Raw(question))
@@ -184,5 +206,5 @@ def stored_info(row: Row, notes: dict[str, bytes]) -> CallInfo:
         session=row.session,
         key=row.key,
         created_at=datetime.fromtimestamp(row.created, UTC),
-        error=decode(notes["error"]) if "error" in notes else None,
+        error=error,
     )

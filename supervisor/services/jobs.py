@@ -19,11 +19,12 @@ from ..model.events import JobPoisoned, JobsRestored
 from ..model.ports import Ports
 from ..model.states import CallState
 from ..tables import job_tables
-from ..tables.job_tables import Notes, Row
+from ..tables.job_tables import DAMAGED, Notes, Row
 from ..tables.retry import Recovery, write_if_possible
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
-from .job import Follower, Job, ending, revive, stored_info, stored_outcome
+from .job import Follower, Job, damage, ending, revive, stored_info, stored_outcome
+from .shelf import Shelf
 
 MOST_DEATHS = 5
 _PAGE = 200  # So many jobs are restored per turn of the loop, and calls are served in between.
@@ -39,6 +40,7 @@ class Jobs:
         self._scope = scope
         self._calls = calls
         self._started = started
+        self._shelf = Shelf(ports, scope, calls)
         self.open: dict[str, Job] = {}
         # The rows up to `_last_old` are those of earlier supervisors. No job may be stored before
         # that line is drawn, or it would be taken for an old one and run a second time.
@@ -75,7 +77,7 @@ class Jobs:
         if stored is None:
             raise _parent_stopped()
         if stored == id:
-            self._calls.submit(self._revive(row, {"args": args}))
+            self._shelf.submit(self._revive(row, {"args": args}))
         return stored
 
     async def cancel(self, id: str) -> bool:
@@ -132,7 +134,7 @@ class Jobs:
                     follower.event(event)
                 follower.end(stored_outcome(row, notes), row.generation, row.attempts)
                 return None
-        for event in job.events:
+        for event in job.events():
             follower.event(event)
         job.followers.append(follower)
         return job
@@ -142,7 +144,7 @@ class Jobs:
     ) -> bool:
         now, calls, named = self._timers.wall(), self._calls.open, set(ids)
         below = verdicts.cancelled(Reason.USER)
-        events = {id: list(self.open[id].events) for id in ids if id in self.open}
+        events = {id: self.open[id].events() for id in ids if id in self.open}
         plain = {id for id in ids if id in calls and id not in self.open}
 
         def is_open(db: Connection, id: str) -> bool:
@@ -177,11 +179,12 @@ class Jobs:
         return stored
 
     def _revive(self, row: Row, notes: dict[str, bytes]) -> Call:
-        job = self.open[row.id] = Job(row.id, self._ports, self._scope)
+        job = self.open[row.id] = Job(row.id, self._ports, self._scope, self._shelf.leave_line)
         return revive(row, notes, job, self._ended)
 
     def _ended(self, call: Call) -> None:
         self.open.pop(call.id).on_end(call)
+        self._shelf.leave_line(call.id)
 
     async def _take_stock(self) -> None:
         """Count a death against each job that was running, and note where the old rows end."""
@@ -202,9 +205,18 @@ class Jobs:
 
     def _resume(self, row: Row, notes: dict[str, bytes]) -> None:
         call = self._revive(row, notes)
-        if row.deaths < MOST_DEATHS:
-            self._calls.submit(call, max(0, row.not_before - self._timers.wall()))
-            return
+        delay = max(0, row.not_before - self._timers.wall())
+        if DAMAGED in notes or "args" not in notes:
+            self._calls.register(call)
+            self._calls.end(call, failed(damage(row.id)))
+        elif row.deaths >= MOST_DEATHS:
+            self._give_up(call, row)
+        elif delay or call.asks.open:
+            self._calls.submit(call, delay)
+        else:
+            self._shelf.submit(call)
+
+    def _give_up(self, call: Call, row: Row) -> None:
         error = errors.AbortedError(
             f"The supervisor died {row.deaths} times in a row while {row.name} was running.",
             "See whether the job exhausts the machine, and have it save checkpoints.",

@@ -1,8 +1,7 @@
-"""File contents by digest.
+"""File contents by digest, which are checked against that digest whenever they are read back.
 
 Small ones ride in the journal, in the commit of their deploy, which is far cheaper than syncing a
-file each. Large ones are synced files. Uploads wait in a folder until a deploy claims them.
-Everything here runs on the store's thread.
+file each. Large ones are synced files. Everything here runs on the store's thread.
 """
 
 from __future__ import annotations
@@ -10,118 +9,160 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import re
-import shutil
-import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import BinaryIO
 
-from ...protocol.bundle.tree import MAX_BYTES, SMALL_BYTES, File, Files, Tree
-from ...protocol.errors import BadRequestError, BundleInvalidError, StorageFailedError
+from ...protocol.bundle.tree import MOST_IN_MEMORY, SMALL_BYTES, File, Files, Tree
+from ...protocol.errors import BundleInvalidError, StorageFailedError
 from ...protocol.files import replacing
 from ..system.state_folder import StateFolder
 from ..tables import deploy_tables
 from .journal import Journal
 
-_DIGEST = re.compile("[0-9a-f]{64}")
-_UPLOAD_SECONDS = 3600
+Content = bytes | str  # The bytes of a small file, or the path of a large one.
+Drafts = Callable[[str], list[str]]  # The paths of the uploads that claim to have a digest.
+
+REDEPLOY = (
+    "Deploy that generation again from its source. If no supervisor is running, give that source, "
+    "or a newer one, to `genswap run`."
+)
 
 
 class Blobs:
     def __init__(self, state: StateFolder, journal: Journal) -> None:
         self._journal = journal
         self._folder = state.folder("blobs")
-        shutil.rmtree(state.folder("uploads"), ignore_errors=True)
-        self._uploads = state.folder("uploads")
-        self._uploaded: dict[str, int] = {}
-        self.small = journal.wait_for(deploy_tables.blob_digests)
+        self._small = journal.wait_for(deploy_tables.blob_digests)
         self._large = set(os.listdir(self._folder))
+        # These count as missing, so the next deploy that has them mends them.
+        self.damaged: set[str] = set()
 
-    def missing(self, files: Files) -> dict[str, File]:
-        small, large = self.small, self._large
+    def missing(self, files: Files) -> Files:
+        small, large, damaged = self._small, self._large, self.damaged
         return {
             path: file
             for path, file in files.items()
-            if file.digest not in small and file.digest not in large
+            if (file.digest not in small and file.digest not in large) or file.digest in damaged
         }
 
-    def take_in(self, tree: Tree, uploaded: bool) -> dict[str, bytes]:
-        """Store a tree's new large files, and return its new small ones for the commit."""
-        unstored = {}
-        for path, file in self.missing(tree.files).items():
-            source = f"{self._uploads}/{file.digest}" if uploaded else f"{tree.root}/{path}"
-            if file.digest in tree.contents:
-                unstored[file.digest] = tree.contents[file.digest]
-            elif file.digest not in unstored and file.digest not in self._large:
-                with _open_source(source, path, uploaded) as opened:
-                    if file.size <= SMALL_BYTES:
-                        data = unstored[file.digest] = opened.read(SMALL_BYTES + 1)
-                        found = (hashlib.sha256(data).hexdigest(), len(data))
-                        _verify(found, file, path)
-                    else:
-                        self._store_large(opened, file, path)
-        if uploaded:
-            self._drop_uploads({file.digest for file in tree.files.values()})
+    def take_in(self, tree: Tree, drafts: Drafts | None) -> dict[str, bytes]:
+        """Store a tree's new files. The last few small ones are returned for the commit instead."""
+        unstored: dict[str, bytes] = {}
+        size = 0
+        for file, path in {file: path for path, file in self.missing(tree.files).items()}.items():
+            content: Content | None = tree.contents.get(file.digest)
+            if content is None:
+                sources = drafts(file.digest) if drafts else [f"{tree.root}/{path}"]
+                content = self._read_source(sources, file, path)
+            if isinstance(content, bytes):
+                unstored[file.digest] = content
+                size += len(content)
+            if size > MOST_IN_MEMORY:
+                self.store(unstored)
+                unstored, size = {}, 0
         return unstored
 
-    def upload(self, pieces: Iterable[tuple[str, int, bytes]]) -> None:
-        """A digest is the only name that a peer gives, so it can write nowhere else."""
-        total = sum(self._uploaded.values()) + 4096 * len(self._uploaded)
-        for digest, offset, data in pieces:
-            if not _DIGEST.fullmatch(digest) or offset > self._uploaded.get(digest, 0):
-                raise BadRequestError("An upload takes SHA-256 digests, and pieces in order.")
-            size = max(self._uploaded.get(digest, 0), offset + len(data)) if offset else len(data)
-            total += len(data) + 4096  # Each piece costs a block, which bounds their number too.
-            if total > 2 * MAX_BYTES:
-                self._drop_uploads(list(self._uploaded))
-                raise BadRequestError("More was uploaded than any deploy can use.", "Deploy again.")
-            with open(f"{self._uploads}/{digest}", "r+b" if offset else "wb") as file:
-                file.seek(offset)
-                file.write(data)
-            self._uploaded[digest] = size
+    def store(self, small: Mapping[str, bytes]) -> None:
+        self._journal.wait_for(partial(deploy_tables.add_blobs, blobs=small), writes=True)
+        self.note_stored(small)
 
-    def fetch(self, files: Iterable[File], at_hand: Mapping[str, bytes]) -> dict[str, bytes | str]:
-        """For each digest, the bytes of a small file or the path of a large one."""
-        digests = {file.digest for file in files}
-        found: dict[str, bytes | str] = {each: at_hand[each] for each in digests if each in at_hand}
-        found |= {each: f"{self._folder}/{each}" for each in digests & self._large}
-        if wanted := digests - found.keys():
-            found |= self._journal.wait_for(partial(deploy_tables.blobs, digests=wanted))
-        if len(found) < len(digests):
-            raise StorageFailedError(
-                "A file of this generation is missing from the state folder.",
-                "Deploy it again from its source.",
-            )
-        return found
+    def note_stored(self, digests: Collection[str]) -> None:
+        self._small.update(digests)
+        self.damaged.difference_update(digests)
+
+    def fetch(
+        self, files: Files, at_hand: Mapping[str, bytes], root: str
+    ) -> Iterator[tuple[str, Content]]:
+        """Each file's content. A damaged one is mended from the bundle at `root`, if possible."""
+        for path, content in self._read_back(files, at_hand):
+            try:
+                yield path, self._mend(root, path, files[path]) if content is None else content
+            except BundleInvalidError:
+                self.check(files)  # So that one upload brings all that is needed.
+                raise StorageFailedError(
+                    f"The stored copy of {path} is damaged or gone, and {root} no longer has it.",
+                    REDEPLOY,
+                    {"path": path},
+                ) from None
+
+    def check(self, files: Files) -> list[str]:
+        """The paths of those that are damaged or gone."""
+        return [path for path, content in self._read_back(files, {}) if content is None]
 
     def prune(self, needed: Collection[str], generations: Collection[str]) -> None:
         """Remove these `generations`, and all contents but the `needed`."""
-        if (small := self.small.difference(needed)) or generations:
+        if (small := self._small.difference(needed)) or generations:
             prune = partial(deploy_tables.prune, generations=generations, digests=small)
             self._journal.wait_for(prune, writes=True)
-            self.small -= small
+            self._small -= small
         for digest in self._large.difference(needed):
             self._large.remove(digest)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._folder}/{digest}")
-        stale = time.time() - _UPLOAD_SECONDS
-        self._drop_uploads(
-            [each for each in self._uploaded if os.stat(f"{self._uploads}/{each}").st_mtime < stale]
-        )
+        self.damaged.intersection_update(needed)
 
-    def _drop_uploads(self, digests: Iterable[str]) -> None:
-        for digest in digests:
-            if self._uploaded.pop(digest, None) is not None:
-                os.unlink(f"{self._uploads}/{digest}")
+    def _read_back(
+        self, files: Files, at_hand: Mapping[str, bytes]
+    ) -> Iterator[tuple[str, Content | None]]:
+        for batch in _batches(files):
+            wanted = {file.digest for file in batch.values() if file.size <= SMALL_BYTES}
+            wanted -= at_hand.keys()
+            query = partial(deploy_tables.blobs, digests=wanted)
+            rows = self._journal.wait_for(query) if wanted else {}
+            for path, file in batch.items():
+                is_at_hand = file.digest in at_hand
+                yield path, at_hand[file.digest] if is_at_hand else self._verified(file, rows)
 
-    def _store_large(self, source: BinaryIO, file: File, path: str) -> None:
-        with replacing(f"{self._folder}/{file.digest}", sync=True) as target:
+    def _verified(self, file: File, rows: Mapping[str, bytes]) -> Content | None:
+        content: Content
+        with contextlib.suppress(KeyError, FileNotFoundError):
+            if file.size <= SMALL_BYTES:
+                content = rows[file.digest]
+                found = hashlib.sha256(content)
+            else:
+                with open(content := f"{self._folder}/{file.digest}", "rb") as stored:
+                    found = hashlib.file_digest(stored, "sha256")
+            if found.hexdigest() == file.digest:
+                self.damaged.discard(file.digest)
+                return content
+        self.damaged.add(file.digest)
+        return None
+
+    def _mend(self, root: str, path: str, file: File) -> Content:
+        content = self._read_source([f"{root}/{path}"], file, path)
+        if isinstance(content, bytes):
+            self.store({file.digest: content})
+        return content
+
+    def _read_source(self, sources: list[str], file: File, path: str) -> Content:
+        """From the first of `sources` that is right. A large file is stored on the way."""
+        problem = "was not uploaded."
+        for source in sources:
+            try:
+                # A FIFO that has taken the file's place must not be waited for.
+                opened = open(os.open(source, os.O_RDONLY | os.O_NONBLOCK), "rb")  # noqa: SIM115
+            except OSError as error:
+                problem = f"cannot be read: {error.strerror}."
+                continue
+            with opened, contextlib.suppress(_Mismatch):
+                if file.size > SMALL_BYTES:
+                    return self._store_large(opened, file)
+                data = opened.read(SMALL_BYTES + 1) or b""
+                _verify(hashlib.sha256(data).hexdigest(), len(data), file)
+                return data
+            problem = "changed while it was being read."
+        remedy = "Deploy again once it has been written."
+        raise BundleInvalidError(f"{path} {problem}", remedy, {"path": path})
+
+    def _store_large(self, source: BinaryIO, file: File) -> str:
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+        with replacing(stored := f"{self._folder}/{file.digest}", sync=True) as target:
             digest = hashlib.sha256()
             while target.tell() <= file.size and (chunk := source.read(SMALL_BYTES)):
                 digest.update(chunk)
                 target.write(chunk)
-            _verify((digest.hexdigest(), target.tell()), file, path)
+            _verify(digest.hexdigest(), target.tell(), file)
         # The journal is about to name this file, so its entry in the folder must last too.
         folder = os.open(self._folder, os.O_RDONLY)
         try:
@@ -129,26 +170,27 @@ class Blobs:
         finally:
             os.close(folder)
         self._large.add(file.digest)
+        self.damaged.discard(file.digest)
+        return stored
 
 
-def check_upload(files: Files) -> None:
-    for file in files.values():
-        if not _DIGEST.fullmatch(file.digest) or file.size < 0:
-            raise BadRequestError("Each file needs a SHA-256 digest in hex, a size and a run bit.")
+class _Mismatch(Exception):
+    """A source does not hold the file that it was named for."""
 
 
-def _open_source(source: str, path: str, uploaded: bool) -> BinaryIO:
-    try:
-        return open(source, "rb")
-    except OSError as error:
-        problem = "was not uploaded" if uploaded else f"cannot be read: {error.strerror}"
-        raise BundleInvalidError(f"{path} {problem}.", "Deploy again.", {"path": path}) from None
+def _verify(digest: str, size: int, file: File) -> None:
+    if (digest, size) != (file.digest, file.size):
+        raise _Mismatch
 
 
-def _verify(found: tuple[str, int], file: File, path: str) -> None:
-    if found != (file.digest, file.size):
-        raise BundleInvalidError(
-            f"{path} changed while it was being read.",
-            "Deploy again once it has been written.",
-            {"path": path},
-        )
+def _batches(files: Files) -> Iterator[Files]:
+    """Groups that fit in memory together."""
+    batch: Files = {}
+    size = 0
+    for path, file in files.items():
+        batch[path] = file
+        size += min(file.size, SMALL_BYTES)
+        if size > MOST_IN_MEMORY:
+            yield batch
+            batch, size = {}, 0
+    yield batch

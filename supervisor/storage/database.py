@@ -41,6 +41,30 @@ def connect(path: str) -> sqlite3.Connection:
     return db
 
 
+def failure(error: Exception, path: str) -> StorageFailedError:
+    """What to tell a user when a transaction or a query has raised."""
+    if isinstance(error, StorageFailedError):
+        return error.with_traceback(None)
+    # A row that cannot be decoded is as damaged as a page that cannot be read.
+    is_storage = isinstance(error, sqlite3.OperationalError | OSError | MemoryError)
+    if is_storage and "decode" not in str(error):
+        return StorageFailedError(f"The journal {path} cannot be used: {error}.")
+    return damaged(path, str(error))
+
+
+def damaged(path: str, problem: str) -> StorageFailedError:
+    return StorageFailedError(
+        f"The journal {path} is damaged: {problem}.",
+        "Stop the supervisor and restore the state folder from a backup. Without one, move "
+        "journal.sqlite* aside and deploy again; the jobs, sessions and history are then lost.",
+    )
+
+
+def try_writing(db: sqlite3.Connection) -> None:
+    """A transaction that changes nothing, and fails if the disk is full."""
+    db.execute(f"PRAGMA user_version = {migrations.FORMAT}")
+
+
 def _reserve_log(db: sqlite3.Connection, path: str) -> None:
     """Syncing a file that grows costs three times as much as syncing one that is overwritten.
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from ...protocol.bundle.tree import File, Files, Signature, signature
 
-Fetch = Callable[[Iterable[File]], Mapping[str, bytes | str]]
+# This gives each path with the bytes of a small file, or with where to copy a large one from.
+Fetch = Callable[[Files], Iterable[tuple[str, bytes | str]]]
 
 
 class Folder:
@@ -41,18 +42,25 @@ class Folder:
         for path in gone:
             self._unlink(path)
             self._prune_parents(path)
-        contents = fetch(new.values())
-        for path, file in new.items():
+        for path, content in fetch(new):
             if path in have:
                 self._unlink(path)  # Some process may have the old one mapped.
-            self._write(path, file, contents[file.digest])
+            self._write(path, new[path], content)
+
+    def changed(self) -> list[str]:
+        """The files that somebody has changed or deleted."""
+        found = []
+        for path, written in self._written.items():
+            try:
+                if signature(os.lstat(f"{self.path}/{path}")) != written:
+                    found.append(path)
+            except OSError:
+                found.append(path)
+        return found
 
     def forget_changed(self) -> None:
-        """Have the next `sync` write again whatever somebody changed or deleted."""
-        for path, written in list(self._written.items()):
-            with contextlib.suppress(OSError):
-                if signature(os.lstat(f"{self.path}/{path}")) == written:
-                    continue
+        """Have the next `sync` write them again."""
+        for path in self.changed():
             self._unlink(path)
 
     def remove_foreign(self) -> None:

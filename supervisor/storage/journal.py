@@ -13,10 +13,12 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ...protocol.errors import GenswapError, StorageFailedError
+from ...protocol.errors import GenswapError
 from ..model.events import Events
 from ..system.side_thread import post
+from ..system.state_folder import StateFolder
 from ..tasks.promises import Promise
+from . import database
 
 T = TypeVar("T")
 Transaction = Callable[[sqlite3.Connection], Any]
@@ -27,13 +29,15 @@ _LARGEST_BATCH = 512
 
 
 class Journal:
-    def __init__(
-        self, db: sqlite3.Connection, loop: asyncio.AbstractEventLoop, events: Events
-    ) -> None:
-        self._db = db
+    def __init__(self, state: StateFolder, loop: asyncio.AbstractEventLoop, events: Events) -> None:
+        self.path = f"{state.path}/journal.sqlite"
+        self._db = database.connect(self.path)
+        self._files = (self.path, f"{self.path}-wal")
+        state.claim(*self._files)
+        self._state = state
         self._loop = loop
         self._events = events
-        self._is_failing = False
+        self.failure: GenswapError | None = None  # Why the latest write failed, if it did.
         self._inbox: SimpleQueue[Item | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
         self._thread.start()
@@ -89,23 +93,24 @@ class Journal:
                 db.execute("BEGIN IMMEDIATE")
             results: list[Result] = [(work(db), None) for work, _, _ in batch]
             if db.in_transaction:
+                self._state.check(*self._files)  # SQLite would gladly write to a deleted file.
                 db.execute("COMMIT")
         except Exception as error:
             with contextlib.suppress(sqlite3.Error):
                 db.execute("ROLLBACK")
             if len(batch) > 1:  # One large write must not fail its neighbours.
                 return [result for item in batch for result in self._run([item])]
-            return [(None, StorageFailedError(f"The journal cannot be used: {error}."))]
+            return [(None, database.failure(error, self.path))]
         return results
 
     def _settle(self, settled: list[tuple[Promise[Any], bool, Result]]) -> None:
         for promise, writes, (value, error) in settled:
-            if writes and self._is_failing != (error is not None):
-                self._is_failing = error is not None
-                if error is not None:
+            if writes:
+                if error is not None and self.failure is None:
                     self._events.note(
                         "error", "storage_failed", error=error.message, remedy=error.remedy
                     )
+                self.failure = error
             try:
                 promise.keep(value) if error is None else promise.fail(error)
             except Exception as bug:  # The rest of the batch is owed its results all the same.

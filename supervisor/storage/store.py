@@ -10,14 +10,15 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from sqlite3 import Connection
 
 from ...protocol.bundle import tree as trees
 from ...protocol.bundle.reader import Bundle, BundleReader
 from ...protocol.bundle.tree import Files, Scanner, Tree
-from ...protocol.errors import BundleInvalidError, GenswapError, NotFoundError
+from ...protocol.errors import GenswapError, StorageFailedError
+from ...protocol.results import Finding
 from ..model.history import Entry
 from ..model.launch import Copy, environment_key
 from ..model.orders import Order
@@ -26,9 +27,10 @@ from ..system.state_folder import StateFolder
 from ..tables import deploy_tables
 from ..tables.deploy_tables import Contents
 from ..tasks.promises import Promise
-from .blobs import Blobs, check_upload
+from .blobs import REDEPLOY, Blobs
 from .folders import Fetch, Folder
 from .journal import Journal
+from .uploads import Uploader, Uploads, check_listing
 
 
 class StoredCopy:
@@ -40,23 +42,23 @@ class StoredCopy:
         self.bundle = bundle
         self.folder = on_disk.path
         self.on_disk = on_disk
-        keys = map(environment_key, bundle.plugins.values())
-        self.contents = Contents(files, [key for key in keys if key is not None])
+        self.contents = _contents(bundle, files)
         self.changed: list[str] = []
         self.unstored = unstored  # Small files that the journal does not have yet.
 
 
 class Store:
     def __init__(self, state: StateFolder, journal: Journal, thread: SideThread) -> None:
+        self._state = state
         self._journal = journal
         self._thread = thread
         self._scanner = Scanner()
         self._reader = BundleReader()
         self._blobs = Blobs(state, journal)
+        self._uploads = Uploads(state)
         self._stored = journal.wait_for(deploy_tables.generations)
         shutil.rmtree(state.folder("generations"), ignore_errors=True)
         self._root = state.folder("generations")
-        self._bytecode = state.folder("bytecode")
         self._serials = itertools.count(1)
         self._copies: list[StoredCopy] = []
         self._spare: Folder | None = None
@@ -86,7 +88,7 @@ class Store:
         def committed(promise: Promise[None]) -> None:
             if promise.error is None:
                 self._stored[entry.generation] = contents
-                self._blobs.small.update(unstored)
+                self._blobs.note_stored(unstored)
                 copy.unstored = {}
 
         stored = self._journal.write(transaction)
@@ -98,8 +100,15 @@ class Store:
             lambda: sorted({file.digest for file in self._blobs.missing(files).values()})
         )
 
-    def upload(self, pieces: list[tuple[str, int, bytes]]) -> Promise[None]:
-        return self._thread.submit(partial(self._blobs.upload, pieces))
+    def upload(self, uploader: Uploader, pieces: list[tuple[str, int, bytes]]) -> Promise[None]:
+        return self._thread.submit(partial(self._uploads.add, uploader, pieces))
+
+    def drop_uploads(self, uploader: Uploader, files: Files) -> None:
+        # If this fails, they go when they are stale.
+        _ = self._thread.submit(partial(self._uploads.drop_used, uploader, files))
+
+    def examine(self, kept: list[str], running: Collection[Copy]) -> Promise[list[Finding]]:
+        return self._thread.submit(partial(self._examine, kept, running))
 
     def tidy(
         self,
@@ -117,10 +126,13 @@ class Store:
 
     def _copy(self, order: Order, live: Copy | None) -> Copy:
         tree = self._read(order)
+        drafts = self._uploads.paths if order.files is not None else None
         if live is not None and live.bundle.generation == tree.generation and not order.force:
+            if self._blobs.damaged and order.generation is None:
+                self._blobs.store(self._blobs.take_in(tree, drafts))
             return live
-        unstored = self._blobs.take_in(tree, uploaded=order.files is not None)
-        fetch = partial(self._blobs.fetch, at_hand=tree.contents | unstored)
+        unstored = self._blobs.take_in(tree, drafts) if order.generation is None else {}
+        fetch = self._fetcher(tree.root, tree.contents | unstored)
         bundle = self._read_bundle(tree, fetch, self._live_entries(order, live))
         folder = self._take_folder(f"{self._root}/{tree.generation}.{next(self._serials)}")
         try:
@@ -134,9 +146,12 @@ class Store:
         self._copies.append(copy)
         return copy
 
+    def _fetcher(self, root: str, at_hand: dict[str, bytes]) -> Fetch:
+        return partial(self._blobs.fetch, at_hand=at_hand, root=root)
+
     def _read_bundle(self, tree: Tree, fetch: Fetch, live: Collection[str] = ()) -> Bundle:
         def read(path: str) -> bytes:
-            (content,) = fetch([tree.files[path]]).values()
+            ((_, content),) = fetch({path: tree.files[path]})
             if isinstance(content, bytes):
                 return content
             with open(content, "rb") as file:
@@ -154,36 +169,73 @@ class Store:
         if order.replaces is not None:
             with contextlib.suppress(GenswapError):  # A damaged copy must not stand in the way.
                 tree = self._read(Order(generation=order.replaces))
-                bundle = self._read_bundle(tree, partial(self._blobs.fetch, at_hand={}))
+                bundle = self._read_bundle(tree, self._fetcher(order.source, {}))
         if bundle is None or order.generation is not None:
             return set()
         return {spec.entry for spec in bundle.plugins.values()}
 
     def _read(self, order: Order) -> Tree:
         if order.files is not None:
-            _check_paths(order.files, order.source)
+            check_listing(order.files, order.source)
             return Tree(order.source, trees.hash_files(order.files), order.files, {})
         if order.generation is None:
             tree = self._scanner.scan(order.source, time.time_ns())
             trees.check_manifest(tree)
             return tree
         if order.generation not in self._stored:
-            raise NotFoundError(f"The files of {order.generation} are gone.", "Deploy it again.")
+            self._relist(order.generation, order.source)
         return Tree(order.source, order.generation, self._stored[order.generation].files, {})
+
+    def _relist(self, generation: str, source: str) -> None:
+        """The journal has lost a generation's list of files, so take it from the source."""
+        tree = None
+        with contextlib.suppress(GenswapError):
+            tree = self._read(Order(source)) if os.path.isabs(source) else None
+        if tree is None or tree.generation != generation:
+            raise StorageFailedError(
+                f"The journal's list of the files of generation {generation} is damaged.", REDEPLOY
+            )
+        bundle = self._read_bundle(tree, self._fetcher(tree.root, tree.contents))
+        contents = self._stored[generation] = _contents(bundle, tree.files)
+        add = partial(deploy_tables.add_generation, id=generation, contents=contents, blobs={})
+        self._journal.wait_for(add, writes=True)
+
+    def _examine(self, kept: list[str], running: Collection[Copy]) -> list[Finding]:
+        listed = self._journal.wait_for(deploy_tables.generations)
+        unchecked = {it.digest: it for each in listed.values() for it in each.files.values()}
+        damaged, found = set(self._blobs.check(unchecked)), []
+        for id in kept:
+            files = listed[id].files if id in listed else None
+            paths = [path for path, file in (files or {}).items() if file.digest in damaged]
+            if paths or files is None:
+                what = paths[0] if paths else "its list of files"
+                message = f"The stored copy of generation {id} is damaged: {what}."
+                found.append(Finding("files", False, message, REDEPLOY))
+        for copy in self._copies:
+            if copy in running and (paths := copy.on_disk.changed()):
+                message = (
+                    f"{copy.folder}/{paths[0]} was changed under the workers that run from it."
+                )
+                remedy = "Run `genswap deploy --force BUNDLE`. Plugins should write in `data_dir`."
+                found.append(Finding("files", False, message, remedy))
+        return found or [Finding("files", True, "The stored generations are whole.")]
 
     def _take_folder(self, path: str) -> Folder:
         spare, self._spare = self._spare, None
         if spare is not None:
             with contextlib.suppress(FileNotFoundError):
                 spare.move(path)
+                spare.forget_changed()
                 return spare
         return Folder(path)
 
     def _repair(self, copy: StoredCopy) -> None:
         copy.on_disk.forget_changed()
-        copy.on_disk.sync(copy.contents.files, partial(self._blobs.fetch, at_hand=copy.unstored))
+        copy.on_disk.sync(copy.contents.files, self._fetcher(copy.bundle.root, copy.unstored))
 
     def _tidy(self, keep: list[str], used: Collection[Copy], live: Copy | None) -> set[str]:
+        self._state.check()  # Or we might be pruning another supervisor's files.
+        self._uploads.drop_stale()
         unused = [copy.on_disk for copy in self._copies if copy not in used]
         self._copies = [copy for copy in self._copies if copy in used]
         spare, self._spare = self._spare, None
@@ -201,9 +253,9 @@ class Store:
         self._blobs.prune(digests, dropped)
         for id in dropped:
             del self._stored[id]
-        for name in os.listdir(self._bytecode):
+        for name in os.listdir(bytecode := self._state.folder("bytecode")):
             if name.partition(".")[0] not in digests:
-                os.unlink(f"{self._bytecode}/{name}")
+                os.unlink(f"{bytecode}/{name}")
         return {key for each in needed for key in each.environments}
 
     def _make_spare(
@@ -215,27 +267,13 @@ class Store:
                 folder.move(f"{self._root}/.spare")
                 folder.remove_foreign()
                 folder.forget_changed()
-            folder.sync(live.contents.files, partial(self._blobs.fetch, at_hand=live.unstored))
-        except OSError:
+            folder.sync(live.contents.files, self._fetcher(live.bundle.root, live.unstored))
+        except (OSError, StorageFailedError):
             folder.remove()  # A deploy can do without a spare, and pruning may yet make room.
             return None
         return folder
 
 
-def _check_paths(files: Files, source: str) -> None:
-    """An uploaded list may hold only what a scan could have found."""
-    check_upload(files)
-    trees.check_limits(source, len(files), sum(file.size for file in files.values()))
-    for path in files:
-        parts = path.split("/")
-        if "\0" in path or any(not part or trees.left_out(part) for part in parts):
-            problem = "is not a relative path that a bundle can hold"
-        elif any(folder in files for folder in _parents(parts)):
-            problem = "lies below another file"
-        else:
-            continue
-        raise BundleInvalidError(f"{path!r} {problem}.", details={"path": path})
-
-
-def _parents(parts: list[str]) -> Iterable[str]:
-    return ("/".join(parts[:count]) for count in range(1, len(parts)))
+def _contents(bundle: Bundle, files: Files) -> Contents:
+    keys = map(environment_key, bundle.plugins.values())
+    return Contents(files, [key for key in keys if key is not None])

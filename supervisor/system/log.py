@@ -22,11 +22,12 @@ from typing import Any
 import msgspec
 import structlog
 
-from ...protocol.text import printable, sendable
+from ...protocol.text import printable, printable_json, sendable
 from ..model.events import Note, Report
 
 Record = dict[str, Any]
 _MOST_QUEUED = 10_000
+_MOST_CHATTER = 4 * 1024 * 1024  # So many characters of what plugins say may be queued.
 _MOST_FILE_BYTES = 2 * 1024 * 1024  # The file before it holds as much again.
 _GATHER = 0.01  # This delay keeps the writing away from the swap or the call that is being logged.
 _BLOCKS = ("traceback", "stack", "output")
@@ -47,7 +48,7 @@ def record_of(report: Report) -> Record:
 def json_line(record: Record) -> bytes:
     line = _as_json(None, "", record)
     assert isinstance(line, bytes)
-    return line + b"\n"
+    return printable_json(line) + b"\n"
 
 
 def console(colors: bool) -> Callable[[Record], str]:
@@ -59,8 +60,7 @@ def console(colors: bool) -> Callable[[Record], str]:
         blocks = [str(fields.pop(key)) for key in _BLOCKS if key in fields]
         moment = datetime.fromisoformat(fields["timestamp"]).astimezone()
         text = render(None, "", {**fields, "timestamp": f"{moment:%H:%M:%S}"})
-        indented = [f"\n    {printable(each)}" for block in blocks for each in block.splitlines()]
-        return text + "".join(indented)
+        return text + "".join(printable(f"\n{block.rstrip()}") for block in blocks)
 
     return line
 
@@ -79,8 +79,9 @@ class Log:
     def write(self, report: Report) -> None:
         if not report.is_logged:
             return
+        chatter = _chatter_size(report)
         for sink in self._sinks:
-            sink.add(report)
+            sink.add(report, chatter)
         if not self._will_wake:
             self._will_wake = True
             self._loop.call_later(_GATHER, self._wake)
@@ -108,20 +109,28 @@ class _Sink:
         self._render = render
         self._write = write
         self._queue: deque[Report] = deque()  # Their records are made on this sink's thread.
+        self._chatter = 0
         self._dropped = 0
         self.wake = threading.Event()
         self._written = threading.Condition()
         self._added_count = self._written_count = 0
         threading.Thread(target=self._serve, name="log", daemon=True).start()
 
-    def add(self, report: Report) -> None:
-        # A plugin's chatter must not crowd out the supervisor's own events.
-        chatter = isinstance(report, Note) and report.name in ("output", "plugin_log")
-        if len(self._queue) >= (_MOST_QUEUED // 5 if chatter else _MOST_QUEUED):
+    def add(self, report: Report, size: int) -> None:
+        """`size` is that of a plugin's chatter, which must not crowd out our own events."""
+        if not self._queue:
+            self._chatter = 0
+        if (
+            len(self._queue) >= (_MOST_QUEUED // 5 if size else _MOST_QUEUED)
+            or self._chatter + size > _MOST_CHATTER
+        ):
             self._dropped += 1
             return
+        self._chatter += size
         self._added_count += 1
         self._queue.append(report)
+        if self._chatter > _MOST_CHATTER // 4:
+            self.wake.set()
 
     def flush(self, patience: float) -> None:
         added = self._added_count
@@ -143,6 +152,14 @@ class _Sink:
             with self._written:
                 self._written_count += count
                 self._written.notify_all()
+
+
+def _chatter_size(report: Report) -> int:
+    """Roughly its length if a plugin said it, and otherwise 0."""
+    if not isinstance(report, Note) or report.name not in ("output", "plugin_log"):
+        return 0
+    values = (*report.fields.values(), *report.fields.get("fields", {}).values())
+    return 1 + sum(len(each) for each in values if type(each) is str)
 
 
 def _timestamp(at: float) -> str:

@@ -7,6 +7,9 @@ disconnect of that descriptor then proves that the peer is gone, even if the num
 
 from __future__ import annotations
 
+import contextlib
+import os
+import socket as sockets
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +19,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ...protocol.values import LARGE, Packed
 from .bursts import Bursts
+from .descriptors import Descriptors
 
 # pyzmq's wrappers and flag enums cost more than the system calls behind them.
 _send: Any = zmq.backend.Socket.send
@@ -44,7 +48,10 @@ class RouterSocket:
         bursts: Bursts,
         on_message: Callable[[Peer, list[Packed]], None],
         on_gone: Callable[[Peer], None],
+        descriptors: Descriptors | None = None,
     ) -> None:
+        """With `descriptors`, a connection for which they have no room is hung up on."""
+        self._descriptors = descriptors
         self._socket = socket
         self._bursts = bursts
         self._loop = loop = bursts.loop
@@ -59,7 +66,11 @@ class RouterSocket:
         self._will_look = False
         socket.router_mandatory = True
         socket.linger = 0
-        self._monitor = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        monitored = f"inproc://monitor-{id(self)}"
+        socket.monitor(monitored, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._monitor: zmq.Socket[bytes] = socket.context.socket(zmq.PAIR)
+        self._monitor.rcvhwm = 1  # ZeroMQ adds 1,000. That bounds what it accepts unseen.
+        self._monitor.connect(monitored)
         try:
             socket.bind(endpoint)
         except zmq.ZMQError:
@@ -200,12 +211,31 @@ class RouterSocket:
             self._gone += self._by_fd.pop(fd, ())
             if event == zmq.EVENT_ACCEPTED:
                 self._by_fd[fd] = []
+            if self._descriptors is None:
+                continue
+            if event != zmq.EVENT_ACCEPTED:
+                self._descriptors.give_back((self, fd))
+            elif not self._descriptors.take_for_connection((self, fd)):
+                _hang_up(fd, self.endpoint)
 
     def _part_with(self, peer: Peer) -> None:
         if self.peers.get(peer.route) is peer:
             del self.peers[peer.route]
             peer.unread.clear()
             self._on_gone(peer)
+
+
+def _hang_up(fd: int, endpoint: str) -> None:
+    """ZeroMQ has no call for this. It closes the descriptor when it finds the connection dead."""
+    with contextlib.suppress(OSError), open(os.dup(fd), "rb", buffering=0) as held:
+        connection = sockets.socket(fileno=held.fileno())
+        try:
+            # The client may have left already, and the number may be something else's by now.
+            name = connection.getsockname()
+            if name and endpoint.endswith(name if isinstance(name, str) else f":{name[1]}"):
+                connection.shutdown(sockets.SHUT_RDWR)
+        finally:
+            connection.detach()
 
 
 def _user_of(frame: zmq.Frame) -> str | None:

@@ -12,33 +12,53 @@ import time
 from ...protocol import places
 from ...protocol.errors import StorageFailedError
 from ...protocol.files import replacing
+from ...protocol.shortages import shortage_in
 
 _LONGEST_SOCKET_PATH = 100  # Linux allows 107 bytes and macOS 103.
 _WARDEN_PATIENCE = 5.0
+
+
+class StateLostError(StorageFailedError):
+    """Somebody has deleted or replaced the state folder under a running supervisor."""
 
 
 class StateFolder:
     def __init__(self, path: str) -> None:
         """Take the folder. If another supervisor has it, nothing is touched."""
         self.path = os.path.realpath(path)
+        self._claimed: dict[str, tuple[int, int] | None] = {}
         try:
             self._create()
             self._lock = self._take_lock()
             self.warden_lock = self._outwait_warden()
-            self._sockets = self._socket_folder()
+            self.sockets = self._socket_folder()
         except OSError as error:
             raise storage_error(error) from None
-        self.endpoint = f"ipc://{self._sockets}/clients"
-        self.workers_endpoint = f"ipc://{self._sockets}/workers"
+        self.endpoint = f"ipc://{self.sockets}/clients"
+        self.workers_endpoint = f"ipc://{self.sockets}/workers"
 
     def folder(self, name: str) -> str:
         path = os.path.join(self.path, name)
         os.makedirs(path, mode=0o700, exist_ok=True)
         return path
 
+    def claim(self, *paths: str) -> None:
+        """Note which files these paths name. They must be open, so that no inode is reused."""
+        self._claimed = self._claimed | {path: _identity(path) for path in paths}
+
+    def check(self, *paths: str) -> None:
+        """Raise if one of these claimed files, or by default any, was deleted or replaced."""
+        for path in paths or self._claimed:
+            if _identity(path) != self._claimed[path]:
+                raise StateLostError(
+                    f"The state folder has been deleted or replaced: {path} is no longer ours.",
+                    "Start the supervisor again, and delete its folder only once it has stopped.",
+                    {"path": self.path},
+                )
+
     def publish_endpoint(self) -> None:
         path = os.path.join(self.path, places.ENDPOINT)
-        with contextlib.suppress(OSError), open(path) as file:
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
             if file.read() == self.endpoint:
                 return
         with replacing(path) as draft:
@@ -46,9 +66,11 @@ class StateFolder:
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
-            for name in ("clients", "workers"):
-                os.unlink(os.path.join(self._sockets, name))
-            os.rmdir(self._sockets)
+            for path, identity in self._claimed.items():
+                # If the folder was deleted, another supervisor may have its sockets here by now.
+                if os.path.dirname(path) == self.sockets and _identity(path) == identity:
+                    os.unlink(path)
+            os.rmdir(self.sockets)
         os.ftruncate(self._lock, 0)
         os.close(self.warden_lock)
         os.close(self._lock)
@@ -60,7 +82,7 @@ class StateFolder:
                 file.write("*\n")
 
     def _take_lock(self) -> int:
-        lock = os.open(os.path.join(self.path, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        lock = os.open(os.path.join(self.path, places.LOCK), os.O_RDWR | os.O_CREAT, 0o600)
         if not _try_lock(lock):
             owner = os.pread(lock, 32, 0).decode(errors="replace").strip()
             os.close(lock)
@@ -71,6 +93,7 @@ class StateFolder:
                 {"path": self.path, "pid": int(owner) if owner.isdigit() else None},
             )
         os.pwrite(lock, f"{os.getpid():<16}\n".encode(), 0)
+        self.claim(os.path.join(self.path, places.LOCK))
         return lock
 
     def _outwait_warden(self) -> int:
@@ -97,7 +120,17 @@ class StateFolder:
 
 
 def storage_error(error: Exception) -> StorageFailedError:
-    return StorageFailedError(f"The state folder cannot be used: {error}.")
+    shortage = shortage_in(str(error))
+    remedy = shortage.remedy if shortage else None
+    return StorageFailedError(f"The state folder cannot be used: {error}.", remedy)
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def _private(folder: str) -> str:

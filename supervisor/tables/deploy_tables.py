@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from sqlite3 import Connection
 
 import msgspec
 
-from ...protocol.bundle.tree import Files
+from ...protocol.bundle.tree import Files, hash_files
+from ...protocol.wire import UNREADABLE
 from ..model.history import Entry
 
 
@@ -35,12 +37,22 @@ def entries(db: Connection) -> list[Entry]:
 def add_generation(db: Connection, id: str, contents: Contents, blobs: Mapping[str, bytes]) -> None:
     row = (id, msgspec.msgpack.encode(contents))
     db.execute("INSERT OR REPLACE INTO generations VALUES (?, ?)", row)
-    db.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?)", blobs.items())
+    add_blobs(db, blobs)
+
+
+def add_blobs(db: Connection, blobs: Mapping[str, bytes]) -> None:
+    db.executemany("INSERT OR REPLACE INTO blobs VALUES (?, ?)", blobs.items())
 
 
 def generations(db: Connection) -> dict[str, Contents]:
-    rows = db.execute("SELECT id, contents FROM generations")
-    return {id: msgspec.msgpack.decode(contents, type=Contents) for id, contents in rows}
+    """Any whose list of files does not hash to its ID is left out."""
+    found = {}
+    for id, data in db.execute("SELECT id, CAST(contents AS BLOB) FROM generations"):
+        with contextlib.suppress(*UNREADABLE):
+            contents = msgspec.msgpack.decode(data, type=Contents)
+            if hash_files(contents.files) == id:
+                found[id] = contents
+    return found
 
 
 def blob_digests(db: Connection) -> set[str]:
@@ -48,7 +60,7 @@ def blob_digests(db: Connection) -> set[str]:
 
 
 def blobs(db: Connection, digests: Iterable[str]) -> dict[str, bytes]:
-    query = "SELECT digest, data FROM blobs WHERE digest = ?"
+    query = "SELECT digest, CAST(data AS BLOB) FROM blobs WHERE digest = ?"
     return dict(row for digest in digests for row in db.execute(query, (digest,)))
 
 

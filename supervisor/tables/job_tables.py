@@ -5,16 +5,20 @@ in memory in the order in which they were stored, memory and disk agree on how e
 
 A job's larger parts are notes, each in a row of its own, so that no write can undo another:
 `args`, `checkpoint`, `gate`, `ask`, `result`, `error`, `events`, and grants (`run:N`, `gate:N`).
+Each has a checksum. One that fails it is left out, and the note `DAMAGED` takes its place.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from sqlite3 import Connection
 
 from msgspec import Struct
 
+DAMAGED = "damaged"
 KEEP_SECONDS = 7 * 24 * 3600
+_PAGE_BYTES = 8 * 1024 * 1024
 _USER_STOPS = "('cancelled', 'declined')"
 _SPENT_NOTES = "name NOT IN ('result', 'error', 'events')"
 Notes = Mapping[str, bytes | None]  # None removes a note.
@@ -56,7 +60,7 @@ def insert(db: Connection, row: Row, args: bytes, parent_notes: Notes) -> str | 
             return None
         annotate(db, row.parent, parent_notes)
     db.execute(_INSERT, [getattr(row, field) for field in Row.__struct_fields__])
-    db.execute("INSERT INTO job_notes VALUES (?, 'args', ?)", (row.id, args))
+    _write_notes(db, row.id, {"args": args})
     return row.id
 
 
@@ -122,7 +126,29 @@ def open_page(db: Connection, after: int, last: int, size: int) -> tuple[int, li
         " ORDER BY rowid LIMIT ?",
         (after, last, size),
     ).fetchall()
-    return rows[-1][0] if rows else last, [(Row(*row[1:]), _notes(db, row[1])) for row in rows]
+    page, held = [], 0
+    for rowid, *row in rows:
+        page.append((Row(*row), notes := _notes(db, row[0])))
+        held += sum(map(len, notes.values()))
+        if held > _PAGE_BYTES or len(page) == len(rows):
+            return rowid, page
+    return last, page
+
+
+def arguments(db: Connection, ids: list[str], most_bytes: int) -> list[bytes | None]:
+    """Those of the first few of these jobs, with None for any that are damaged or gone."""
+    found = []
+    for id in ids:
+        found.append(args := _notes(db, id, ("args",)).get("args"))
+        most_bytes -= len(args or b"")
+        if most_bytes < 0:
+            break
+    return found
+
+
+def damaged_jobs(db: Connection) -> list[str]:
+    rows = db.execute("SELECT job, CAST(value AS BLOB), checksum FROM job_notes")
+    return list({job: None for job, *note in rows if not _is_intact(*note)})
 
 
 def find(db: Connection, id: str, notes: tuple[str, ...]) -> Stored | None:
@@ -151,11 +177,19 @@ def _write_notes(db: Connection, id: str, notes: Notes) -> None:
         if value is None:
             db.execute("DELETE FROM job_notes WHERE job = ? AND name = ?", (id, name))
         else:
-            db.execute("INSERT OR REPLACE INTO job_notes VALUES (?, ?, ?)", (id, name, value))
+            note = (id, name, value, zlib.crc32(value))
+            db.execute("INSERT OR REPLACE INTO job_notes VALUES (?, ?, ?, ?)", note)
 
 
 def _notes(db: Connection, id: str, names: tuple[str, ...] | None = None) -> dict[str, bytes]:
-    query = "SELECT name, value FROM job_notes WHERE job = ?"
+    query = "SELECT name, CAST(value AS BLOB), checksum FROM job_notes WHERE job = ?"
     if names is not None:
         query += f" AND name IN ({', '.join('?' * len(names))})"
-    return dict(db.execute(query, (id, *(names or ()))))
+    return dict(
+        (name, value) if _is_intact(value, checksum) else (DAMAGED, b"")
+        for name, value, checksum in db.execute(query, (id, *(names or ())))
+    )
+
+
+def _is_intact(value: bytes | None, checksum: int | None) -> bool:
+    return value is not None and checksum in (None, zlib.crc32(value))

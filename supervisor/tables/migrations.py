@@ -30,6 +30,8 @@ MIGRATIONS = (
     );
     CREATE TABLE sessions (id TEXT PRIMARY KEY, ended REAL) WITHOUT ROWID;
     """,
+    # The notes of format 1 have no checksum, and are taken as they are.
+    "ALTER TABLE job_notes ADD COLUMN checksum INTEGER",
 )
 FORMAT = len(MIGRATIONS)
 

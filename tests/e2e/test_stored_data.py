@@ -8,10 +8,12 @@ import pytest
 from rig import REPO
 
 import genswap
+from genswap.supervisor.tables.migrations import FORMAT
 
 
-def test_format_1(rig):
-    shutil.copytree(REPO / "tests/fixtures/format-1", rig.state)
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_format(rig, number):
+    shutil.copytree(REPO / f"tests/fixtures/format-{number}", rig.state)
     with sqlite3.connect(rig.state / "journal.sqlite") as db:
         # As if it had been written a moment ago: ended jobs are pruned after seven days.
         db.execute("UPDATE jobs SET not_before = 0, ended = ended * 0 + ?", (time.time(),))
@@ -37,3 +39,4 @@ def test_format_1(rig):
     assert (client.call("app.version"), client.call("app.size")) == (2, [2**20 + 1, "kept"])
     client.rollback()
     assert client.call("app.version") == 1
+    assert rig.problems() == {"bundle"}  # The source that it names is not on this machine.

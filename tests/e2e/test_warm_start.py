@@ -24,17 +24,6 @@ def look(): return {}, library.WORD, library.LOADED_IN == os.getpid()
 """
 
 
-def titled(rig, title):
-    found = []
-    for pid in rig.family():
-        try:
-            if " ".join(psutil.Process(pid).cmdline()).startswith(f"genswap: {title}"):
-                found.append(pid)
-        except psutil.Error:
-            pass
-    return found
-
-
 @pytest.fixture
 def start(rig):
     def start(library):
@@ -60,7 +49,7 @@ def test_a_library_is_imported_once_for_many_swaps(rig, start):
 
 def test_a_library_that_changed_is_never_served_stale(rig, start):
     start(LIBRARY.format("a"))
-    until(lambda: titled(rig, "spare"))
+    until(lambda: rig.titled("spare"))
     rig.file("library.py", LIBRARY.format("b"), rig.folder / "libs")
     assert redeploy(rig, 1)[:2] == [1, "b"]
 
@@ -104,7 +93,7 @@ def test_killing_templates_and_spares_costs_nothing(rig):
     client = rig.serve(app=version(0))
     for number in (1, 2, 3):
         pid = rig.pid("app")
-        for victim in until(lambda: titled(rig, "spare")) + titled(rig, "template"):
+        for victim in until(lambda: rig.titled("spare")) + rig.titled("template"):
             os.kill(victim, signal.SIGKILL)
             until(lambda victim=victim: not psutil.pid_exists(victim))
         assert (client.call("app.version"), rig.pid("app")) == (number - 1, pid)
@@ -115,8 +104,8 @@ def test_killing_templates_and_spares_costs_nothing(rig):
 def test_plugins_share_a_template_and_an_unused_one_exits(rig):
     rig.serve(a=version(1), b="import csv\n" + version(1))
     # A fork has its template's title for a moment.
-    (template,) = until(lambda: titled(rig, "spare") and titled(rig, "template"))
+    (template,) = until(lambda: rig.titled("spare") and rig.titled("template"))
     rig.config('[plugins.a]\nenv = { X = "1" }\n[plugins.b]\nenv = { X = "1" }')
     rig.deploy()
     until(lambda: not alive(template))
-    until(lambda: len(titled(rig, "template")) == 1)
+    until(lambda: len(rig.titled("template")) == 1)

@@ -136,6 +136,27 @@ class Rig:
     def json(self, *words, **options):
         return json.loads(self.cli(*words, "--json", **options).stdout)
 
+    def findings(self):
+        """What `doctor` finds wrong. Its exit code must agree."""
+        done = subprocess.run(
+            [*GENSWAP, "doctor", "--json", "--state", self.state], capture_output=True, timeout=100
+        )
+        found = [each for each in json.loads(done.stdout)["checks"] if not each["ok"]]
+        assert done.returncode == bool(found) and all(each["remedy"] for each in found), done
+        return found
+
+    def problems(self):
+        return {each["check"] for each in self.findings()}
+
+    def titled(self, title):
+        """The processes that are a `template` or a `spare`."""
+        found = []
+        for pid in self.family():
+            with contextlib.suppress(psutil.Error):
+                if " ".join(psutil.Process(pid).cmdline()).startswith(f"genswap: {title}"):
+                    found.append(pid)
+        return found
+
     def pid(self, plugin):
         return self.client.status().plugins[plugin].pid
 

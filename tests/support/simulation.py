@@ -79,6 +79,7 @@ class World:
         self.on_send = lambda worker, message: None
         self.fails = lambda port: False  # This is asked once for each call of a port.
         self.is_slow = False  # If so, each call of a port waits in `port_calls` for its answer.
+        self.stale_seats = set()  # A library has changed under each of these.
         self.records = []
         self.ids = map("id{}".format, itertools.count())
         self.is_alive = False
@@ -94,7 +95,7 @@ class World:
         events = Events(self.timers.wall)
         events.subscribe(Report, self.log)
         ports = Ports(
-            self.timers, events, self, self, self, self, self, lambda: 0, self.ids.__next__
+            self.timers, events, self, self, self, self, self, self, lambda: 0, self.ids.__next__
         )
         self.scope = Scope("supervisor", self.task_failed)
         self.core = Core(ports, self.scope, History(deploy_tables.entries(self.db)))
@@ -159,8 +160,16 @@ class World:
     def repair(self, copy):
         return self._port_call("repair", lambda: None)
 
-    def interpreter(self, spec, bundle, report):
+    def interpreter(self, spec, copy, report):
         return self._port_call("interpreter", lambda: None)
+
+    def mend(self, seat):
+        return self._port_call("mend", lambda: None)
+
+    def outdated(self, seats):
+        return self._port_call(
+            "outdated", lambda: {seat: "a library" for seat in seats if seat in self.stale_seats}
+        )
 
     def submit(self, work):
         return self._port_call("submit", work)

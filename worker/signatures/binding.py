@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
+import sys
 import typing
 from inspect import Parameter
 from typing import Any
@@ -18,6 +19,9 @@ from ..context import AsyncContext, Context
 from ..plugin import Function, is_coroutine
 from .checks import Checks, Convert, Schema
 from .pydantic_types import is_field
+
+if sys.version_info >= (3, 14):
+    import annotationlib
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -35,7 +39,7 @@ class Signature:
         self._context_type = AsyncContext if self.coroutine else Context
         self._context_name: str | None = None
         self._parameters: list[Parameter] = []
-        self._signature = inspect.signature(function)
+        self._signature = _signature_of(function)
         for parameter in self._signature.parameters.values():
             if self._is_context(parameter):
                 self._context_name = parameter.name
@@ -191,6 +195,13 @@ class ToolSignature(Signature):
             f"It takes {', '.join(self._checks) or 'no arguments'}; `genswap tools` has the types.",
             {"parameter": parameter},
         )
+
+
+def _signature_of(function: Function) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        # A name that is imported only for the type checker is then treated as if it were quoted.
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def _default_of(parameter: Parameter) -> Schema:

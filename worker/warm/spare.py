@@ -19,7 +19,6 @@ from .rehearsal import Rehearsal
 
 def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) -> None:
     set_title("spare")
-    os.environ[messages.FAMILY_VARIABLE] = token
     os.set_inheritable(black_box_fd, False)
     # These two work even while the plugin holds the GIL.
     faulthandler.enable(black_box_fd)
@@ -35,6 +34,7 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     start_thread(listen, "receiver")
     rehearsal.perform()
     link.greet()
+    libraries.files.report_to(link.send)
     pid = os.getpid()
     try:
         worker.serve()

@@ -16,7 +16,7 @@ import time
 
 import msgspec
 
-from ...protocol import allocator, messages
+from ...protocol import allocator, families, messages
 from ...protocol.messages import Birth, Fork, Learn
 from .. import libraries as library_tools
 from ..libraries import Libraries
@@ -40,10 +40,12 @@ def main(argument: str) -> None:
             os._exit(1)
 
     die_with_supervisor()
+    families.mark(birth.token)
     allocator.keep_freed_pages()
     libraries = Libraries()
-    if birth.token is None:
+    if birth.is_template:
         token, black_box = _serve_forks(birth, libraries)
+        families.mark(token)
         die_with_supervisor()
         library_tools.reseed()
     else:

@@ -1,0 +1,30 @@
+"""The marks by which a worker's descendants are found, even once they are orphans.
+
+A token is a number. A process carries it in a variable and, on Linux, as its limit on file locks.
+The kernel ignores that limit, and every descendant inherits it, whatever it does to its session,
+its title or its environment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import sys
+
+VARIABLE = "GENSWAP_WORKER"
+RLIMIT_LOCKS = 10  # Python has no name for it.
+_SERIAL_BITS = 28
+
+
+def new_tokens() -> range:
+    """Those of one supervisor. The first is shared by its templates."""
+    start = (1 << 33 | int.from_bytes(os.urandom(4))) << _SERIAL_BITS
+    return range(start, start + (1 << _SERIAL_BITS))
+
+
+def mark(token: str) -> None:
+    os.environ[VARIABLE] = token
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, ValueError):  # The hard limit may be lower.
+            resource.setrlimit(RLIMIT_LOCKS, (int(token), resource.getrlimit(RLIMIT_LOCKS)[1]))

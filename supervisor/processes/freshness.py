@@ -1,0 +1,45 @@
+"""Finds the seats whose workers no longer run what a new worker would.
+
+A revision covers only the bundle. This covers the rest: libraries, and the environment.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from functools import partial
+
+from ...protocol.files import Marks, mark_of
+from ..model.launch import environment_key
+from ..model.seat import Seat, Worker
+from ..system.side_thread import SideThread
+from ..tasks.promises import Promise, kept
+from .environments import Environments
+
+
+class Freshness:
+    def __init__(
+        self, loaded_by: Callable[[Worker], Marks], environments: Environments, thread: SideThread
+    ) -> None:
+        self._loaded_by = loaded_by
+        self._environments = environments
+        self._thread = thread
+
+    def outdated(self, seats: Collection[Seat]) -> Promise[dict[Seat, str]]:
+        suspects = {}
+        for seat in seats:
+            loaded = [dict(marks) for it in seat.workers if (marks := self._loaded_by(it))]
+            if loaded or environment_key(seat.spec):
+                suspects[seat] = loaded
+        return self._thread.submit(partial(self._look, suspects)) if suspects else kept({})
+
+    def _look(self, suspects: dict[Seat, list[Marks]]) -> dict[Seat, str]:
+        paths = set[bytes]().union(*(marks for loaded in suspects.values() for marks in loaded))
+        now = {path: mark_of(path) for path in paths}.items()
+        causes = {}
+        for seat, loaded in suspects.items():
+            if changed := [min(it.items() - now)[0] for it in loaded if not it.items() <= now]:
+                causes[seat] = f"the library file {os.fsdecode(changed[0])} has changed"
+            elif problem := self._environments.problem(seat):
+                causes[seat] = problem
+        return causes
