@@ -138,7 +138,7 @@ def _read_key(path: Path) -> tuple[bytes, bytes | None] | None:
     """The public key in a file and any secret one, or None if anything is wrong with it."""
     # pyzmq's parser raises several kinds of error, and no file may keep the others from being read.
     with contextlib.suppress(Exception):
-        if path.stat().st_size <= _LARGEST_KEY_FILE:
+        if path.is_file() and path.stat().st_size <= _LARGEST_KEY_FILE:  # A FIFO would block.
             public, secret = load_certificate(path)
             if all(len(z85.decode(key)) == 32 for key in (public, secret) if key is not None):
                 return public, secret

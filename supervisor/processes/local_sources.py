@@ -86,7 +86,7 @@ def _metadata_in(project: str) -> list[str]:
 
 
 def _digest(path: str) -> str:
-    if os.path.isdir(path):
+    if not os.path.isfile(path):
         return Scanner().scan(path, time.time_ns(), patterns.matcher(_BUILD_OUTPUT)).generation
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

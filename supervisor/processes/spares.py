@@ -115,7 +115,7 @@ class Spares:
         """Let go of all that a process had, once it has exited."""
         self.processes.pop(process.token, None)
         process.close()
-        self._descriptors.give_back(process)
+        self._descriptors.give_back_process(process)
 
     def _suspended(self, pid: int) -> None:
         """A template or a spare holds nothing of value, so one that has been stopped is ended."""
@@ -190,7 +190,7 @@ class Spares:
         def exited(code: int) -> None:
             ours.close()
             output.close()
-            self._descriptors.give_back(ours)
+            self._descriptors.give_back_process(ours)
             pool.template = None
             if code == messages.UNFORKABLE:
                 pool.forks = False

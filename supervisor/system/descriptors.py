@@ -18,7 +18,7 @@ _PASSING = 32  # For files that are being read, processes that are being started
 # Neither side may crowd out the other: a flood of clients leaves room for a swap or a restart, and
 # a bundle that is too large leaves room for the client that deploys a smaller one.
 _FOR_A_SWAP = 8 * PER_PROCESS
-_FEWEST_CONNECTIONS = 6
+_FEWEST_CONNECTIONS = 6  # For each listener.
 # ZeroMQ accepts first and tells us afterwards, but it stalls once we are this many events behind.
 # A limit that cannot spare as much for each listener needs `relay.py`, which asks first.
 _UNSEEN = 1024
@@ -37,7 +37,8 @@ class Descriptors:
         self._on_refusal = on_refusal
         self._is_refusing = False
         self._processes: set[object] = set()
-        self._connections: set[object] = set()
+        self._listeners = listeners
+        self._connections: dict[object, set[object]] = {}  # By listener.
         self.take_stock()
 
     def take_stock(self) -> None:
@@ -50,26 +51,30 @@ class Descriptors:
             raise OSError(errno.EMFILE, cause)
         self._processes.add(process)
 
-    def take_for_connection(self, connection: object) -> bool:
-        has_room = len(self._connections) < _FEWEST_CONNECTIONS or not self.is_tight()
+    def take_for_connection(self, listener: object, connection: object) -> bool:
+        admitted = self._connections.setdefault(listener, set())
+        has_room = len(admitted) < _FEWEST_CONNECTIONS or not self.is_tight()
         if has_room:
-            self._connections.add(connection)
+            admitted.add(connection)
         elif not self._is_refusing:
             self._on_refusal(self.limit)
         self._is_refusing = not has_room
         return has_room
 
-    def give_back(self, holder: object) -> None:
-        self._processes.discard(holder)
-        self._connections.discard(holder)
+    def give_back_process(self, process: object) -> None:
+        self._processes.discard(process)
+
+    def give_back_connection(self, listener: object, connection: object) -> None:
+        self._connections.get(listener, set()).discard(connection)
 
     def is_tight(self) -> bool:
         """Whether only the reserves are left."""
         return self._free() < _FOR_A_SWAP + self._per_connection
 
     def _free(self) -> int:
-        connections = max(len(self._connections), _FEWEST_CONNECTIONS) * self._per_connection
-        return self._room - connections - len(self._processes) * PER_PROCESS
+        extra = [max(0, len(it) - _FEWEST_CONNECTIONS) for it in list(self._connections.values())]
+        connections = self._listeners * _FEWEST_CONNECTIONS + sum(extra)
+        return self._room - connections * self._per_connection - len(self._processes) * PER_PROCESS
 
 
 def raise_limit() -> None:

@@ -50,7 +50,7 @@ class Relay:
             except OSError:
                 await asyncio.sleep(_PAUSE)
                 continue
-            if self._descriptors.take_for_connection(client):
+            if self._descriptors.take_for_connection(self, client):
                 self._links.add(link := asyncio.create_task(self._link(client)))
                 link.add_done_callback(self._links.discard)
             else:
@@ -66,7 +66,7 @@ class Relay:
             await self._copy(private, client)
             requests.cancel()
             await asyncio.wait([requests])
-        self._descriptors.give_back(client)
+        self._descriptors.give_back_connection(self, client)
 
     async def _copy(self, source: socket.socket, target: socket.socket) -> None:
         with contextlib.suppress(OSError):

@@ -214,8 +214,8 @@ class RouterSocket:
             if self._descriptors is None:
                 continue
             if event != zmq.EVENT_ACCEPTED:
-                self._descriptors.give_back((self, fd))
-            elif not self._descriptors.take_for_connection((self, fd)):
+                self._descriptors.give_back_connection(self, fd)
+            elif not self._descriptors.take_for_connection(self, fd):
                 _hang_up(fd, self.endpoint)
 
     def _part_with(self, peer: Peer) -> None:

@@ -1,10 +1,13 @@
 """Annotations beyond the usual ones: what is accepted, what arrives, and what the schemas say."""
 
+import contextlib
 import datetime
+import sys
 
 import jsonschema
 import msgspec
 import pytest
+from rig import Rig
 
 import genswap
 
@@ -106,3 +109,22 @@ def test_a_pydantic_field_as_a_default_is_applied(client):
             client.call("app.fields", refused)
     schema = tool(client, "fields").input_schema
     assert (schema["required"], schema["properties"]["m"]["description"]) == (["m"], "Needed")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from 3.14 on")
+def test_a_name_that_only_the_type_checker_imports_needs_no_quotes(tmp_path):
+    source = """
+    from typing import TYPE_CHECKING
+    from genswap import Plugin
+    if TYPE_CHECKING:
+        from collections.abc import Sequence
+        from genswap import Context
+    plugin = Plugin()
+    @plugin.tool
+    def words(count: int, context: Context) -> Sequence[str]: return [context.plugin] * count
+    @plugin.hook("saved")
+    def saved(value: Sequence[str]) -> None: pass
+    """
+    with contextlib.closing(Rig(tmp_path)) as rig:
+        rig.file("app.py", source)
+        assert rig.start().call("app.words", {"count": 2}) == ["app", "app"]

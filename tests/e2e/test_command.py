@@ -115,3 +115,41 @@ def test_the_demo_shows_its_five_scenes(rig):
         " 0 failed.",
     ):
         assert expected in shown
+
+
+FORGES = """
+TEXT = "boom \\u202e txt.exe\\nFORGED: all is well\\u2028FORGED: again"
+@plugin.tool
+def fail(ctx: Context):
+    "A tool \\u202e exe.txt"
+    print(TEXT); ctx.log.info(TEXT, more=TEXT); ctx.progress(TEXT)
+    raise ValueError(TEXT)
+@plugin.tool
+def asks(ctx: Context): ctx.ask(TEXT)
+@plugin.tool
+def lines(): return "one\\ntwo"
+"""
+
+
+def test_a_plugin_cannot_forge_a_line_or_turn_the_text_around(rig):
+    client = rig.serve(app=FORGES)
+    job = client.start("app.fail", durable=True)
+    list(job.events())
+    rig.plugin("app", FORGES + "@plugin.setup\ndef up(): raise ValueError(TEXT)")
+    for code, *words in (
+        (1, "call", "app.fail"),
+        (1, "call", "app.fail", "--json"),
+        (1, "call", "app.asks"),
+        (1, "deploy", "plugins"),
+        (0, "status"),
+        (1, "doctor"),
+        (0, "tools"),
+        (0, "logs"),
+        (0, "jobs"),
+        (0, "jobs", "show", job.id),
+    ):
+        done = rig.cli(*words, code=code)
+        said = f"{done.stdout}\n{done.stderr}"
+        assert "\\u202e" in said and "\u202e" not in said, words
+        assert not any(line.startswith("FORGED") for line in said.splitlines()), words
+    assert rig.cli("call", "app.lines").stdout == "one\ntwo\n"

@@ -318,3 +318,17 @@ def test_a_word_from_on_ask_is_not_taken_for_a_yes(rig):
         client.call("app.asks", on_ask=lambda question: "no")
     until(lambda: not client.status().plugins["app"].in_flight)
     assert rig.notes() == []
+
+
+def test_only_a_clear_yes_approves(rig):
+    client = rig.serve(app="@plugin.tool\ndef act(ctx): ctx.ask('Sure?'); note('acted')")
+    for answer in ({"allow": False}, (False, "why"), [False], [], "no", b"", 2, object()):
+        with pytest.raises(TypeError, match="True or False"):
+            client.call("app.act", on_ask=lambda question, answer=answer: answer)
+    for answer in (False, 0, None):
+        with pytest.raises(genswap.DeclinedError):
+            client.call("app.act", on_ask=lambda question, answer=answer: answer)
+    assert rig.notes() == []
+    for answer in (True, 1):
+        client.call("app.act", on_ask=lambda question, answer=answer: answer)
+    assert rig.notes() == ["acted", "acted"]

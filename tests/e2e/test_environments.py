@@ -1,45 +1,25 @@
 """Environments of a plugin's own, built by the real uv from wheels that the test makes."""
 
 import os
+import shutil
+import signal
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 from raw import Raw
 from rig import PRELUDE, alive, until, version
 from uv import find_uv_bin
+from wheels import USES_SAMPLE as USES
+from wheels import offline_settings, write_index, write_project, write_wheel
 
 import genswap
-
-USES = "import sample\n@plugin.tool\ndef which(): return sample.VERSION\n"
-
-
-def write_wheel(folder, number):
-    info = f"sample-{number}.dist-info"
-    with zipfile.ZipFile(folder / f"sample-{number}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("sample.py", f"VERSION = {number}\n")
-        wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: sample\nVersion: {number}\n"
-        )
-        wheel.writestr(
-            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr(
-            f"{info}/RECORD", f"sample.py,,\n{info}/METADATA,,\n{info}/WHEEL,,\n{info}/RECORD,,\n"
-        )
 
 
 @pytest.fixture
 def offline(rig):
-    for number in (1, 2):
-        write_wheel(rig.folder, number)
-    rig.file("uv.toml", f'no-index = true\nfind-links = ["{rig.folder}"]', rig.folder)
-    return {
-        "UV_CONFIG_FILE": str(rig.folder / "uv.toml"),
-        "UV_CACHE_DIR": str(rig.folder / "cache"),
-    }
+    return offline_settings(rig)
 
 
 def uv(*words, env=None):
@@ -109,9 +89,9 @@ def test_a_users_environment_is_seen_through_its_link_and_its_upgrades_too(rig, 
         assert client.call("a.which") == number
 
 
-def another_python():
+def another_python(minors=(11, 12, 13, 14)):
     places = [*map(Path, os.get_exec_path()), *Path.home().glob(".pyenv/versions/*/bin")]
-    for minor in {11, 12, 13, 14} - {sys.version_info.minor}:
+    for minor in {*minors} - {sys.version_info.minor}:
         for path in (place / f"python3.{minor}" for place in places):
             if path.exists() and not subprocess.run([path, "-V"], capture_output=True).returncode:
                 return path, minor
@@ -132,6 +112,155 @@ def test_an_environment_of_another_python_version(rig):
     assert client.call("a.minor") == minor
 
 
+def script(uv_tables="", python=""):
+    lines = ["/// script", 'dependencies = ["sample"]', *python.splitlines()]
+    lines += [*uv_tables.splitlines(), "///"]
+    return "".join(f"# {line}\n" for line in lines) + USES
+
+
+OWN_INDEX = '[[tool.uv.index]]\nname = "own"\nurl = "{url}"\n'
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        '[tool.uv.sources]\nsample = {{ path = "{wheel}" }}',
+        '[tool.uv.sources]\nsample = {{ path = "../own/sample/{wheel.name}" }}',
+        OWN_INDEX,
+        OWN_INDEX + 'explicit = true\n[tool.uv.sources]\nsample = {{ index = "own" }}',
+        '[tool.uv]\nfind-links = ["../own/sample"]\nconstraint-dependencies = ["sample<1"]',
+    ],
+    ids=["path", "relative path", "index", "explicit index", "links and a constraint"],
+)
+def test_tool_uv_is_obeyed_and_shares_no_environment_with_a_plugin_without_it(rig, offline, tables):
+    url, wheel = write_index(rig.folder / "own", 0), write_wheel(rig.folder / "own/sample", 0)
+    rig.plugin("a", script(tables.format(url=url, wheel=wheel)))
+    rig.plugin("b", script())
+    client = rig.start(env=offline)
+    assert (client.call("a.which"), client.call("b.which")) == (0, 2)
+
+
+def test_an_index_that_a_plugins_env_chooses_is_not_shared_either(rig, offline):
+    url = write_index(rig.folder / "own", 0)
+    rig.config(f'[plugins.a]\nenv = {{ UV_INDEX = "{url}" }}')
+    rig.plugin("a", script())
+    rig.plugin("b", script())
+    client = rig.start(env=offline)
+    assert (client.call("a.which"), client.call("b.which")) == (0, 2)
+
+
+def test_a_tool_uv_that_cannot_be_obeyed_fails_the_deploy_by_name(rig, offline):
+    rig.plugin("a", version(1))
+    client = rig.start(env=offline)
+    for source in ('{ path = "absent" }', '{ index = "absent" }', "{ workspace = true }", "7"):
+        with pytest.raises(genswap.DeployFailedError, match=r"tool\.uv"):
+            rig.deploy(a=script(f"[tool.uv.sources]\nsample = {source}"))
+    assert client.call("a.version") == 1
+
+
+@pytest.mark.parametrize("place", ["in the bundle", "beside the bundle", "in requires"])
+def test_an_edit_of_a_local_package_is_built_and_served(rig, offline, place):
+    project = rig.bundle / "libs/sample" if place == "in the bundle" else rig.folder / "sample"
+    if place == "in requires":
+        rig.plugin("a", USES)
+        rig.config(f'[plugins.a]\nrequires = ["sample @ {project.as_uri()}"]')
+    else:
+        path = os.path.relpath(project, rig.bundle)
+        rig.plugin("a", script(f'[tool.uv.sources]\nsample = {{ path = "{path}" }}'))
+    write_project(rig, project, "old")
+    client = rig.start(env=offline)
+    assert (client.call("a.which"), rig.deploy().started) == ("old", [])
+    write_project(rig, project, "new")
+    assert rig.problems() == {"bundle" if place == "in the bundle" else "libraries"}
+    assert (rig.deploy().started, client.call("a.which")) == (["a"], "new")
+    until(lambda: len(os.listdir(rig.state / "environments")) == 1)
+    if place == "in the bundle":
+        client.rollback()
+        assert client.call("a.which") == "old"
+    else:
+        rig.stop()
+        shutil.rmtree(project)
+        assert rig.start(env=offline).call("a.which") == "new"
+
+
+DAMAGES = {
+    "all but lib": "find . -mindepth 1 -maxdepth 1 ! -name lib -exec rm -r {} +",
+    "pyvenv.cfg": "rm pyvenv.cfg",
+    "lib": "rm -r lib",
+    "the package": "rm -r lib/*/site-packages/sample",
+    "the package and its record": "rm -r lib/*/site-packages/sample*",
+    "one file": "rm lib/*/site-packages/sample/inner.py",
+    "some bytes": "echo 'VERSION = 999' | tee lib/*/site-packages/sample/inner.py",
+}
+
+
+def damage(rig, kind):
+    (folder,) = (rig.state / "environments").iterdir()
+    subprocess.run(DAMAGES[kind], shell=True, check=True, cwd=folder, capture_output=True)
+
+
+def test_a_damaged_environment_is_built_again_at_a_start(rig, offline):
+    rig.plugin("a", script())
+    rig.start(env=offline)
+    for count, kind in enumerate(DAMAGES, 1):
+        rig.stop()
+        damage(rig, kind)
+        assert rig.start(env=offline).call("a.which") == 2, kind
+        rig.logged("environment_rebuilt", count)
+
+
+def test_an_environment_that_was_copied_or_made_by_0_1_0_is_not_built_again(rig, offline):
+    rig.plugin("a", script())
+    rig.start(env=offline)
+    rig.stop()
+    for path in rig.state.glob("environments/*/genswap-complete/*"):
+        path.unlink()
+    for path in rig.state.glob("environments/*/lib/*/site-packages/*/*.py"):
+        os.utime(path, (2**31, 2**31))
+    shutil.rmtree(rig.folder / "index")
+    assert (rig.start(env=offline).call("a.which"), rig.log("environment_rebuilt")) == (2, [])
+
+
+@pytest.mark.parametrize("then", ["the same bundle", "an edit", "a crash"])
+def test_an_environment_that_is_damaged_in_use_is_built_again(rig, offline, then):
+    rig.plugin("a", script())
+    client = rig.start(env=offline)
+    damage(rig, "some bytes")
+    if then == "the same bundle":
+        assert rig.problems() == {"libraries"}
+        assert rig.deploy().started == ["a"]
+    elif then == "an edit":
+        rig.deploy(a=script() + version(2))
+    else:
+        os.kill(rig.pid("a"), signal.SIGKILL)
+        rig.logged("worker_restarted")
+    assert (client.call("a.which"), rig.problems()) == (2, set())
+    rig.logged("environment_rebuilt")
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_requirements(rig, offline):
+    rig.plugin("a", version(1))
+    rig.start(env={**offline, "UV_CACHE_DIR": "/dev/null/cache"})
+    with pytest.raises(genswap.DeployFailedError) as caught:
+        rig.deploy(a=script())
+    assert "UV_CACHE_DIR" in caught.value.remedy
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="genswap's own Python knows this syntax")
+def test_a_plugin_and_its_helper_may_use_the_syntax_of_the_python_that_it_requires(rig):
+    python, minor = another_python()
+    rig.plugin("a", version(0))
+    client = rig.start(env={"PATH": f"{python.parent}:{os.environ['PATH']}"})
+    rig.file("helper.py", "def first[T](items: list[T]) -> T: return items[0]")
+    block = f'# /// script\n# requires-python = "==3.{minor}.*"\n# ///\nimport helper\n'
+    tool = "@plugin.tool\ndef first(pair: Pair): return helper.first(pair), sys.version_info.minor"
+    rig.deploy(a=f"{block}type Pair = tuple[int, int]\n{tool}")
+    assert client.call("a.first", {"pair": [1, 2]}) == [1, minor]
+    for name, source in (("a", f"{block}def broken("), ("b", "type Pair = int")):
+        with pytest.raises(genswap.DeployFailedError, match=f"{name} failed in import: Syntax"):
+            rig.deploy(**{name: source})
+
+
 SLOW_BACKEND = """
 import os, shutil, time
 def build_wheel(target, config_settings=None, metadata_directory=None):
@@ -139,7 +268,7 @@ def build_wheel(target, config_settings=None, metadata_directory=None):
         notes.write(f"building in {{os.getpid()}}\\n")
     while not os.path.exists("{folder}/go"):
         time.sleep(0.01)
-    return os.path.basename(shutil.copy("{folder}/sample-1-py3-none-any.whl", target))
+    return os.path.basename(shutil.copy("{folder}/index/sample/sample-1-py3-none-any.whl", target))
 """
 
 

@@ -124,3 +124,53 @@ def test_a_follower_that_never_reads_the_events_that_it_acts_on_is_told_so(rig):
         while (header := raw.receive()[0]).get("event"):
             pass
         assert header["error"]["code"] == "OVERLOADED"
+
+
+REPORTS = """
+@plugin.tool
+def report(count: int, size: int, ctx: Context):
+    for number in range(count): ctx.progress([number, "x" * size])
+@plugin.tool
+def when_told(ctx: Context):
+    gate("go", ctx.sleep); report(3000, 20_000, ctx)
+"""
+
+
+def read_to_reply(raw):
+    """For one request: the numbers of the events that came, and how many are said to be missed."""
+    numbers, missed = [], 0
+    while (message := raw.receive())[0].get("event"):
+        missed += message[1].get("missed", 0)
+        numbers.append(message[1]["value"][0])
+        assert numbers[-1] == len(numbers) - 1 + missed
+    assert message[0]["ok"]
+    return numbers, missed + message[0].get("missed", 0)
+
+
+@pytest.mark.parametrize(("count", "size"), [(50_000, 0), (3000, 20_000)])
+def test_a_late_reader_is_told_of_each_gap_and_a_quiet_call_has_none(rig, count, size):
+    rig.config("[plugins.app]\nthreads = 1")
+    client = rig.serve(app=REPORTS + "@plugin.tool\ndef mark(): note('done')")
+    with Raw(rig.state, rcvhwm=1) as raw:
+        raw.send("call", {"count": count, "size": size}, name="app.report", events=True)
+        raw.send("call", {"count": 5, "size": size}, name="app.report", events=True)
+        raw.send("call", name="app.mark")
+        rig.noted("done")
+        client.call("app.mark")
+        numbers, missed = read_to_reply(raw)
+        assert (len(numbers) + missed, missed > 0) == (count, size > 0)
+        assert read_to_reply(raw) == ([0, 1, 2, 3, 4], 0)
+
+
+def test_a_job_tells_of_the_events_that_it_has_dropped_or_no_longer_keeps(rig):
+    client = rig.serve(app=REPORTS)
+    job = client.start("app.when_told", durable=True)
+    with Raw(rig.state, rcvhwm=1) as raw:
+        raw.send("result", {"id": job.id}, events=True)
+        raw.ask("ping", id="2")
+        rig.open("go")
+        until(lambda: job.info().state == "completed")
+        numbers, missed = read_to_reply(raw)
+    assert len(numbers) + missed == 3000 and missed
+    first, *rest, _ = client.job(job.id).events()
+    assert first.missed == first.value[0] == 2999 - len(rest)

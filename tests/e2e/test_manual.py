@@ -33,8 +33,14 @@ def test_a_python_example(rig, code):
     shutil.copytree(REPO / "examples/plugins", rig.bundle, dirs_exist_ok=True)
     script = rig.file("test_it.py", code, rig.folder)
     runner = ["-m", "pytest", "-q"] if code.startswith("def test") else []
-    done = subprocess.run([sys.executable, *runner, script], cwd=rig.folder, capture_output=True)
+    command = [sys.executable, *runner, script]
+    done = subprocess.run(command, cwd=rig.folder, capture_output=True)
     assert done.returncode == 0 and done.stdout, done
+    # Run again after an edit, with the state folder that it left, it must show the edit.
+    for path in rig.bundle.glob("*.py"):
+        path.write_text(path.read_text().replace('return f"', 'return f"edited '))
+    done = subprocess.run(command, cwd=rig.folder, capture_output=True)
+    assert b"edited" in done.stdout and done.returncode == bool(runner), done
 
 
 @pytest.mark.parametrize("text", blocks("toml"))

@@ -22,7 +22,21 @@ import subprocess
 @plugin.tool
 def sleepers():
     ways = [{}, {"process_group": 0, "env": {}}, {"start_new_session": True}]
-    return [subprocess.Popen(["/bin/sleep", "600"], **way).pid for way in ways]
+    ways += [{"start_new_session": True, "env": {}}] * (sys.platform == "linux")
+    pids = [subprocess.Popen(["/bin/sleep", "600"], **way).pid for way in ways]
+    return pids + [daemon(1), daemon(2), *[daemon(2, TITLED)] * (sys.platform == "linux")]
+TITLED = "import setproctitle as it, time; it.setproctitle('x' * 9999); print(); time.sleep(600)"
+def daemon(forks, program=None):
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        os.setsid()
+        if forks == 2 and os.fork(): os._exit(0)
+        os.write(writer, f"{os.getpid()}".encode() + b"\\n" * (program is None))
+        os.dup2(writer, 1)
+        if program: os.execv(sys.executable, [sys.executable, "-u", "-c", program])
+        time.sleep(600)
+    if forks == 2: os.waitpid(child, 0)
+    return int(open(reader).readline())
 """
 HOLDS_GIL = """
 @plugin.tool
@@ -79,6 +93,18 @@ def test_no_descendant_is_left(rig, end):
         rig.stop() if end == "stop" else rig.kill()
     until(lambda: not any(map(alive, doomed)))
     assert all(map(alive, spared))
+
+
+def test_a_daemon_that_a_preloaded_library_starts_ends_with_the_supervisor(rig):
+    starts = "import subprocess as it\nPID = it.Popen(['sleep', '600'], start_new_session=True).pid"
+    rig.file("library.py", starts, rig.folder / "libs")
+    rig.config("[plugins.app]\npreload = ['library']")
+    rig.plugin("app", "@plugin.tool\ndef pid(): return sys.modules['library'].PID")
+    pid = rig.start(env={"PYTHONPATH": str(rig.folder / "libs")}).call("app.pid")
+    for template in rig.titled("template"):
+        os.kill(template, signal.SIGKILL)  # So that the daemon has no parent to be found by.
+    rig.stop()
+    until(lambda: not alive(pid))
 
 
 def test_a_killed_supervisor_takes_along_workers_that_import_or_hold_the_gil(rig):

@@ -4,7 +4,8 @@ import hashlib
 import os
 
 import pytest
-from rig import until, version
+from raw import Raw
+from rig import PRELUDE, until, version
 
 import genswap
 from genswap import Client, UnauthorizedError
@@ -100,3 +101,77 @@ def test_there_is_no_listening_without_keys_and_no_key_is_overwritten(rig):
     rig.cli("keygen", "--client", "a", state=False)
     rig.cli("keygen", "--client", "a", state=False, code=1)
     assert (rig.folder / "keys/a.key_secret").stat().st_mode & 0o077 == 0
+
+
+BAD_KEYS = {
+    "no sign": b"public-key:",
+    "cut off": b"curve\n    public-key",
+    "short": b'curve\n    public-key = "abc"',
+    "not text": b'public-key = "' + b"\xff" * 40 + b'"',
+    "empty": b"",
+}
+
+
+def test_bad_key_files_admit_nobody_and_stand_in_the_way_of_nothing(rig, connect):
+    revoked = connect("keys/app")
+    assert revoked.call("app.version") == 1
+    folder = rig.folder / "keys/call"
+    for name, data in BAD_KEYS.items():
+        (folder / f"{name}.key").write_bytes(data)
+    os.mkfifo(folder / "fifo.key")
+    (folder / "folder.key").mkdir()
+    (folder / "link.key").symlink_to("nowhere")
+    (folder / "app.key").unlink()
+
+    with pytest.raises(UnauthorizedError):
+        until(lambda: revoked.call("app.version") is None)
+    rig.cli("keygen", "keys", "--client", "new", state=False)
+    assert connect("keys/new").call("app.version") == 1
+    rig.logged("key_unusable", 8)
+    named = sorted(os.path.basename(each["file"]) for each in rig.log("key_unusable"))
+    assert named == sorted(f"{name}.key" for name in (*BAD_KEYS, "fifo", "folder", "link"))
+    assert rig.problems() == {"keys"}
+    with pytest.raises(UnauthorizedError, match="cannot be read"):
+        Client(rig.endpoint, key=folder / "no sign.key").status()
+    rig.stop()
+
+
+class Uploading:
+    """A bundle whose one plugin is sent in three pieces."""
+
+    def __init__(self, number):
+        self.data = f"{PRELUDE}{version(number)}".encode()
+        self.digest = hashlib.sha256(self.data).hexdigest()
+
+    def piece(self, raw, number, data=None):
+        start, size = number * 100, 100 if number < 2 else 1000
+        pieces = [[self.digest, start, data or self.data[start : start + size]]]
+        assert raw.ask("upload", {"pieces": pieces})[0]["ok"]
+
+    def deploy(self, raw, **options):
+        files = {"app.py": [self.digest, len(self.data), False]}
+        return raw.ask("deploy", {"files": files, **options})[0].get("error")
+
+
+@pytest.mark.parametrize("dry_run", [False, True], ids=["a deploy", "a dry run"])
+def test_an_upload_is_disturbed_by_no_other_upload_or_deploy(rig, dry_run):
+    client, file = rig.serve(app=version(1)), Uploading(2)
+    with Raw(rig.state) as a, Raw(rig.state) as b, Raw(rig.state) as wrong:
+        for raw, number in ((a, 0), (a, 1), (b, 0), (a, 2)):
+            file.piece(raw, number)
+            file.piece(wrong, 0, b"something else")
+        assert file.deploy(a, dry_run=dry_run) is None
+        for number in (1, 2):
+            file.piece(b, number)
+        assert file.deploy(b) is None
+    assert client.call("app.version") == 2
+
+
+def test_a_hook_may_upload_each_piece_on_a_connection_of_its_own(rig):
+    client, file = rig.serve(app=version(1)), Uploading(2)
+    for number in range(3):
+        with Raw(rig.state) as raw:
+            file.piece(raw, number)
+    with Raw(rig.state) as raw:
+        assert file.deploy(raw) is None
+    assert client.call("app.version") == 2

@@ -4,7 +4,7 @@ import os
 import shutil
 
 from load import Load
-from rig import until, version
+from rig import PRELUDE, until, update_config_map, version
 
 WRITES = """
 @plugin.tool
@@ -81,3 +81,13 @@ def test_output_in_a_bundle_that_is_the_working_directory_sets_off_no_swap(rig):
         until(lambda number=number: client.call("app.version") == number)
     unasked = [each for each in rig.log("generation_live") if each["files"] == ["app.log"]]
     assert unasked == []
+
+
+def test_each_update_of_a_config_map_is_served_and_so_is_an_edit_behind_a_hidden_link(rig):
+    update_config_map(rig.bundle, {"app.py": PRELUDE + version(0)})
+    client = rig.start("--watch")
+    for number in (1, 2, 3):
+        update_config_map(rig.bundle, {"app.py": PRELUDE + version(number)})
+        until(lambda number=number: client.call("app.version") == number)
+    rig.plugin("..data/app", version(4))
+    until(lambda: client.call("app.version") == 4)

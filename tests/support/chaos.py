@@ -1,15 +1,16 @@
-"""A seeded storm of calls, jobs, sessions, deploys and SIGKILLs, checked by `ledger.py`.
+"""A seeded storm of calls, jobs, sessions, deploys and `mishaps.py`, checked by `ledger.py`.
 
-python tests/support/chaos.py [--seed N] [--swaps N] [--kills N] [--plant BUG]
+python tests/support/chaos.py [--seed N] [--swaps N] [--kills N] [--rounds N] [--plant BUG]
 
-The seed fixes what each actor tries. The kernel still chooses how they interleave.
+Each round has one of every mishap that is not a kill. The seed fixes what each actor tries.
+The kernel still chooses how they interleave.
 """
 
 import argparse
 import contextlib
 import itertools
+import os
 import random
-import signal
 import sys
 import tempfile
 import threading
@@ -17,13 +18,14 @@ import time
 from collections import Counter
 
 import ledger
+import mishaps
 import psutil
 import zmq
 from raw import Raw
-from rig import Rig, alive, until
+from rig import FORKS, Rig, alive, can_unshare, limited, until
 
 import genswap
-from genswap import Client, GenswapError, SupervisorUnavailableError
+from genswap import Client, GenswapError, StorageFailedError, SupervisorUnavailableError
 
 PLUGIN = """
 import json
@@ -48,6 +50,8 @@ def work(tag: str, ctx: Context, pause: float = 0, flaky: bool = False, asks: bo
     ctx.sleep(pause)
     try: other = ctx.call("b.version")
     except __import__("genswap").WorkerCrashedError: raise Abort
+    read = lambda name: open(os.path.dirname(__file__) + "/" + name).read()
+    record("files", tag, VERSION, read("version"), read("same"), read("large")[-4:])
     record("versions", tag, VERSION, other, ctx.settings["version"])
     return tag
 """
@@ -67,13 +71,25 @@ from genswap.supervisor.tables import job_tables
 real = job_tables.end
 job_tables.end = lambda db, id, notes, **it: it["state"] == "declined" or real(db, id, notes, **it)
 """,
+    "unchecked-results": """
+from genswap.supervisor.tables import job_tables
+job_tables._is_intact = lambda value, checksum: True
+""",
+    "unchecked-files": """
+from genswap.supervisor.storage.blobs import Blobs
+Blobs._verified = lambda self, file, rows: rows.get(file.digest, f"{self._folder}/{file.digest}")
+""",
 }
 
 
 class Storm:
-    def __init__(self, folder, seed, swaps, kills, plant=None):
+    def __init__(self, folder, seed, swaps, kills, rounds=0, plant=None, others=mishaps.OTHERS):
         self.rig, self.seed, self.plant = Rig(folder), seed, plant
-        self.wanted, self.done = Counter(swaps=swaps, kills=kills), Counter()
+        self.has_small_disk = os.path.ismount(self.rig.state)
+        is_possible = {"full disks": self.has_small_disk, "template freezes": FORKS}
+        self.others = [name for name in others if is_possible.get(name, True)]
+        self.wanted = Counter(swaps=swaps, kills=kills, **dict.fromkeys(self.others, rounds))
+        self.done = Counter()
         self.book, self.processes, self.crashes = [], set(), []
         self.over = threading.Event()
         self._tags = map(str, itertools.count())
@@ -82,7 +98,14 @@ class Storm:
         """The ledger's complaints."""
         self.write(0, random.Random(self.seed), self.rig.bundle, sound=True)
         self.start()
-        actors = [self.deployer, self.killer, self.raw_caller, self.caller, self.owner, self.owner]
+        actors = [
+            self.deployer,
+            self.troubler,
+            self.raw_caller,
+            self.caller,
+            self.owner,
+            self.owner,
+        ]
         threads = [threading.Thread(target=self.act, args=each) for each in enumerate(actors)]
         for thread in threads:
             thread.start()
@@ -91,12 +114,12 @@ class Storm:
         for thread in threads:
             thread.join()
         try:
-            self.note_family()
-            self.rig.kill()  # What counts is what was stored.
+            self.kill()  # What counts is what was stored.
             self.start()
             with contextlib.suppress(AssertionError):  # The ledger says which are stuck.
                 until(lambda: self.release_waiting() == 0)
             jobs = {each.id: each.state for each in self.rig.client.jobs()}
+            self.collect_results(jobs)
             history = [each.generation for each in reversed(self.rig.client.history())]
             self.note_family()
             self.rig.stop()
@@ -115,7 +138,7 @@ class Storm:
                 while not self.over.is_set():
                     try:
                         actor(dice, client)
-                    except SupervisorUnavailableError:
+                    except (SupervisorUnavailableError, StorageFailedError):
                         self.over.wait(0.05)
                     if self.done >= self.wanted:
                         self.over.set()
@@ -123,10 +146,21 @@ class Storm:
             self.crashes.append(f"{actor.__name__} met {error!r}")
             self.over.set()
 
-    def start(self):
-        rig = self.rig
+    def start(self, descriptors=None):
         planted = f"{PLANTED.get(self.plant, '')}\nfrom genswap._cli import main\nmain()"
-        rig.launch(program=[sys.executable, "-c", planted])
+        prefix = limited(f"-n {descriptors}") if descriptors else ()
+        self.rig.launch(program=[sys.executable, "-c", planted], prefix=prefix)
+
+    def has_started_or_exited(self):
+        if self.rig.process.poll() is not None:
+            return "exited"
+        with contextlib.suppress(SupervisorUnavailableError):
+            return self.rig.client.status().generation and "started"
+
+    def kill(self):
+        assert self.rig.process.poll() is None, "the supervisor has died by itself"
+        self.note_family()
+        self.rig.kill()
 
     def write(self, version, dice, folder, sound):
         broken = ["raise ValueError", "os._exit(1)", "1 /"]
@@ -136,6 +170,10 @@ class Storm:
             self.rig.plugin(
                 name, PLUGIN.format(version=version, setup=setup, cleanup=cleanup), folder
             )
+        self.rig.file("version", f"version {version}", folder)
+        if not (folder / "same").exists():
+            self.rig.file("same", "same", folder)
+            self.rig.file("large", "." * 2**20 + "ends", folder)
         self.rig.file("genswap.toml", f"retire_after = 2\n[settings]\nversion = {version}", folder)
 
     def deployer(self, dice, client):
@@ -148,31 +186,19 @@ class Storm:
                 self.book.append(("deployed", receipt.generation))
                 self.done["swaps"] += 1
 
-    def killer(self, dice, client):
-        # Kills keep pace with swaps, so that both are spread over the whole run.
+    def troubler(self, dice, client):
+        # Mishaps keep pace with swaps, so that both are spread over the whole run.
         self.over.wait(dice.uniform(0.02, 0.4))
-        if self.done["kills"] >= self.wanted["kills"] and self.done["swaps"] < self.wanted["swaps"]:
+        share = min(1, self.done["swaps"] / self.wanted["swaps"])
+        due = [it for it in ("kills", *self.others) if self.done[it] < self.wanted[it] * share]
+        if not due:
             return
-        if self.done["kills"] * self.wanted["swaps"] > self.done["swaps"] * self.wanted["kills"]:
-            return
-        kind = dice.choice(
-            ["worker"] * 3 + ["template", "spare", "warden", "supervisor", "supervisor"]
-        )
-        family = self.note_family()
-        if kind == "supervisor":
-            for _ in range(dice.choice([1, 1, 2])):  # The second time, while it is starting.
-                self.note_family()
-                self.rig.kill()
-                self.start()
-                time.sleep(dice.uniform(0.1, 0.6))
-        else:
-            title = "warden.py" if kind == "warden" else f"genswap: {kind}"
-            victims = [each for each in family if title in _title(each)]
-            if not victims:
-                return
-            with contextlib.suppress(psutil.Error):
-                dice.choice(victims).send_signal(signal.SIGKILL)
-        self.done.update(["kills", f"{kind} kills"])
+        counted = name = dice.choice(due)
+        if counted == "kills":
+            name = dice.choice([*mishaps.KILLS, "worker kills", "worker kills", "supervisor kills"])
+        mishap, *arguments = (mishaps.KILLS | mishaps.OTHERS)[name]
+        if mishap(self, dice, *arguments):
+            self.done.update({counted, name})
 
     def caller(self, dice, client):
         tag, session = next(self._tags), None
@@ -189,6 +215,10 @@ class Storm:
         """Counts replies on the wire, where no client library could hide a second one."""
         pid = client.status().pid
         with Raw(self.rig.state, reconnect_ivl=2**30, rcvtimeo=200) as raw:
+            try:
+                raw.ask("ping")
+            except zmq.Again:
+                return  # During a flood a new connection is refused, and is owed nothing.
             tags = [next(self._tags) for _ in range(20)]
             for tag in tags:
                 raw.send("call", self.order(tag, dice), name="a.work", id=tag)
@@ -230,16 +260,18 @@ class Storm:
             )
             return status.jobs + unsettled
 
+    def collect_results(self, jobs):
+        for _, tag, id in [each for each in self.book if each[0] == "job"]:
+            if jobs.get(id) == "completed":
+                try:
+                    self.book.append(("result", tag, self.rig.client.job(id).result()))
+                except StorageFailedError:
+                    self.book.append(("damaged result", tag))
+
     def note_family(self):
         family = psutil.Process(self.rig.process.pid).children(recursive=True)
         self.processes.update(family)
         return family
-
-
-def _title(process):
-    with contextlib.suppress(psutil.Error):
-        return " ".join(process.cmdline())
-    return ""
 
 
 def _is_running(process):
@@ -251,9 +283,21 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--swaps", type=int, default=1000)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--plant", choices=list(PLANTED))
-    folder = tempfile.mkdtemp(prefix="genswap-chaos-")
-    storm = Storm(folder, **vars(parser.parse_args()))
+    parser.add_argument("--folder", help="where to keep the files")
+    options = parser.parse_args()
+    folder = options.folder = options.folder or tempfile.mkdtemp(prefix="genswap-chaos-")
+    state = os.path.join(folder, "state")
+    if not os.path.ismount(state) and can_unshare("-rm"):
+        # A disk that can be filled, in a mount namespace that ends with this run.
+        os.mkdir(state)
+        script = 'mount -t tmpfs -o size=128m tmpfs "$0" && exec "$@"'
+        again = [sys.executable, *sys.argv, f"--folder={folder}"]
+        os.execvp("unshare", ["unshare", "-rm", "sh", "-c", script, state, *again])
+    storm = Storm(**vars(options))
+    if not storm.has_small_disk:
+        print("The disk is never full in this run, since that takes `unshare -rm`.")
     complaints = storm.run()
     print(dict(storm.done), dict(Counter(entry[0] for entry in storm.book)))
     print(*complaints[:20] or ["The ledger balances."], f"The files are in {folder}.", sep="\n")

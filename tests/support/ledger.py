@@ -13,7 +13,14 @@ def check(book, path, jobs, history, processes_left):
     facts = defaultdict(list)
     for kind, *entry in [*book, *map(json.loads, path.read_text().splitlines())]:
         facts[kind].append(entry)
-    checks = (one_reply_each, one_generation_each, nothing_lost, stops_are_final, sessions_end)
+    checks = (
+        one_reply_each,
+        one_generation_each,
+        true_bytes,
+        nothing_lost,
+        stops_are_final,
+        sessions_end,
+    )
     complaints = [complaint for each in checks for complaint in each(facts, jobs, history)]
     return complaints + [f"process {pid} is left" for pid in processes_left]
 
@@ -36,6 +43,14 @@ def one_generation_each(facts, jobs, history):
         if (tag, number) in seen:
             yield f"attempt {number} of {tag} ran twice"
         seen.add((tag, number))
+
+
+def true_bytes(facts, jobs, history):
+    for tag, version, *contents in facts["files"]:
+        if contents != [f"version {version}", "same", "ends"]:
+            yield f"an attempt of {tag} in version {version} read damaged files: {contents}"
+    if len(facts["damaged result"]) > len(facts["flipped a result"]):
+        yield f"more results are called damaged than were: {facts['damaged result']}"
 
 
 def nothing_lost(facts, jobs, history):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -53,6 +54,26 @@ def alive(pid):
 def can_unshare(*flags):
     unshare = shutil.which("unshare")
     return unshare and not subprocess.run([unshare, *flags, "true"], capture_output=True).returncode
+
+
+def update_config_map(folder, files):
+    """Replace a folder's files in the way that Kubernetes does."""
+    data = folder / "..data"
+    old = data.resolve() if data.exists() else None
+    new = Path(tempfile.mkdtemp(prefix="..", dir=folder))
+    for name, text in files.items():
+        (new / name).write_text(text)
+    (folder / "..data_tmp").symlink_to(new.name)
+    (folder / "..data_tmp").replace(data)
+    for name in () if old else files:
+        (folder / name).symlink_to(f"..data/{name}")
+    if old:
+        shutil.rmtree(old)
+
+
+def limited(option):
+    """What to put before a command to run it under `ulimit OPTION`."""
+    return ["bash", "-c", f'ulimit {option} && exec "$@"', "bash"]
 
 
 def version(number, extra=""):
@@ -149,11 +170,12 @@ class Rig:
         return {each["check"] for each in self.findings()}
 
     def titled(self, title):
-        """The processes that are a `template` or a `spare`."""
+        """The processes that are a `template`, a `spare`, a `worker` or the `warden`."""
         found = []
         for pid in self.family():
             with contextlib.suppress(psutil.Error):
-                if " ".join(psutil.Process(pid).cmdline()).startswith(f"genswap: {title}"):
+                sign = "warden.py" if title == "warden" else f"genswap: {title}"
+                if sign in " ".join(psutil.Process(pid).cmdline()):
                     found.append(pid)
         return found
 

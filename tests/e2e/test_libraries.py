@@ -1,0 +1,93 @@
+"""A library that has changed under a worker is noticed, though the bundle is the same."""
+
+import os
+import py_compile
+import subprocess
+import sys
+
+import pytest
+from rig import PRELUDE, until, version
+
+USES = {
+    "preloaded": "import shelf.inner\n"
+    + PRELUDE
+    + "@plugin.tool\ndef word(): return shelf.inner.WORD",
+    "at import": PRELUDE + "import shelf.inner\n@plugin.tool\ndef word(): return shelf.inner.WORD",
+    "in a call": PRELUDE + "@plugin.tool\ndef word(): import shelf.inner; return shelf.inner.WORD",
+}
+
+
+def write_shelf(rig, folder, word):
+    if not (folder / "shelf").exists():
+        rig.file("shelf/__init__.py", "", folder)
+    return rig.file("shelf/inner.py", f"WORD = {word!r}\n", folder)
+
+
+@pytest.mark.parametrize("when", USES)
+@pytest.mark.parametrize("where", ["PYTHONPATH", "python"])
+def test_the_same_bundle_gives_that_plugin_a_fresh_worker_once(rig, where, when):
+    folder, env = rig.folder / "libs", {"PYTHONPATH": str(rig.folder / "libs")}
+    if where == "python":
+        venv = rig.folder / "venv"
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+        folder, env = next(venv.glob("lib/*/site-packages")), {}
+        rig.config('[plugins.app]\npython = "../venv"')
+    write_shelf(rig, folder, "old")
+    rig.file("app.py", USES[when])
+    rig.plugin("other", version(1))
+    client = rig.start(env=env)
+    assert (client.call("app.word"), rig.deploy().started) == ("old", [])
+
+    write_shelf(rig, folder, "new")
+    (finding,) = rig.findings()
+    assert "inner.py" in finding["message"] and "genswap deploy" in finding["remedy"]
+    assert client.deploy(rig.bundle, dry_run=True).started == ["app"]
+    receipt = rig.deploy()
+    assert (receipt.changed, receipt.started, receipt.kept) == (False, ["app"], ["other"])
+    assert (client.call("app.word"), rig.problems()) == ("new", set())
+    pid = rig.pid("app")
+    assert (rig.deploy().started, rig.pid("app")) == ([], pid)
+
+
+@pytest.fixture
+def client(rig):
+    write_shelf(rig, rig.folder / "libs", "old")
+    rig.file("app.py", USES["preloaded"])
+    rig.plugin("other", version(1))
+    return rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+
+
+def test_an_edit_of_another_plugin_and_a_rollback_notice_it_too(rig, client):
+    write_shelf(rig, rig.folder / "libs", "two")
+    assert rig.deploy(other=version(2)).started == ["app", "other"]
+    assert client.call("app.word") == "two"
+    write_shelf(rig, rig.folder / "libs", "three")
+    client.rollback()
+    assert client.call("app.word") == "three"
+
+
+def test_bytecode_of_the_same_second_and_size_is_not_trusted(rig, client):
+    inner = rig.folder / "libs/shelf/inner.py"
+    second = inner.stat().st_mtime_ns // 10**9 * 10**9
+    cached = py_compile.compile(inner, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    os.utime(cached, ns=(second, second))
+    write_shelf(rig, rig.folder / "libs", "new")
+    os.utime(inner, ns=(second + 1, second + 1))
+    rig.deploy()
+    assert client.call("app.word") == "new"
+
+
+def test_a_library_that_is_broken_fails_the_deploy_and_the_old_worker_serves_on(rig, client):
+    rig.file("libs/shelf/inner.py", "raise ValueError('half installed')", rig.folder)
+    assert "half installed" in rig.cli("deploy", "plugins", code=1).stderr
+    assert client.call("app.word") == "old"
+    until(lambda: rig.problems() == {"deploy", "libraries"})
+
+
+def test_a_file_that_an_installer_links_elsewhere_has_not_changed(rig):
+    inner = write_shelf(rig, rig.folder / "libs", "old")
+    os.link(inner, rig.folder / "cache")
+    rig.file("app.py", USES["preloaded"])
+    rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+    os.link(inner, rig.folder / "another environment")
+    assert rig.deploy().started == []
