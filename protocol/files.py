@@ -41,6 +41,7 @@ class Mark(Struct, frozen=True, array_like=True, gc=False):
     size: int
     inode: int
     changed_ns: int
+    links: int
 
 
 Marks = dict[bytes, Mark | None]  # By path. None stands for a file that is absent.
@@ -51,10 +52,31 @@ def mark_of(path: bytes) -> Mark | None:
         status = os.stat(path)
     except OSError:
         return None
-    # Installers link one file into many environments, and each new link sets its ctime.
-    changed_ns = status.st_ctime_ns if status.st_nlink == 1 else 0
-    return Mark(status.st_mtime_ns, status.st_size, status.st_ino, changed_ns)
+    return Mark(
+        status.st_mtime_ns, status.st_size, status.st_ino, status.st_ctime_ns, status.st_nlink
+    )
+
+
+def has_changed(old: Mark | None, new: Mark | None) -> bool:
+    if old == new or old is None or new is None:
+        return old != new
+    # Installers link one file into many environments, and each link that comes or goes sets its
+    # ctime. Otherwise that is how an edit is seen whose time has been set back.
+    is_same = (old.modified_ns, old.size, old.inode) == (new.modified_ns, new.size, new.inode)
+    return not is_same or old.links == new.links == 1
 
 
 def changed_files(marks: Marks) -> list[bytes]:
-    return [path for path, mark in marks.items() if mark_of(path) != mark]
+    return [path for path, mark in marks.items() if has_changed(mark, mark_of(path))]
+
+
+def forget_bytecode(source: str) -> None:
+    """Python would trust it after an edit that left the size and the second as they were."""
+    folder, name = os.path.split(source)
+    stem, suffix = os.path.splitext(name)
+    if suffix != ".py":
+        return
+    with contextlib.suppress(OSError):
+        for cached in os.listdir(f"{folder}/__pycache__"):
+            if cached.startswith(f"{stem}."):
+                os.unlink(f"{folder}/__pycache__/{cached}")

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from ..protocol import allocator, errors
+from ..protocol import allocator, errors, shortages
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
 from .assembly import Assembly
@@ -33,25 +34,24 @@ from .tasks.scopes import Scope
 # How long we wait for the warden's last sweep, which a busy machine can make slow. It may use what
 # is left of the budget, and part of the half second that follows.
 _SHORTEST_SWEEP, _LONGEST_SWEEP, _OVERTIME = 0.1, 2.0, 0.35
+_FEWEST_DESCRIPTORS, _FEWEST_THREADS = 64, 14
 
 
 def serve(options: Options) -> int:
     """Run until stopped, and return the exit code. Raises if nothing could be served."""
     owner = None if options.owner_fd is None else socket.socket(fileno=options.owner_fd)
-    _prepare_process()
-    loop = asyncio.new_event_loop()
-    log = Log(loop)
     try:
-        try:
-            server = _Server(options, loop, log, owner)
-        except (OSError, zmq.ZMQError) as error:
-            raise storage_error(error) from None
-        return server.run()
+        _prepare_process()
+        loop = asyncio.new_event_loop()
+        with contextlib.closing(Log(loop)) as log:
+            try:
+                server = _Server(options, loop, log, owner)
+            except (OSError, zmq.ZMQError) as error:
+                raise storage_error(error) from None
+            return server.run()
     except GenswapError as error:
         _tell(owner, error)
         raise
-    finally:
-        log.close()
 
 
 class _Server:
@@ -190,7 +190,30 @@ def _prepare_process() -> None:
     # The loop must not wait 5 ms for the GIL while another thread hashes or compiles.
     sys.setswitchinterval(0.0005)
     allocator.keep_freed_pages()
-    descriptors.raise_limit()
+    # ZeroMQ aborts if it cannot have its descriptors or its threads, so we look for them first.
+    if descriptors.raise_limit() < _FEWEST_DESCRIPTORS:
+        raise _cannot_start(shortages.DESCRIPTORS)
+    if not _can_have_threads(_FEWEST_THREADS):
+        raise _cannot_start(shortages.PROCESSES)
+
+
+def _can_have_threads(count: int) -> bool:
+    counted = threading.Event()
+    threads: list[threading.Thread] = []
+    with contextlib.suppress(RuntimeError):
+        while len(threads) < count:
+            (thread := threading.Thread(target=counted.wait)).start()
+            threads.append(thread)
+    counted.set()
+    for thread in threads:
+        thread.join()
+    return len(threads) == count
+
+
+def _cannot_start(shortage: shortages.Shortage) -> GenswapError:
+    return errors.OverloadedError(
+        f"The supervisor cannot start: {shortage.cause}.", shortage.remedy
+    )
 
 
 def _tell(owner: socket.socket | None, error: GenswapError | None) -> None:

@@ -276,7 +276,8 @@ class Worker:
         message = failures.relocate(summary(error)).removesuffix(".") + failures.place(error)
         remedy, shortage = _remedy(error), shortages.shortage_in(summary(error))
         # A held lock gives the same error as a fork that is refused, so only a try can tell.
-        if shortage is shortages.PROCESSES and remedy and can_start_thread():
+        is_unclear = shortage is shortages.PROCESSES and "new thread" not in message
+        if is_unclear and can_start_thread():
             shortage = None
         if shortage is not None and shortage is not shortages.PROCESSES:
             remedy = shortage.remedy  # The plugin may have used it all up itself.

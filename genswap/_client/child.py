@@ -8,6 +8,7 @@ import selectors
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import IO, Literal, Self
 
 import msgspec
@@ -18,6 +19,7 @@ from .address import Address, StrPath
 from .blocking import Client
 
 _LOOK_EVERY = 5.0
+_MOST_UNANSWERED = 12  # It has no socket at the very start and at the very end.
 
 
 class Supervisor:
@@ -72,11 +74,13 @@ class Supervisor:
         self._process = self._lifeline = None
         with lifeline, contextlib.suppress(OSError):
             lifeline.sendall(reason.encode())
-        while True:
+
+        def has_exited() -> bool:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_LOOK_EVERY)
-                return
-            self._kill_if_frozen(process)
+            return process.returncode is not None
+
+        self._wait(process, has_exited)
 
     def __enter__(self) -> Self:
         if self._process is not None:
@@ -95,8 +99,7 @@ class Supervisor:
         try:
             with selectors.DefaultSelector() as selector:
                 selector.register(self._lifeline, selectors.EVENT_READ)
-                while not selector.select(_LOOK_EVERY):
-                    self._kill_if_frozen(self._process)
+                self._wait(self._process, lambda: selector.select(_LOOK_EVERY))
             with self._lifeline.makefile("rb") as report:
                 _raise_for(report.readline())
         except BaseException:
@@ -107,13 +110,17 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def _kill_if_frozen(self, process: subprocess.Popen[bytes]) -> None:
+    def _wait(self, process: subprocess.Popen[bytes], is_over: Callable[[], object]) -> None:
         """A start or a stop may take as long as the bundle allows, but only while it answers."""
-        with self.client() as client:
+        unanswered = 0
+        while not is_over():
             try:
-                client.status()
+                with self.client() as client:
+                    client.status()
+                unanswered = 0
             except GenswapError as error:
-                if error.details.get("pid") == process.pid:
+                unanswered += 1
+                if error.details.get("pid") == process.pid or unanswered >= _MOST_UNANSWERED:
                     process.kill()
 
 

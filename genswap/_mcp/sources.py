@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import glob
 import hashlib
 import json
 import os
@@ -15,11 +13,11 @@ from typing import Protocol
 import tomli_w
 
 from ..protocol.bundle import config
+from ..protocol.bundle.gitignore import ignored_below
 from ..protocol.bundle.tree import Scanner, check_manifest, watched
 from ..protocol.errors import GenswapError
-from ..protocol.files import replacing
+from ..protocol.files import forget_bytecode, replacing
 from ..protocol.text import printable
-from .gitignore import ignored_below
 
 SERVER = "server"  # The plugin that a wrapped command is.
 
@@ -79,8 +77,8 @@ class CommandSource:
                 if files.setdefault(name, str(error)) != self._latest.get(name):
                     print(printable(f"genswap: {name} cannot be watched: {error}"), file=sys.stderr)
         for name, digest in files.items():
-            if name.endswith(".py") and digest != self._latest.get(name):
-                _forget_bytecode(Path(name))
+            if digest != self._latest.get(name):
+                forget_bytecode(os.path.abspath(name))
         self._latest = files
         return files
 
@@ -102,10 +100,3 @@ class CommandSource:
         with replacing(folder / config.FILE) as file:  # The supervisor may be reading the last one.
             tomli_w.dump(settings, file)
         return str(folder)
-
-
-def _forget_bytecode(source: Path) -> None:
-    """Python would trust it after an edit of the same size within the same second."""
-    for cached in source.parent.glob(f"__pycache__/{glob.escape(source.stem)}.*.pyc"):
-        with contextlib.suppress(OSError):
-            cached.unlink()

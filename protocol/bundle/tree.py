@@ -22,7 +22,6 @@ MOST_IN_MEMORY = 8 * 1024 * 1024  # No more of a bundle's small files is held at
 
 _NAME_A_FOLDER = "Name a folder of plugins that the supervisor can read; `genswap init` makes one."
 _LEFT_OUT = frozenset({"__pycache__", "node_modules", manifest.FILE})
-# A folder that holds one of these is a virtual environment or a state folder.
 _MARKS = frozenset({"pyvenv.cfg", "conda-meta", places.WARDEN_LOCK})
 _LEFT_OUT_ENDINGS = (".pyc", "~", ".swp")
 
@@ -80,6 +79,11 @@ def left_out(name: str) -> bool:
         or name.endswith(_LEFT_OUT_ENDINGS)
         or name[0] == name[-1] == "#"
     )
+
+
+def is_marked(names: list[str]) -> bool:
+    """Whether a folder that holds these is a virtual environment or a state folder."""
+    return not _MARKS.isdisjoint(names)
 
 
 def signature(status: os.stat_result) -> Signature:
@@ -202,7 +206,7 @@ def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:
     entries = []
     try:
         names = os.listdir(fd)
-        for name in names if is_root or _MARKS.isdisjoint(names) else ():
+        for name in names if is_root or not is_marked(names) else ():
             try:
                 if not left_out(name):
                     entries.append((name, os.stat(name, dir_fd=fd)))

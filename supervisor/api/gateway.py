@@ -84,8 +84,8 @@ class Gateway:
             payload = frames[1] if len(frames) == 2 else _no_payload(frames)
             if self._authorize is not None:
                 self._authorize(peer, request.op)
-            if len(payload) > values.MAX_BYTES:
-                values.check_size(payload)
+            if len(payload) >= values.LARGE:
+                self._check_room(client, payload)
             if request.op in CALLING:
                 self._call(exchange, request, payload)
             else:
@@ -93,17 +93,23 @@ class Gateway:
         except GenswapError as error:
             self._refuse(exchange, error)
 
+    def _check_room(self, client: Client, payload: Packed) -> None:
+        """Small requests are spared this, so a few clients with large ones cannot shut out all."""
+        values.check_size(payload)
+        if client.open_bytes > MOST_OPEN_BYTES:
+            raise errors.OverloadedError("This client's open requests take more than 256 MiB.")
+        if self._open_bytes > MOST_BYTES_OF_ALL:
+            raise errors.OverloadedError("The open requests of all clients take more than 1 GiB.")
+
     def _call(self, exchange: Exchange, request: wire.Request, payload: Packed) -> None:
         client = exchange.client
         if (
             len(client.calls) + client.pending >= MOST_OPEN
+            or client.open_bytes > MOST_OPEN_BYTES
             or client.peer.unread_bytes > MOST_UNREAD_BYTES
         ):
             self._operations.check(request)  # A stale generation is the more useful thing to hear.
             raise errors.OverloadedError("This client has too many requests or unread replies.")
-        if client.open_bytes > MOST_OPEN_BYTES or self._open_bytes > MOST_BYTES_OF_ALL:
-            self._operations.check(request)
-            raise self._too_many_bytes(client)
         if request.durable or request.key is not None:
             started = self._operations.start_job(request, payload)
             self._serve(exchange, self._reply(exchange, started), len(payload))
@@ -146,11 +152,6 @@ class Gateway:
             )
         if client.pending + len(client.subscriptions) >= MOST_PENDING:
             raise errors.OverloadedError("This client has too many requests without a reply.")
-        # Small requests always pass, since a `cancel` or a `status` is how room is made.
-        if len(payload) >= values.LARGE and (
-            client.open_bytes > MOST_OPEN_BYTES or self._open_bytes > MOST_BYTES_OF_ALL
-        ):
-            raise self._too_many_bytes(client)
         if subscription := getattr(self._subscriptions, op, None):
             self._serve(exchange, subscription(exchange, given))
             return
@@ -180,11 +181,6 @@ class Gateway:
         client.open_bytes += size
         self._open_bytes += size
         self._scope.run(work).then(ended)
-
-    def _too_many_bytes(self, client: Client) -> GenswapError:
-        if client.open_bytes > MOST_OPEN_BYTES:
-            return errors.OverloadedError("This client's open requests take more than 256 MiB.")
-        return errors.OverloadedError("The open requests of all clients take more than 1 GiB.")
 
     def _refuse(self, exchange: Exchange, error: GenswapError) -> None:
         exchange.refuse(error, self._routing.live_id)

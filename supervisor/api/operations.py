@@ -141,10 +141,13 @@ class Operations:
             report=report,
         )
         try:
-            return await self._core.deployer.deploy(order)
-        finally:
-            if given.files is not None:
-                self._store.drop_uploads(uploader, given.files)
+            receipt = await self._core.deployer.deploy(order)
+        except errors.DeployFailedError:
+            self._store.drop_uploads(uploader, given.files)
+            raise
+        # After a refusal, such as that of `expect`, they stay for the next try.
+        self._store.drop_uploads(uploader, given.files)
+        return receipt
 
     async def rollback(self, given: ops.Rollback, report: Callable[[str], None]) -> Receipt:
         live = self._routing.live

@@ -61,13 +61,14 @@ class StatusReporter:
     def _plugin(self, seat: Seat, usage: dict[Worker, Usage]) -> PluginStatus:
         worker = seat.serving[0] if seat.serving else None
         used = usage.get(worker) if worker else None
+        shelved = self._core.jobs.shelf.count(seat.name)
         return PluginStatus(
             state=seat.state.value,
             pid=worker.pid if worker else None,
             revision=seat.spec.revision,
             restarts=seat.restarts,
             in_flight=sum(each.active for each in seat.serving),
-            queued=len(self._core.calls.dispatcher.waiting_for(seat)),
+            queued=len(self._core.calls.dispatcher.waiting_for(seat)) + shelved,
             builtin=seat.builtin,
             memory=used.memory if used else None,
             cpu_percent=used.cpu_percent if used else None,

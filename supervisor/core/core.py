@@ -41,7 +41,7 @@ class Core:
         self.deployer = deployer = Deployer(
             ports, scope.child("deploys"), routing, history, reconciler, workers, calls
         )
-        self.jobs = jobs = Jobs(ports, scope.child("jobs"), calls, self.started)
+        self.jobs = jobs = Jobs(ports, scope.child("jobs"), routing, calls, self.started)
         self.asks = Asker(ports, scope.child("asks"), calls, jobs)
         self.sessions = sessions = Sessions(
             ports, scope.child("sessions"), routing, calls, jobs, self.started

@@ -14,7 +14,7 @@ from ..tasks.promises import Promise
 from ..tasks.timers import Timers
 from .events import Events
 from .history import Entry
-from .launch import Copy
+from .launch import Copy, Launch
 from .orders import Order
 from .seat import Seat, Worker
 
@@ -41,8 +41,8 @@ class Environments(Protocol):
     ) -> Promise[str | None]:
         """The plugin's interpreter, built if need be, or None for the supervisor's own."""
 
-    def mend(self, seat: Seat) -> Promise[None]:
-        """Build the seat's environment again, if it has one and that is damaged."""
+    def mend(self, seat: Seat) -> Promise[Launch]:
+        """The seat's launch, with a new environment if the one that it names is damaged."""
 
 
 class Freshness(Protocol):

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Collection
 from functools import partial
 
-from ...protocol.files import Marks, mark_of
+from ...protocol.files import Marks, forget_bytecode, has_changed, mark_of
 from ..model.launch import environment_key
 from ..model.seat import Seat, Worker
 from ..system.side_thread import SideThread
@@ -35,11 +35,19 @@ class Freshness:
 
     def _look(self, suspects: dict[Seat, list[Marks]]) -> dict[Seat, str]:
         paths = set[bytes]().union(*(marks for loaded in suspects.values() for marks in loaded))
-        now = {path: mark_of(path) for path in paths}.items()
+        now = {path: mark_of(path) for path in paths}
         causes = {}
         for seat, loaded in suspects.items():
-            if changed := [min(it.items() - now)[0] for it in loaded if not it.items() <= now]:
-                causes[seat] = f"the library file {os.fsdecode(changed[0])} has changed"
+            changed = [
+                os.fsdecode(path)
+                for marks in loaded
+                for path, mark in marks.items()
+                if has_changed(mark, now[path])
+            ]
+            for path in changed:
+                forget_bytecode(path)
+            if changed:
+                causes[seat] = f"the library file {changed[0]} has changed"
             elif problem := self._environments.problem(seat):
                 causes[seat] = problem
         return causes

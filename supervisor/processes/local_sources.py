@@ -6,21 +6,24 @@ the environment's name.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
-import time
+from collections.abc import Iterator
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from ...protocol.bundle import patterns
+from ...protocol.bundle.gitignore import ignored_below
 from ...protocol.bundle.reader import PluginSpec
-from ...protocol.bundle.tree import Scanner
+from ...protocol.bundle.tree import is_marked, left_out
 from ..model.launch import Copy
 
 _FROM_PATH = re.compile(r"\s*(?:([\w.-]+)[^@/]*@\s*)?(?:file://(?:localhost)?|(?=[./]))([^\s#]+)")
-_BUILD_OUTPUT = ("/build/", "/dist/", "/target/", "*.egg-info/", *patterns.OUTPUT)
+_BUILD_OUTPUT = re.compile(r"build|dist|target|.*\.egg-info")
+_LARGEST_READ = 4 * 1024 * 1024  # Every deploy looks, so a larger file is known by its time.
 
 
 class LocalSources(NamedTuple):
@@ -28,11 +31,12 @@ class LocalSources(NamedTuple):
     paths: list[str]  # What a build copies into the environment.
     packages: list[str]  # The names of what it makes of those.
 
-    def digest(self) -> str | None:
-        """None if one of the paths is gone. Raises if a folder cannot be read."""
+    def digest(self, bundle: str) -> str | None:
+        """None if one of the paths is gone."""
         if not all(map(os.path.exists, self.paths)):
             return None
-        return hashlib.sha256(" ".join(map(_digest, self.paths)).encode()).hexdigest()[:12]
+        lines = (line for path in self.paths for line in _describe(os.path.abspath(path), bundle))
+        return hashlib.sha256(b"\n".join(lines)).hexdigest()[:12]
 
     def script(self, dependencies: list[str], requires_python: str | None) -> str:
         """A script with no code, for `uv sync --script`."""
@@ -85,8 +89,31 @@ def _metadata_in(project: str) -> list[str]:
     return list(filter(os.path.exists, paths))
 
 
-def _digest(path: str) -> str:
-    if not os.path.isfile(path):
-        return Scanner().scan(path, time.time_ns(), patterns.matcher(_BUILD_OUTPUT)).generation
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _describe(path: str, bundle: str) -> Iterator[bytes]:
+    """A line for each file that a build may read. `bundle` is left out, if it lies in there."""
+    if not os.path.isdir(path):
+        yield _describe_file(path)
+    ignored = ignored_below(path)
+    for folder, folders, names in os.walk(path):
+        prefix = f"{folder}/"[len(path) :].lstrip("/")
+        if prefix and (os.path.realpath(folder) == bundle or is_marked([*folders, *names])):
+            folders.clear()
+            continue
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (left_out(name) or ignored(f"{prefix}{name}/"))
+            and not _BUILD_OUTPUT.fullmatch(prefix + name)
+        )
+        for name in sorted(names):
+            if not (left_out(name) or ignored(prefix + name)):
+                yield os.fsencode(prefix + name) + _describe_file(f"{folder}/{name}")
+
+
+def _describe_file(path: str) -> bytes:
+    with contextlib.suppress(OSError):  # If the build needs it, the build will say so.
+        if (status := os.stat(path)).st_size > _LARGEST_READ:
+            return f"{status.st_size} {status.st_mtime_ns}".encode()
+        if os.path.isfile(path):
+            return hashlib.sha256(Path(path).read_bytes()).digest()
+    return b""

@@ -229,7 +229,7 @@ class Reconciler:
             await self._timers.sleep(delay)
             seat.enter(SeatState.RESTARTING)
         await self._store.repair(seat.copy)
-        await self._environments.mend(seat)
+        seat.launch = await self._environments.mend(seat)
 
     async def _hand_over(self, seat: Seat, unfit: list[Worker]) -> None:
         """Hold new calls, give the running ones `handover_timeout`, and end the unfit workers."""

@@ -133,10 +133,11 @@ def ending(
     notes = {"events": encode(events)} if events else {}
     if outcome.error is not None:
         notes["error"] = encode(errors.to_wire(outcome.error))
-    elif outcome.value != values.NIL:
+    else:
         notes["result"] = bytes(outcome.value)
     state, reason = outcome.state.value, outcome.reason.value
-    return lambda db: job_tables.end(db, id, notes, state=state, reason=reason, ended=now)
+    tidy = not isinstance(outcome.error, errors.StorageFailedError)
+    return lambda db: job_tables.end(db, id, notes, tidy, state=state, reason=reason, ended=now)
 
 
 def grant_note(position: str, request: bytes, answer: str) -> Notes:
@@ -181,7 +182,7 @@ def damage(id: str) -> errors.GenswapError:
 
 
 def stored_outcome(row: Row, notes: dict[str, bytes]) -> Outcome:
-    if DAMAGED in notes:
+    if DAMAGED in notes or ("result" if row.state == State.COMPLETED else "error") not in notes:
         return failed(damage(row.id))
     assert row.reason is not None
     error = errors.from_wire(decode(notes["error"])) if "error" in notes else None

@@ -17,6 +17,7 @@ from ..calls.machine import Calls
 from ..model.call import Call
 from ..model.events import JobPoisoned, JobsRestored
 from ..model.ports import Ports
+from ..model.routing import Routing
 from ..model.states import CallState
 from ..tables import job_tables
 from ..tables.job_tables import DAMAGED, Notes, Row
@@ -32,7 +33,9 @@ _PRUNE_EVERY = 3600
 
 
 class Jobs:
-    def __init__(self, ports: Ports, scope: Scope, calls: Calls, started: Promise[Any]) -> None:
+    def __init__(
+        self, ports: Ports, scope: Scope, routing: Routing, calls: Calls, started: Promise[Any]
+    ) -> None:
         """The stored jobs are restored once the supervisor has `started` to serve."""
         self._ports = ports
         self._journal = ports.journal
@@ -40,7 +43,7 @@ class Jobs:
         self._scope = scope
         self._calls = calls
         self._started = started
-        self._shelf = Shelf(ports, scope, calls)
+        self.shelf = Shelf(ports, scope, routing, calls)
         self.open: dict[str, Job] = {}
         # The rows up to `_last_old` are those of earlier supervisors. No job may be stored before
         # that line is drawn, or it would be taken for an old one and run a second time.
@@ -77,7 +80,7 @@ class Jobs:
         if stored is None:
             raise _parent_stopped()
         if stored == id:
-            self._shelf.submit(self._revive(row, {"args": args}))
+            self.shelf.submit(self._revive(row, {"args": args}))
         return stored
 
     async def cancel(self, id: str) -> bool:
@@ -179,12 +182,12 @@ class Jobs:
         return stored
 
     def _revive(self, row: Row, notes: dict[str, bytes]) -> Call:
-        job = self.open[row.id] = Job(row.id, self._ports, self._scope, self._shelf.leave_line)
+        job = self.open[row.id] = Job(row.id, self._ports, self._scope, self.shelf.leave_line)
         return revive(row, notes, job, self._ended)
 
     def _ended(self, call: Call) -> None:
         self.open.pop(call.id).on_end(call)
-        self._shelf.leave_line(call.id)
+        self.shelf.leave_line(call.id)
 
     async def _take_stock(self) -> None:
         """Count a death against each job that was running, and note where the old rows end."""
@@ -214,7 +217,7 @@ class Jobs:
         elif delay or call.asks.open:
             self._calls.submit(call, delay)
         else:
-            self._shelf.submit(call)
+            self.shelf.submit(call)
 
     def _give_up(self, call: Call, row: Row) -> None:
         error = errors.AbortedError(

@@ -37,7 +37,7 @@ class Journal:
         self._state = state
         self._loop = loop
         self._events = events
-        self.failure: GenswapError | None = None  # Why the latest write failed, if it did.
+        self.failure: GenswapError | None = None  # The latest error, until a write succeeds.
         self._inbox: SimpleQueue[Item | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
         self._thread.start()
@@ -105,11 +105,13 @@ class Journal:
 
     def _settle(self, settled: list[tuple[Promise[Any], bool, Result]]) -> None:
         for promise, writes, (value, error) in settled:
-            if writes:
-                if error is not None and self.failure is None:
-                    self._events.note(
-                        "error", "storage_failed", error=error.message, remedy=error.remedy
-                    )
+            if error is not None and (
+                self.failure is None or error.message != self.failure.message
+            ):
+                self._events.note(
+                    "error", "storage_failed", error=error.message, remedy=error.remedy
+                )
+            if writes or error is not None:
                 self.failure = error
             try:
                 promise.keep(value) if error is None else promise.fail(error)

@@ -103,9 +103,9 @@ class Store:
     def upload(self, uploader: Uploader, pieces: list[tuple[str, int, bytes]]) -> Promise[None]:
         return self._thread.submit(partial(self._uploads.add, uploader, pieces))
 
-    def drop_uploads(self, uploader: Uploader, files: Files) -> None:
-        # If this fails, they go when they are stale.
-        _ = self._thread.submit(partial(self._uploads.drop_used, uploader, files))
+    def drop_uploads(self, uploader: Uploader, files: Files | None) -> None:
+        if files is not None:  # If this fails, they go when they are stale.
+            _ = self._thread.submit(partial(self._uploads.drop_used, uploader, files))
 
     def examine(self, kept: list[str], running: Collection[Copy]) -> Promise[list[Finding]]:
         return self._thread.submit(partial(self._examine, kept, running))

@@ -61,9 +61,14 @@ class Uploads:
         return [draft.path for draft in self._drafts.get(digest, {}).values()]
 
     def drop_used(self, uploader: Uploader, files: Files) -> None:
-        """After a deploy. A client that is still there may be about to deploy the same files."""
-        digests = {file.digest for file in files.values()}
-        self._drop(lambda it, owner, _: it in digests and (owner is uploader or owner.is_gone))
+        """After a deploy. Another client's draft stays if that client may yet need it."""
+        sizes = {file.digest: file.size for file in files.values()}
+
+        def is_used(digest: str, owner: Uploader, draft: _Draft) -> bool:
+            is_finished = owner.is_gone and draft.size == sizes.get(digest)
+            return is_finished or (owner is uploader and digest in sizes)
+
+        self._drop(is_used)
 
     def drop_stale(self) -> None:
         self._drop(lambda _, owner, draft: draft.written_at < time.monotonic() - _KEEP_SECONDS)

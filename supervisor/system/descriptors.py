@@ -77,10 +77,12 @@ class Descriptors:
         return self._room - connections * self._per_connection - len(self._processes) * PER_PROCESS
 
 
-def raise_limit() -> None:
+def raise_limit() -> int:
+    """Returns the new soft limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in _WANTED:
         wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-            return
+            return max(soft, wanted)
+    return soft

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
-from sqlite3 import Connection
+from sqlite3 import Connection, DatabaseError, OperationalError
 
 from msgspec import Struct
 
@@ -86,10 +86,12 @@ def checkpoint(db: Connection, id: str, value: bytes) -> None:
         db.execute("DELETE FROM job_notes WHERE job = ? AND name LIKE 'run:%'", (id,))
 
 
-def end(db: Connection, id: str, notes: Notes, **columns: object) -> bool:
+def end(db: Connection, id: str, notes: Notes, tidy: bool, **columns: object) -> bool:
+    """`tidy` removes the notes that are spent, which fails if they lie on a damaged page."""
     if not update(db, id, notes, **columns):
         return False
-    db.execute(f"DELETE FROM job_notes WHERE job = ? AND {_SPENT_NOTES}", (id,))
+    if tidy:
+        db.execute(f"DELETE FROM job_notes WHERE job = ? AND {_SPENT_NOTES}", (id,))
     return True
 
 
@@ -147,8 +149,8 @@ def arguments(db: Connection, ids: list[str], most_bytes: int) -> list[bytes | N
 
 
 def damaged_jobs(db: Connection) -> list[str]:
-    rows = db.execute("SELECT job, CAST(value AS BLOB), checksum FROM job_notes")
-    return list({job: None for job, *note in rows if not _is_intact(*note)})
+    rows = db.execute("SELECT job, name, CAST(value AS BLOB), checksum FROM job_notes")
+    return list({row[0]: None for row in rows if not _is_intact(*row)})
 
 
 def find(db: Connection, id: str, notes: tuple[str, ...]) -> Stored | None:
@@ -177,7 +179,7 @@ def _write_notes(db: Connection, id: str, notes: Notes) -> None:
         if value is None:
             db.execute("DELETE FROM job_notes WHERE job = ? AND name = ?", (id, name))
         else:
-            note = (id, name, value, zlib.crc32(value))
+            note = (id, name, value, checksum_of(id, name, value))
             db.execute("INSERT OR REPLACE INTO job_notes VALUES (?, ?, ?, ?)", note)
 
 
@@ -185,11 +187,18 @@ def _notes(db: Connection, id: str, names: tuple[str, ...] | None = None) -> dic
     query = "SELECT name, CAST(value AS BLOB), checksum FROM job_notes WHERE job = ?"
     if names is not None:
         query += f" AND name IN ({', '.join('?' * len(names))})"
-    return dict(
-        (name, value) if _is_intact(value, checksum) else (DAMAGED, b"")
-        for name, value, checksum in db.execute(query, (id, *(names or ())))
-    )
+    try:
+        rows = db.execute(query, (id, *(names or ()))).fetchall()
+    except OperationalError:
+        raise
+    except DatabaseError:  # A page is damaged, and the other jobs must not wait for it.
+        return {DAMAGED: b""}
+    return dict(row[:2] if _is_intact(id, *row) else (DAMAGED, b"") for row in rows)
 
 
-def _is_intact(value: bytes | None, checksum: int | None) -> bool:
-    return value is not None and checksum in (None, zlib.crc32(value))
+def checksum_of(id: str, name: str, value: bytes) -> int:
+    return zlib.crc32(value, zlib.crc32(f"{id} {name}".encode()))
+
+
+def _is_intact(id: str, name: str, value: bytes | None, checksum: int | None) -> bool:
+    return value is not None and checksum in (None, checksum_of(id, name, value))

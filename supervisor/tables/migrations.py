@@ -30,8 +30,13 @@ MIGRATIONS = (
     );
     CREATE TABLE sessions (id TEXT PRIMARY KEY, ended REAL) WITHOUT ROWID;
     """,
-    # The notes of format 1 have no checksum, and are taken as they are.
-    "ALTER TABLE job_notes ADD COLUMN checksum INTEGER",
+    # The notes of format 1 have no checksum, and are taken as they are. A result of None had no
+    # note, and so could not be told from one that is lost.
+    """
+    ALTER TABLE job_notes ADD COLUMN checksum INTEGER;
+    INSERT OR IGNORE INTO job_notes (job, name, value)
+        SELECT id, 'result', x'c0' FROM jobs WHERE state = 'completed'
+    """,
 )
 FORMAT = len(MIGRATIONS)
 

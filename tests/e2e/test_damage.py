@@ -143,6 +143,34 @@ def test_a_damaged_job_fails_alone(rig):
     assert ended[0].id in finding["message"]
 
 
+def test_a_result_that_is_lost_is_not_taken_for_none(rig):
+    client = rig.serve(app=READS)
+    jobs = [client.start("app.echo", {"value": it}, durable=True) for it in (42, None)]
+    assert [job.result() for job in jobs] == [42, None]
+    rig.stop()
+    overwrite(rig.state, f"{jobs[0].id}result".encode(), f"{jobs[0].id}resulu".encode())
+    rig.start()
+    with pytest.raises(genswap.StorageFailedError, match="is damaged"):
+        client.job(jobs[0].id).result()
+    assert client.job(jobs[1].id).result() is None
+
+
+def test_a_damaged_page_under_one_queued_job_holds_up_no_other(rig):
+    rig.config("[plugins.app]\nthreads = 1")
+    client = rig.serve(app=READS)
+    values = [letter * 10**6 for letter in "ABCDEFGHIJKLMNOP"]
+    jobs = [client.start("app.echo", {"value": it, "waits": True}, durable=True) for it in values]
+    rig.stop()
+    with open(rig.state / "journal.sqlite", "r+b") as file:
+        file.seek(file.read().index(b"M" * 4092) // 4096 * 4096)
+        file.write(b"\xff" * 4096)
+    rig.open("go")
+    rig.start()
+    with pytest.raises(genswap.StorageFailedError, match="is damaged"):
+        client.job(jobs.pop(12).id).result()
+    assert [client.job(job.id).result()[0] for job in jobs] == [*"ABCDEFGHIJKLNOP"]
+
+
 @pytest.mark.parametrize("table", ["job_notes", "jobs", "deploys", "generations", "blobs"])
 def test_a_damaged_page_of_the_journal_is_named_by_the_start_or_by_doctor(rig, table):
     client = rig.serve(app=READS)

@@ -1,5 +1,6 @@
 """Environments of a plugin's own, built by the real uv from wheels that the test makes."""
 
+import marshal
 import os
 import shutil
 import signal
@@ -195,7 +196,7 @@ DAMAGES = {
 
 
 def damage(rig, kind):
-    (folder,) = (rig.state / "environments").iterdir()
+    folder = max((rig.state / "environments").iterdir())
     subprocess.run(DAMAGES[kind], shell=True, check=True, cwd=folder, capture_output=True)
 
 
@@ -236,6 +237,50 @@ def test_an_environment_that_is_damaged_in_use_is_built_again(rig, offline, then
         rig.logged("worker_restarted")
     assert (client.call("a.which"), rig.problems()) == (2, set())
     rig.logged("environment_rebuilt")
+
+
+def test_a_rebuild_that_fails_leaves_the_live_environment_alone(rig, offline):
+    rig.plugin(
+        "a", script().replace("import sample\n", "").replace("return", "import sample; return")
+    )
+    client = rig.start(env=offline)
+    damage(rig, "pyvenv.cfg")
+    for name in ("index", "cache"):
+        shutil.rmtree(rig.folder / name)
+    with pytest.raises(genswap.DeployFailedError, match="failed in environment"):
+        rig.deploy()
+    assert client.call("a.which") == 2
+
+
+def test_a_worker_loads_no_damaged_file_or_bytecode_that_nobody_had_looked_at(rig, offline):
+    rig.plugin("a", script().replace(USES, version(1)))
+    client = rig.start(env=offline)
+    damage(rig, "some bytes")
+    with pytest.raises(genswap.DeployFailedError, match=r"inner\.py is damaged"):
+        rig.deploy(a=script())
+    rig.deploy()
+    assert client.call("a.which") == 2
+    rig.stop()
+    for path in rig.state.glob("environments/*/lib/*/*/sample/__pycache__/inner.*"):
+        forged = marshal.dumps(compile("VERSION = 7", "inner.py", "exec"))
+        path.write_bytes(path.read_bytes()[:16] + forged)
+    assert rig.start(env=offline).call("a.which") == 2
+
+
+def test_a_local_package_is_not_built_again_for_its_bundle_or_what_git_ignores(rig, offline):
+    project = rig.folder / "project"
+    write_project(rig, project, "old")
+    rig.bundle = project / "plugins"
+    rig.config(f'[plugins.a]\nrequires = ["sample @ {project.as_uri()}"]')
+    rig.file(".gitignore", "_version.py", project)
+    rig.plugin("a", USES)
+    with open(project / "model.bin", "wb") as large:
+        large.truncate(600 * 2**20)
+    client, progress = rig.start(env=offline), []
+    rig.plugin("a", version(1, USES))
+    rig.file("_version.py", "", project)
+    client.deploy(rig.bundle, on_progress=progress.append)
+    assert (progress, rig.problems()) == (["starting a"], set())
 
 
 def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_requirements(rig, offline):

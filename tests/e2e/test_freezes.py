@@ -98,12 +98,20 @@ def test_a_wait_with_no_time_out_outlasts_a_slow_call_but_not_a_frozen_superviso
 
 
 def test_a_child_supervisor_that_is_frozen_is_killed_at_its_stop(rig, quick_ticks, monkeypatch):
-    monkeypatch.setattr(child, "_LOOK_EVERY", 0.1)
     rig.plugin("app", version(1))
     with genswap.Supervisor(rig.bundle, state=rig.state) as supervisor:
+        monkeypatch.setattr(child, "_LOOK_EVERY", 0.1)
         family = [supervisor.pid, rig.pid("app")]
         os.kill(supervisor.pid, signal.SIGSTOP)
     until(lambda: not any(map(alive, family)))
+
+
+def test_a_child_supervisor_that_freezes_before_it_has_a_socket_is_killed(rig, monkeypatch):
+    monkeypatch.setattr(child, "_LOOK_EVERY", 0.01)
+    rig.file("libs/sitecustomize.py", "import time; time.sleep(600)", rig.folder)
+    monkeypatch.setenv("PYTHONPATH", str(rig.folder / "libs"))
+    with pytest.raises(genswap.SupervisorUnavailableError, match="ended before it served"):
+        genswap.Supervisor(rig.bundle, state=rig.state).__enter__()
 
 
 @pytest.mark.parametrize("title", ["template", "spare"] if FORKS else ["spare"])

@@ -66,13 +66,20 @@ def test_an_edit_of_another_plugin_and_a_rollback_notice_it_too(rig, client):
     assert client.call("app.word") == "three"
 
 
-def test_bytecode_of_the_same_second_and_size_is_not_trusted(rig, client):
-    inner = rig.folder / "libs/shelf/inner.py"
-    second = inner.stat().st_mtime_ns // 10**9 * 10**9
+@pytest.mark.parametrize("edit", [None, version(2)], ids=["the same plugin", "an edited one"])
+@pytest.mark.parametrize("later_ns", [0, 1], ids=["the same time", "the same second"])
+def test_bytecode_is_not_trusted_after_an_edit_of_the_same_size(rig, later_ns, edit):
+    inner, second = write_shelf(rig, rig.folder / "libs", "old"), 10**18
+    os.utime(inner, ns=(second, second))
     cached = py_compile.compile(inner, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     os.utime(cached, ns=(second, second))
+    # Only a library that no process has loaded yet is left to the look at its bytecode.
+    source = USES["in a call" if later_ns else "preloaded"]
+    rig.file("app.py", source)
+    client = rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
     write_shelf(rig, rig.folder / "libs", "new")
-    os.utime(inner, ns=(second + 1, second + 1))
+    os.utime(inner, ns=(second, second + later_ns))
+    rig.file("app.py", f"{source}\n{edit}" if edit else source)
     rig.deploy()
     assert client.call("app.word") == "new"
 
@@ -91,3 +98,21 @@ def test_a_file_that_an_installer_links_elsewhere_has_not_changed(rig):
     rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
     os.link(inner, rig.folder / "another environment")
     assert rig.deploy().started == []
+    for name in ("cache", "another environment"):
+        os.unlink(rig.folder / name)
+    assert rig.deploy().started == []
+
+
+def test_a_module_that_a_library_writes_for_itself_is_no_change(rig):
+    generates = """
+    import sys, tempfile
+    with tempfile.TemporaryDirectory() as folder:
+        with open(folder + "/made.py", "w") as file: file.write("WORD = 'made'")
+        sys.path.append(folder)
+        from made import WORD
+    """
+    write_shelf(rig, rig.folder / "libs", "")
+    rig.file("libs/shelf/inner.py", generates, rig.folder)
+    rig.file("app.py", USES["preloaded"])
+    client = rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+    assert (client.call("app.word"), rig.deploy().started, rig.problems()) == ("made", [], set())

@@ -12,7 +12,7 @@ import sys
 import psutil
 import pytest
 from raw import Raw
-from rig import can_unshare, limited, until, version
+from rig import PATIENCE, can_unshare, limited, until, version
 
 import genswap
 
@@ -148,6 +148,13 @@ def test_too_many_plugins_for_the_limit_on_processes(rig, few_processes):
     assert "no process or thread" in error.message and "ulimit -u" in error.remedy
 
 
+def test_a_limit_that_is_too_low_to_start_under_is_named(rig, few_processes):
+    rig.plugin("app", version(1))
+    for option in ("-n 24", "-n 70", "-u 7", "-u 12"):
+        assert rig.launch(prefix=[*few_processes, *limited(option)]).wait(PATIENCE) == 1
+        assert f"ulimit {option[:2]}" in rig.stderr().splitlines()[-1]
+
+
 def test_a_worker_that_can_have_no_more_threads_refuses_calls_and_still_cleans_up(
     rig, few_processes
 ):
@@ -251,6 +258,22 @@ def test_queued_jobs_keep_their_arguments_on_disk_and_their_order(rig, is_gated)
     assert [job.result() for job in jobs] == sizes
     # The first was running in the old worker, and so may end at any time.
     assert [it for it in map(int, rig.notes()) if it] == [*range(1, 100), *range(101, 151)]
+
+
+def test_a_coroutines_job_does_not_wait_behind_a_long_queue_of_plain_ones(rig):
+    rig.config("[plugins.app]\nthreads = 2")
+    holds = "@plugin.tool\ndef hold(data, ctx): gate('go', ctx.sleep)"
+    client = rig.serve(app=f"{holds}\n@plugin.tool\nasync def quick(): return 1")
+    for _ in range(15):
+        client.start("app.hold", {"data": bytes(2**20)}, durable=True)
+    assert client.start("app.quick", durable=True).result() == 1
+    assert client.status().plugins["app"].queued == 13
+
+
+def test_a_plugins_own_error_is_not_taken_for_the_limit_on_processes(rig):
+    rig.serve(app=version(1))
+    with pytest.raises(genswap.DeployFailedError, match="failed in import"):
+        rig.deploy(app="raise RuntimeError('lock: Resource temporarily unavailable')")
 
 
 @linux_only

@@ -173,5 +173,6 @@ def test_a_hook_may_upload_each_piece_on_a_connection_of_its_own(rig):
         with Raw(rig.state) as raw:
             file.piece(raw, number)
     with Raw(rig.state) as raw:
+        assert file.deploy(raw, expect="another")["code"] == "PLUGIN_BUNDLE_STALE"
         assert file.deploy(raw) is None
     assert client.call("app.version") == 2

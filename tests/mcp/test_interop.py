@@ -47,8 +47,10 @@ def test_opencode_connects(rig):
 def test_the_node_deploy_hook(rig):
     client = rig.serve(app=version(1))
     hook = ["node", REPO / "examples/node/deploy-hook.mjs", rig.state, rig.bundle]
-    rig.plugin("app", version(2))
-    assert "is live" in subprocess.check_output(hook, text=True)
+    for number in (3, 2):
+        rig.plugin("app", version(number))
+        assert "is live" in subprocess.check_output(hook, text=True)
+        assert client.call("app.version") == number
     rig.plugin("app", "1 / 0")
     failed = subprocess.run(hook, capture_output=True, text=True)
     assert (failed.returncode, failed.stderr.partition(":")[0]) == (1, "DEPLOY_FAILED")

@@ -257,7 +257,7 @@ def test_a_plugin_file_is_read_as_people_save_it(rig):
         (rig.bundle / f"{name}.py").write_bytes(data)
     client = rig.start()
     assert {client.call(f"{name}.version") for name in forms} == {"café"}
-    for encoding, said in (("utf-16", "save it as UTF-8"), ("cp1252", "utf-8")):
+    for encoding, said in (("utf-16", "save it as UTF-8"), ("cp1252", "(?i)utf-8")):
         (rig.bundle / "bom.py").write_bytes(source.encode(encoding))
         with pytest.raises(genswap.DeployFailedError, match=said):
             rig.deploy()

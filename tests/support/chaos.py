@@ -69,11 +69,11 @@ Calls.child = child
     "forgotten-decline": """
 from genswap.supervisor.tables import job_tables
 real = job_tables.end
-job_tables.end = lambda db, id, notes, **it: it["state"] == "declined" or real(db, id, notes, **it)
+job_tables.end = lambda *given, **it: it["state"] == "declined" or real(*given, **it)
 """,
     "unchecked-results": """
 from genswap.supervisor.tables import job_tables
-job_tables._is_intact = lambda value, checksum: True
+job_tables._is_intact = lambda *note: True
 """,
     "unchecked-files": """
 from genswap.supervisor.storage.blobs import Blobs

@@ -164,7 +164,7 @@ class World:
         return self._port_call("interpreter", lambda: None)
 
     def mend(self, seat):
-        return self._port_call("mend", lambda: None)
+        return self._port_call("mend", lambda: seat.launch)
 
     def outdated(self, seats):
         return self._port_call(

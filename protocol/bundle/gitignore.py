@@ -1,4 +1,4 @@
-"""Which files below a watched folder git would ignore."""
+"""Which files below a folder git would ignore."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import itertools
 from pathlib import Path
 
-from ..protocol.bundle import patterns
+from . import patterns
 
 Rule = tuple[patterns.Verdict, Path]  # A file's patterns, and the folder that they start from.
 
@@ -15,12 +15,14 @@ Rule = tuple[patterns.Verdict, Path]  # A file's patterns, and the folder that t
 def ignored_below(folder: str) -> patterns.Matches:
     """By each .gitignore in and below the folder, and above it as far as the working directory.
 
-    The nearest one that has a word on a path decides. If none has, what looks like output is
+    The nearest one that has a word on a path decides. What looks like output is always
     ignored. Each file is read once, so call this again for each look at the folder.
     """
     top = Path(folder)
     above = [place for place in top.parents if place.is_relative_to(Path.cwd())]
     outer = [rule for place in above for rule in _rules_in(place) if not _hides(rule, top)]
+
+    is_output = _compile("\n".join(patterns.OUTPUT))
 
     @functools.cache
     def rules_for(parent: str) -> list[tuple[patterns.Verdict, str, int]]:
@@ -29,10 +31,11 @@ def ignored_below(folder: str) -> patterns.Matches:
             inherited = rules_for(parent[: parent.rfind("/", 0, -1) + 1])
         else:
             inherited = [(says, f"{top.relative_to(place)}/", 0) for says, place in outer]
-            inherited.append((_compile("\n".join(patterns.OUTPUT)), "", 0))
         return [(says, "", len(parent)) for says, _ in _rules_in(top / parent)] + inherited
 
     def is_ignored(path: str) -> bool:
+        if is_output(path):
+            return True
         for says, prefix, cut in rules_for(path[: path.rfind("/", 0, -1) + 1]):
             if (verdict := says(prefix + path[cut:])) is not None:
                 return verdict
