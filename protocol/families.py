@@ -23,6 +23,14 @@ def new_tokens() -> range:
     return range(start, start + (1 << _SERIAL_BITS))
 
 
+def token_of(pid: int) -> str | None:
+    """That of another process, which only Linux can tell without reading its memory."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return str(resource.prlimit(pid, RLIMIT_LOCKS)[0])
+    return None
+
+
 def mark(token: str) -> None:
     os.environ[VARIABLE] = token
     if sys.platform == "linux":

@@ -243,7 +243,11 @@ class Stacks(_Message):
     text: str
 
 
-ToWorker = Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop
+class Echo(_Message):
+    """The supervisor sends this back, which proves that it has read all that came before."""
+
+
+ToWorker = Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop | Echo
 FromWorker = (
     Hello
     | Outdated
@@ -260,6 +264,7 @@ FromWorker = (
     | McpNotification
     | Cleaned
     | Stacks
+    | Echo
 )
 
 encode = msgspec.msgpack.Encoder().encode

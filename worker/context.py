@@ -161,7 +161,7 @@ class AsyncContext(_BaseContext):
     __slots__ = ()
 
     def progress(self, value: object = None) -> Awaitable[None]:
-        """As `Context.progress`. It never blocks, so awaiting it is optional."""
+        """As `Context.progress`. It waits for no reply, so awaiting it is optional."""
         self._progress(value)
         return _Done()
 

@@ -42,6 +42,8 @@ class Channel(Protocol):
 
     def send(self, message: messages.FromWorker) -> None: ...
 
+    def hear_echo(self) -> None: ...
+
 
 def set_title(title: str) -> None:
     import setproctitle  # On macOS, a process that has imported this cannot fork safely.
@@ -134,6 +136,8 @@ class Worker:
                 deadline = time.monotonic() + message.seconds
                 for activity in list(runner.running.values()):
                     activity.deadline = min(activity.deadline or deadline, deadline)
+            case messages.Echo():
+                self._link.hear_echo()
             case messages.Trace():
                 tasks = self._coroutines.tasks() if self._coroutines else []
                 text = stacks.describe(self._load.folder, tasks)

@@ -22,6 +22,11 @@ _send: Any = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
 _MORE = int(zmq.SNDMORE)
 _MOST_WAITING = 1000
+# ZeroMQ bounds its queues in messages and not in bytes. So a plugin that talks faster than the
+# supervisor reads is held back here, as `print` is by a full pipe.
+_CHATTER = (messages.Log, messages.Progress, messages.McpNotification)
+_MOST_UNREAD_CHATTER = 4 * 1024 * 1024
+_ECHO_PATIENCE = 1  # The sender may be a finalizer on the very thread that would get the echo.
 
 
 class Link:
@@ -31,6 +36,8 @@ class Link:
         self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
         self._outbox: deque[msgspec.Raw | messages.Returned] = deque()
         self._sending = threading.Lock()
+        self._unread_chatter = 0
+        self._echoed = threading.Event()
 
     def greet(self) -> None:
         """Speak on both sockets, since a ROUTER knows only the peers that it has heard."""
@@ -50,8 +57,19 @@ class Link:
 
     def send(self, message: messages.FromWorker) -> None:
         # Encoded here, so that one which cannot be fails its own sender and no other.
-        self._outbox.append(msgspec.Raw(messages.encode(message)))
+        data = messages.encode(message)
+        self._outbox.append(msgspec.Raw(data))
         self.flush()
+        if type(message) in _CHATTER:
+            self._unread_chatter += len(data)
+            if self._unread_chatter > _MOST_UNREAD_CHATTER:
+                self._echoed.clear()
+                self.send(messages.Echo())
+                self._echoed.wait(_ECHO_PATIENCE)
+
+    def hear_echo(self) -> None:
+        self._unread_chatter = 0
+        self._echoed.set()
 
     def post(self, message: messages.Returned) -> None:
         """Leave a result for the next `flush`."""

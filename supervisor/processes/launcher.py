@@ -187,6 +187,8 @@ class Launcher:
             self.core.calls.dispatcher.finished(worker, message)
         elif isinstance(message, messages.Stacks):
             self._traced(worker, process, message.text)
+        elif isinstance(message, messages.Echo):
+            self.send(worker, message)
         elif isinstance(message, messages.Outdated):
             self._start_over(worker, process)
         else:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -124,6 +125,10 @@ class Spares:
                 self._children.kill(pid)
             elif pool.spare is not None and pool.spare.pid == pid:
                 self._drop_spare(pool)
+        # A fork's pid is not known before its hello. Its death then leads to `_never_forked`.
+        process = self.processes.get(families.token_of(pid) or "")
+        if process is not None and process.pid is None:
+            os.kill(pid, signal.SIGKILL)
 
     def _pool_of(self, seat: Seat) -> Pool:
         launch = seat.launch

@@ -128,6 +128,26 @@ def test_a_suspended_template_or_spare_fails_no_deploy(rig, title):
 
 
 @pytest.mark.skipif(not FORKS, reason="needs templates")
+def test_a_fork_that_is_suspended_before_its_hello_fails_no_deploy(rig):
+    stops = """
+    import os, signal, sys
+    def stop(event, arguments):
+        if event == "mmap.__new__" and os.path.exists("stop"):
+            os.unlink("stop"); os.kill(os.getpid(), signal.SIGSTOP)
+    sys.addaudithook(stop)
+    """
+    rig.file("library.py", stops, rig.folder / "libs")
+    rig.config("start_timeout = 20\n[plugins.app]\npreload = ['library']")
+    rig.plugin("app", version(0))
+    client = rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+    rig.open("stop")
+    for number in range(1, 5):
+        rig.deploy(app=version(number))
+        assert client.call("app.version") == number
+    assert not (rig.folder / "stop").exists()
+
+
+@pytest.mark.skipif(not FORKS, reason="needs templates")
 def test_a_template_that_hangs_fails_one_deploy_and_is_replaced(rig):
     hangs = """
     import os, time

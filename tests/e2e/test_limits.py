@@ -277,6 +277,25 @@ def test_a_plugins_own_error_is_not_taken_for_the_limit_on_processes(rig):
 
 
 @linux_only
+def test_a_plugin_cannot_talk_faster_than_the_supervisor_reads(rig):
+    floods = """
+    import os, signal, threading
+    @plugin.tool
+    def flood(ctx):
+        sent, sent_while_frozen = 0, []
+        def thaw():
+            sent_while_frozen.append(sent)
+            os.kill(os.getppid(), signal.SIGCONT)
+        os.kill(os.getppid(), signal.SIGSTOP)
+        (timer := threading.Timer(0.5, thaw)).start()
+        for sent in range(200): ctx.progress("x" * 100_000)
+        timer.join()
+        return sent_while_frozen[0]
+    """
+    assert rig.serve(app=floods).call("app.flood") < 50
+
+
+@linux_only
 def test_a_log_record_is_capped_whole_and_so_is_a_flood_of_them(rig):
     shouts = """
     @plugin.tool

@@ -83,6 +83,9 @@ class Rehearsal:
     def flush(self) -> None:
         pass
 
+    def hear_echo(self) -> None:
+        pass
+
     def send(self, message: messages.FromWorker) -> None:
         messages.encode(message)
         if isinstance(message, messages.Ready):
