@@ -10,8 +10,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# This folder is made last, so that half a build is never reused. It names each installed package,
-# and only a file that is newer than it needs to be read.
+# This folder is made last, so that half a build is never reused. It holds a checksum of each
+# package's list of files, and only a file that is newer than it needs to be read.
 SEAL = "genswap-complete"
 PACKAGES = "lib/*/site-packages"
 
@@ -21,11 +21,18 @@ def recorded_files(folder: Path) -> Iterator[tuple[str, str]]:
     packages = next(folder.glob(PACKAGES), folder / "lib/site-packages")
     # An environment of genswap 0.1.0 names no packages, so those that are there count too.
     present = [name for name in os.listdir(packages) if name.endswith(".dist-info")]
-    for name in sorted({*os.listdir(folder / SEAL), *present}):
+    sealed = {path.name: path.read_bytes() for path in (folder / SEAL).iterdir()}
+    for name in sorted({*sealed, *present}):
+        if name in sealed and sealed[name] != checksum_of_record(packages / name):
+            raise ValueError(f"the RECORD of {name} has been changed")
         with open(packages / name / "RECORD", newline="", encoding="utf-8") as record:
             for path, digest, *_ in filter(None, csv.reader(record)):
                 if not path.endswith((".pyc", "/RECORD")):
                     yield f"{packages}/{path}", digest
+
+
+def checksum_of_record(package: Path) -> bytes:
+    return hashlib.sha256((package / "RECORD").read_bytes()).digest()
 
 
 def has_digest(path: str, digest: str) -> bool:

@@ -45,6 +45,7 @@ class Mark(Struct, frozen=True, array_like=True, gc=False):
 
 
 Marks = dict[bytes, Mark | None]  # By path. None stands for a file that is absent.
+REFUSED = Mark(0, 0, 0, 0, 0)  # For a damaged file. Whatever is found there later differs from it.
 
 
 def mark_of(path: bytes) -> Mark | None:

@@ -56,6 +56,7 @@ class Birth(Struct):
     """The command-line argument of a template, or of a worker in a fresh interpreter."""
 
     supervisor: int
+    supervisor_began_ns: int
     endpoint: str
     imports: list[str]
     channel: int  # A template's socket, or a worker's black box.
@@ -168,7 +169,7 @@ class Outdated(_Message):
 
 
 class LibrariesLoaded(_Message):
-    """These files, as they were just before the process loaded them."""
+    """These files, as they were just before the process loaded them or looked for them."""
 
     marks: Marks
 

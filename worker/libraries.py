@@ -33,9 +33,9 @@ _SEEDED = ("numpy.random", "torch")
 
 
 class Libraries:
-    def __init__(self) -> None:
+    def __init__(self, supervisor_began_ns: int) -> None:
         self._tried: set[str] = set()
-        self.files = LibraryFiles()
+        self.files = LibraryFiles(supervisor_began_ns)
 
     def preload(self, imports: Iterable[str]) -> None:
         """Each is `module` or `module:name`. A failure is left for the plugin to meet itself."""

@@ -1,8 +1,8 @@
 """Notes each library file as it was when this process loaded it, so that a change is noticed.
 
 A spare looks for changes itself before it is used. For a worker the supervisor does, at a deploy,
-so it is told of each file. In an environment that genswap built, a file that has been changed is
-not loaded at all.
+so it is told of each file. A file that an import looked for in vain is noted too, as absent. In an
+environment that genswap built, a file that has been changed or removed fails the import.
 """
 
 from __future__ import annotations
@@ -11,34 +11,38 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import ModuleType
 
 from ..protocol import messages
-from ..protocol.built_environment import SEAL, has_digest, recorded_files
-from ..protocol.files import Mark, Marks, changed_files, forget_bytecode, mark_of
+from ..protocol.files import REFUSED, Mark, Marks, changed_files, forget_bytecode, mark_of
+from .installed_files import InstalledFiles
 
-_STANDARD = f"{os.path.dirname(os.__file__)}/"
+_LIBRARY = os.path.dirname(os.__file__)
+_STANDARD = (f"{_LIBRARY}/", f"{os.path.dirname(_LIBRARY)}/python3{sys.version_info.minor}.zip/")
 _SECOND_NS = 10**9
 _CLOCK_TICK_NS = 4 * 10**6  # The time of a file may lag behind the clock by this much.
 _WORKERS_OWN = ("genswap", "msgpack", "msgspec", "setproctitle", "zmq")
+_ENDINGS = ("/__init__.py", EXTENSION_SUFFIXES[0], ".py")  # Python tries them in this order.
+_MOST_MARKS = 20_000  # A tool may try to import any name that it is given.
 
 
 class LibraryFiles:
     """An import finder that leaves the finding to those behind it."""
 
-    def __init__(self) -> None:
+    def __init__(self, supervisor_began_ns: int) -> None:
+        self._supervisor_began_ns = supervisor_began_ns
         self._marks: Marks = {}
         # An installer touches the folder that it installs into, whatever else it does.
         folders = [os.fsencode(place) for place in sys.path if place.endswith("-packages")]
         self._folders = {folder: mark_of(folder) for folder in folders}
+        # These say where editable packages are, so they count once a library has been loaded.
+        path_files = [file for folder in folders for file in _path_files(folder)]
+        self._path_files = {file: mark_of(file) for file in path_files}
         self._places = tuple(f"{os.path.abspath(place)}/" for place in sys.path)
         self._began_ns = time.time_ns()
-        seal = mark_of(os.fsencode(f"{sys.prefix}/{SEAL}"))
-        self._built_ns = seal.modified_ns if seal else None
-        self._digests: dict[str, str] = {}
+        self._installed = InstalledFiles()
         self._finding: set[tuple[int, str]] = set()
         self._send: Callable[[messages.LibrariesLoaded], None] | None = None
         self._sender_pid = 0
@@ -65,52 +69,92 @@ class LibraryFiles:
             return None
         self._finding.add(search)
         try:
+            spec = None
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
                 if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                    self._note(spec)
-                    return spec
+                    break
+            self._note(name, path, spec)
+            return spec
         finally:
             self._finding.remove(search)
-        return None
 
-    def _note(self, spec: ModuleSpec) -> None:
-        origin = getattr(spec.loader, "archive", spec.origin) if spec.has_location else None
-        if not isinstance(origin, str) or (
-            origin.startswith(_STANDARD) and "-packages/" not in origin
-        ):
+    def _note(self, name: str, places: Sequence[str] | None, spec: ModuleSpec | None) -> None:
+        is_file = spec is not None and spec.has_location
+        origin = getattr(spec.loader, "archive", spec.origin) if spec and is_file else None
+        # Looking for what might hide each submodule too would double the cost of every check.
+        if (places is None or not is_file) and len(self._marks) < _MOST_MARKS:
+            for path in self._tried_before(origin, name, sys.path if places is None else places):
+                self._note_absence(path)
+        if spec is not None and isinstance(origin, str) and not _is_standard(origin):
+            self._note_file(os.path.abspath(origin), spec.cached)
+
+    def _tried_before(self, origin: object, name: str, places: Iterable[str]) -> Iterator[str]:
+        """The files that Python would have preferred to `origin`, had they been there."""
+        if name.partition(".")[0] in sys.stdlib_module_names:
             return
-        path = os.path.abspath(origin)
+        for place in places:
+            for ending in _ENDINGS:
+                path = f"{place}/{name.rpartition('.')[2]}{ending}"
+                if path == origin:
+                    return
+                if path.startswith(self._places) and not _is_standard(path):
+                    yield path
+
+    def _note_absence(self, path: str) -> None:
         file = os.fsencode(path)
-        if (
-            self._marks.get(file)
-            or (mark := mark_of(file)) is None
-            or self._is_generated(path, mark)
-        ):
+        if self._is_noted(file) or mark_of(file) is not None:
             return
-        is_whole = self._is_as_built(path, mark)
-        self._marks[file] = mark if is_whole else None
+        self._refuse_if_damaged(path, None)
+        self._record({file: None})
+
+    def _note_file(self, path: str, bytecode: str | None) -> None:
+        file = os.fsencode(path)
+        mark = None if self._is_noted(file) else mark_of(file)
+        if mark is None or self._is_generated(path, mark):
+            return
+        self._refuse_if_damaged(path, mark)
+        self._record({file: mark} | self._path_files)
+        self._path_files = {}
+        cached = mark_of(os.fsencode(bytecode)) if bytecode else None
+        if cached and (
+            self._may_be_stale(cached, mark) or self._installed.is_newer_than_build(path, cached)
+        ):
+            forget_bytecode(path)
+
+    def _is_noted(self, file: bytes) -> bool:
+        """A file that was refused must be refused again, so it does not count."""
+        return file in self._marks and self._marks[file] is not REFUSED
+
+    def _record(self, marks: Marks) -> None:
+        self._marks |= marks
         if self._send is not None and os.getpid() == self._sender_pid:  # A fork has no link.
-            self._send(messages.LibrariesLoaded({file: self._marks[file]}))
-        if not is_whole:
+            self._send(messages.LibrariesLoaded(marks))
+
+    def _refuse_if_damaged(self, path: str, mark: Mark | None) -> None:
+        if self._installed.is_damaged(path, mark):
+            self._record({os.fsencode(path): REFUSED})
             # This is no ImportError, which the library might catch and do without the file.
-            raise RuntimeError(f"{path} is damaged. Deploy again to have its environment rebuilt")
-        if spec.cached and (cached := mark_of(os.fsencode(spec.cached))):
-            # An edit that nobody has seen may have come within a second of the last import.
-            is_stale = 0 < mark.modified_ns - cached.modified_ns < _SECOND_NS
-            if is_stale or self._is_newer_than_build(spec.cached, cached):
-                forget_bytecode(path)
+            what = f"{path} is damaged" if mark else f"{path} is missing, or its record is damaged"
+            raise RuntimeError(f"{what}. Deploy again to have its environment rebuilt")
+
+    def _may_be_stale(self, bytecode: Mark, source: Mark) -> bool:
+        """Python misses an edit that leaves the size and the second of the source as they were."""
+        if 0 < source.modified_ns - bytecode.modified_ns < _SECOND_NS:
+            return True
+        # An older ctime may come from unpacking an image, and a linked file's from an installer.
+        since_ns = max(bytecode.changed_ns, self._supervisor_began_ns)
+        return source.links == 1 and source.changed_ns > since_ns
 
     def _is_generated(self, path: str, mark: Mark) -> bool:
         """Some libraries write a module only to import it, and each process writes it again."""
         recently = max(self._began_ns - _CLOCK_TICK_NS, time.time_ns() - 5 * _SECOND_NS)
         return mark.modified_ns >= recently and not path.startswith(self._places)
 
-    def _is_newer_than_build(self, path: str, mark: Mark) -> bool:
-        built_ns = self._built_ns
-        return built_ns is not None and mark.modified_ns > built_ns and path.startswith(sys.prefix)
 
-    def _is_as_built(self, path: str, mark: Mark) -> bool:
-        if not self._is_newer_than_build(path, mark):
-            return True
-        self._digests = self._digests or dict(recorded_files(Path(sys.prefix)))
-        return path not in self._digests or has_digest(path, self._digests[path])
+def _is_standard(path: str) -> bool:
+    return path.startswith(_STANDARD) and "-packages/" not in path
+
+
+def _path_files(folder: bytes) -> list[bytes]:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [folder + b"/" + name for name in names if name.endswith(b".pth")]

@@ -18,7 +18,7 @@ _expect = click.option("--expect", metavar="ID", help="Refuse unless this genera
 @click.argument("bundle")
 @_expect
 @click.option("--dry-run", is_flag=True, help="Import and check, and show what would change.")
-@click.option("--force", is_flag=True, help="Give unchanged plugins fresh workers too.")
+@click.option("--force", is_flag=True, help="Start every plugin and its libraries anew.")
 @click.option(
     "--probation",
     type=click.FloatRange(0),

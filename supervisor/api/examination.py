@@ -113,7 +113,9 @@ def _examine_processes(workers: dict[int, str]) -> Iterator[Finding]:
     try:
         booting.check_version()
     except booting.Upgraded as error:
-        yield Finding("version", False, f"No new worker can start: {error.cause}.", error.remedy)
+        yield Finding(
+            "version", False, f"No new interpreter can start: {error.cause}.", error.remedy
+        )
     try:
         threading.Thread(daemon=True).start()
     except RuntimeError:

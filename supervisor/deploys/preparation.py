@@ -102,6 +102,9 @@ class Preparer:
         fresh = self._add_seats(generation, launches, builtin=order.kind == "builtins")
         exclusive = [seat for seat in fresh if seat.spec.config.exclusive]
         shared = [seat for seat in fresh if not seat.spec.config.exclusive]
+        if order.force:  # This is the remedy for any change that we cannot see.
+            for launch in launches.values():
+                self._ports.launcher.discard_spares(launch)
         on_launch()
         for seat in fresh:
             self._reconciler.fill(seat)

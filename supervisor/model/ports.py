@@ -27,6 +27,9 @@ class Launcher(Protocol):
     def launch(self, worker: Worker) -> None:
         """If no process can be started, that comes back as an exit too."""
 
+    def discard_spares(self, launch: Launch) -> None:
+        """Have the next worker with this launch import its libraries anew."""
+
     def send(self, worker: Worker, message: messages.ToWorker) -> None: ...
 
     def kill(self, worker: Worker) -> None: ...

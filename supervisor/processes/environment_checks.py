@@ -2,7 +2,7 @@
 
 Looking at each of its files would cost more than a swap does. So that is done once, and again only
 if its landmarks, or a file that a worker has loaded from it, have changed since. A worker
-checks each file that it imports itself; see `worker/library_files.py`.
+checks each file that it imports itself; see `worker/installed_files.py`.
 """
 
 from __future__ import annotations
@@ -12,8 +12,14 @@ import os
 import shutil
 from pathlib import Path
 
-from ...protocol.built_environment import PACKAGES, SEAL, has_digest, recorded_files
-from ...protocol.files import Marks, changed_files, mark_of
+from ...protocol.built_environment import (
+    PACKAGES,
+    SEAL,
+    checksum_of_record,
+    has_digest,
+    recorded_files,
+)
+from ...protocol.files import REFUSED, Marks, changed_files, mark_of
 
 
 class EnvironmentChecks:
@@ -34,7 +40,7 @@ class EnvironmentChecks:
         return damage
 
     def note_loaded(self, folder: str, marks: Marks) -> None:
-        if None in marks.values():  # The worker has refused that file.
+        if REFUSED in marks.values():
             self.doubt(folder)
         elif (trusted := self._trusted.get(folder)) is not None:
             self._trusted[folder] = marks | trusted
@@ -47,7 +53,7 @@ class EnvironmentChecks:
         draft = Path(folder, f"{SEAL}.draft")
         draft.mkdir()
         for package in Path(folder).glob(f"{PACKAGES}/*.dist-info"):
-            (draft / package.name).touch()
+            (draft / package.name).write_bytes(checksum_of_record(package))
         draft.rename(Path(folder, SEAL))
         self._trust(folder, {})
 
@@ -77,5 +83,5 @@ def _find_damage(folder: Path) -> str | None:
     except OSError as error:
         return f"{error.filename} cannot be read ({error.strerror})"
     except (ValueError, csv.Error):
-        return f"a list of installed files in {folder} cannot be read"
+        return f"a list of installed files in {folder} is damaged"
     return None

@@ -14,6 +14,7 @@ from ...protocol.files import Marks
 from ...protocol.shortages import shortage_in
 from ..core.core import Core
 from ..model.events import Events, LibrariesChanged
+from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.bursts import Bursts
 from ..system.descriptors import Descriptors
@@ -100,6 +101,9 @@ class Launcher:
             may_fork=process.pool.forks and bool(seat.launch.forked_command),
         )
         self.send(worker, load)
+
+    def discard_spares(self, launch: Launch) -> None:
+        self.spares.discard(launch)
 
     def send(self, worker: Worker, message: messages.ToWorker) -> None:
         process = self._processes.get(worker)

@@ -42,6 +42,7 @@ class Spares:
         self._endpoint = endpoint
         self._events = events
         self._on_exit = on_exit
+        self._began_ns = time.time_ns()
         self._forks = children.adopts and os.environ.get("GENSWAP_FORK") != "0"
         self._tokens = map(str, children.tokens[1:])
         self._pools: dict[Launch, Pool] = {}
@@ -79,6 +80,10 @@ class Spares:
             if now - pool.unused_since >= linger:
                 self.close(pool)
         return len(self._pools) > len(used)
+
+    def discard(self, launch: Launch) -> None:
+        if launch in self._pools:
+            self.close(self._pools[launch])
 
     def close(self, pool: Pool) -> None:
         if self._pools.get(pool.launch) is pool:
@@ -227,7 +232,9 @@ class Spares:
         launch = pool.launch
         family = token or str(self._children.tokens[0])
         imports = list(pool.imports)
-        birth = messages.Birth(os.getpid(), self._endpoint, imports, fd, family, token is None)
+        birth = messages.Birth(
+            os.getpid(), self._began_ns, self._endpoint, imports, fd, family, token is None
+        )
         command = boot_command(launch.interpreter, msgspec.json.encode(birth).decode())
         # Other processes can read only the variables that a process was started with.
         environment = launch.environment(os.environ) | {families.VARIABLE: family}

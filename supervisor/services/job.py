@@ -131,7 +131,9 @@ def ending(
 ) -> Callable[[Connection], bool]:
     """The transaction that stores a job's end."""
     notes = {"events": encode(events)} if events else {}
-    if outcome.error is not None:
+    if isinstance(outcome.error, _DamagedJobError):
+        notes = {}  # They might go to the damaged page. An end with no note is read as damage.
+    elif outcome.error is not None:
         notes["error"] = encode(errors.to_wire(outcome.error))
     else:
         notes["result"] = bytes(outcome.value)
@@ -174,8 +176,12 @@ def ask_event(ask: OpenAsk) -> CallEvent:
     return CallEvent("ask", question=msgspec.Raw(ask.question), ask_id=ask.id)
 
 
+class _DamagedJobError(errors.StorageFailedError):
+    pass
+
+
 def damage(id: str) -> errors.GenswapError:
-    return errors.StorageFailedError(
+    return _DamagedJobError(
         f"What the journal holds of the job {id} is damaged.",
         "Start the job again, and check the disk. `genswap doctor` looks for more damage.",
     )
@@ -191,7 +197,7 @@ def stored_outcome(row: Row, notes: dict[str, bytes]) -> Outcome:
 
 def stored_info(row: Row, notes: dict[str, bytes]) -> CallInfo:
     ask, error = None, decode(notes["error"]) if "error" in notes else None
-    if DAMAGED in notes:
+    if DAMAGED in notes or (error is None and row.state == State.FAILED):
         error = errors.to_wire(damage(row.id))
     if "ask" in notes:
         id, question, _ = decode(notes["ask"])

@@ -8,6 +8,7 @@ import sqlite3
 
 from ...protocol.errors import StorageFailedError
 from ..tables import migrations
+from .tally import Tally
 
 _LOG_BYTES = 1024 * 1024
 _SETTINGS = """
@@ -20,14 +21,17 @@ _SETTINGS = """
 """
 
 
-def connect(path: str) -> sqlite3.Connection:
+def connect(path: str) -> tuple[sqlite3.Connection, Tally]:
     """Open a journal, and bring it to the present format."""
     try:
+        is_new = not os.path.exists(path)
         os.close(os.open(path, os.O_CREAT, 0o600))  # SQLite would let everybody read it.
         db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(db.close)
             migrations.check(db, path)
+            tally = Tally(path, is_new)
+            tally.check(db)
             db.executescript(_SETTINGS)
             migrations.migrate(db)
             _reserve_log(db, f"{path}-wal")
@@ -38,7 +42,7 @@ def connect(path: str) -> sqlite3.Connection:
             "Check the disk's free space and permissions. If the file is damaged, restore it "
             "or move the state folder aside.",
         ) from None
-    return db
+    return db, tally
 
 
 def failure(error: Exception, path: str) -> StorageFailedError:

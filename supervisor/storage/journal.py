@@ -31,7 +31,7 @@ _LARGEST_BATCH = 512
 class Journal:
     def __init__(self, state: StateFolder, loop: asyncio.AbstractEventLoop, events: Events) -> None:
         self.path = f"{state.path}/journal.sqlite"
-        self._db = database.connect(self.path)
+        self._db, self._tally = database.connect(self.path)
         self._files = (self.path, f"{self.path}-wal")
         state.claim(*self._files)
         self._state = state
@@ -74,6 +74,7 @@ class Journal:
             if None in batch:
                 with contextlib.suppress(sqlite3.Error):
                     self._db.close()
+                    self._tally.close()
                 return
 
     def _deliver(self, batch: list[Item]) -> None:
@@ -87,14 +88,17 @@ class Journal:
             post(self._loop, self._settle, settled)
 
     def _run(self, batch: list[Item]) -> list[Result]:
-        db = self._db
+        db, changes = self._db, self._db.total_changes
         try:
             if any(writes for _, writes, _ in batch):
                 db.execute("BEGIN IMMEDIATE")
             results: list[Result] = [(work(db), None) for work, _, _ in batch]
             if db.in_transaction:
                 self._state.check(*self._files)  # SQLite would gladly write to a deleted file.
+                commits = self._tally.count(db) if db.total_changes > changes else None
                 db.execute("COMMIT")
+                if commits is not None:
+                    self._tally.note(commits)
         except Exception as error:
             with contextlib.suppress(sqlite3.Error):
                 db.execute("ROLLBACK")

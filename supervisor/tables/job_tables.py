@@ -16,6 +16,8 @@ from sqlite3 import Connection, DatabaseError, OperationalError
 
 from msgspec import Struct
 
+from ...protocol.outcomes import Reason, State
+
 DAMAGED = "damaged"
 KEEP_SECONDS = 7 * 24 * 3600
 _PAGE_BYTES = 8 * 1024 * 1024
@@ -150,7 +152,12 @@ def arguments(db: Connection, ids: list[str], most_bytes: int) -> list[bytes | N
 
 def damaged_jobs(db: Connection) -> list[str]:
     rows = db.execute("SELECT job, name, CAST(value AS BLOB), checksum FROM job_notes")
-    return list({row[0]: None for row in rows if not _is_intact(*row)})
+    damaged = [row[0] for row in rows if not _is_intact(*row)]
+    states, reasons = {*State}, {*Reason, None}
+    for id, state, reason in db.execute("SELECT id, state, reason FROM jobs"):
+        if state not in states or reason not in reasons:
+            damaged.append(id)
+    return list(dict.fromkeys(damaged))
 
 
 def find(db: Connection, id: str, notes: tuple[str, ...]) -> Stored | None:

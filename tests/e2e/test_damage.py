@@ -31,6 +31,15 @@ def overwrite(folder, old, new):
         path.write_bytes(path.read_bytes().replace(old, new))
 
 
+def spoil_table(rig, table):
+    db = sqlite3.connect(rig.state / "journal.sqlite")
+    (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", (table,)).fetchone()
+    db.close()
+    with open(rig.state / "journal.sqlite", "r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xff" * 4096)
+
+
 def serve_data(rig, size):
     rig.file("data", "the-true-one" + "." * size)
     return rig.serve(app=version(1, READS)).status().generation
@@ -177,12 +186,7 @@ def test_a_damaged_page_of_the_journal_is_named_by_the_start_or_by_doctor(rig, t
     for number in range(60):
         client.start("app.echo", {"value": f"{number:500}"}, durable=True).result()
     rig.stop()
-    db = sqlite3.connect(rig.state / "journal.sqlite")
-    (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", (table,)).fetchone()
-    db.close()
-    with open(rig.state / "journal.sqlite", "r+b") as file:
-        file.seek((page - 1) * 4096)
-        file.write(b"\xff" * 4096)
+    spoil_table(rig, table)
     rig.launch()
     until(lambda: rig.process.poll() is not None or rig.log("generation_live")[1:])
     if rig.process.poll() is None:
@@ -191,6 +195,65 @@ def test_a_damaged_page_of_the_journal_is_named_by_the_start_or_by_doctor(rig, t
         said = rig.stderr()
         assert rig.process.returncode == 1 and "Traceback" not in said
     assert "journal.sqlite is damaged" in said and "backup" in said
+
+
+def test_a_job_ends_even_if_its_error_cannot_be_stored_on_the_damaged_page(rig):
+    job = rig.serve(app=READS).start("app.echo", {"value": 1, "waits": True}, durable=True)
+    rig.stop()
+    spoil_table(rig, "job_notes")
+    rig.start()
+    with pytest.raises(genswap.StorageFailedError, match="is damaged"):
+        rig.client.job(job.id).result(PATIENCE)
+    assert job.info().error["code"] == "STORAGE_FAILED"
+
+
+def test_doctor_names_a_job_whose_state_is_damaged(rig):
+    job = rig.serve(app=version(1)).start("app.version", durable=True)
+    assert job.result() == 1
+    rig.stop()
+    overwrite(rig.state, b"completedreturned", b"completeereturned")
+    rig.start()
+    (finding,) = rig.findings()
+    assert job.id in finding["message"]
+
+
+@pytest.mark.parametrize("mishap", ["a changed log", "no log", "an empty journal"])
+def test_a_journal_that_has_lost_its_latest_writes_does_not_serve_old_code(rig, mishap):
+    rig.serve(app=version(1))
+    rig.stop()
+    rig.start(bundle=False)
+    rig.deploy(app=version(2) + "# the-true-one")
+    journal, log = rig.state / "journal.sqlite", rig.state / "journal.sqlite-wal"
+    if mishap == "an empty journal":
+        rig.stop()
+        journal.write_bytes(b"")
+    elif mishap == "no log":
+        rig.kill()
+        log.unlink()
+    else:
+        rig.kill()
+        log.write_bytes(log.read_bytes().replace(b"the-true-one", b"a-wrong-one!"))
+    for _ in range(2):
+        said = fails_to_start(rig, bundle=False)
+        assert "has lost writes" in said and "journal.sqlite-tally" in said
+    (rig.state / "journal.sqlite-tally").unlink()
+    rig.start()
+    rig.deploy()
+    assert rig.client.call("app.version") == 2
+
+
+def test_a_journal_may_be_put_back_from_a_backup_or_moved_away(rig):
+    rig.serve(app=version(1))
+    rig.stop()
+    backup = shutil.copy(rig.state / "journal.sqlite", rig.folder)
+    rig.start()
+    rig.deploy(app=version(2))
+    rig.stop()
+    shutil.copy(backup, rig.state)
+    assert rig.start(bundle=False).call("app.version") == 1
+    rig.stop()
+    (rig.state / "journal.sqlite").unlink()
+    assert rig.start().call("app.version") == 2
 
 
 def test_a_damaged_endpoint_file_is_written_again(rig):

@@ -192,6 +192,7 @@ DAMAGES = {
     "the package and its record": "rm -r lib/*/site-packages/sample*",
     "one file": "rm lib/*/site-packages/sample/inner.py",
     "some bytes": "echo 'VERSION = 999' | tee lib/*/site-packages/sample/inner.py",
+    "a file and its record": "true | tee lib/*/*/sample/inner.py lib/*/*/sample*/RECORD",
 }
 
 
@@ -265,6 +266,18 @@ def test_a_worker_loads_no_damaged_file_or_bytecode_that_nobody_had_looked_at(ri
         forged = marshal.dumps(compile("VERSION = 7", "inner.py", "exec"))
         path.write_bytes(path.read_bytes()[:16] + forged)
     assert rig.start(env=offline).call("a.which") == 2
+
+
+@pytest.mark.parametrize("kind", ["one file", "a file and its record"])
+def test_damage_that_a_call_is_the_first_to_meet_is_mended_by_the_next_deploy(rig, offline, kind):
+    lazy = script().replace("import sample\n", "").replace("return", "import sample; return")
+    rig.plugin("a", lazy)
+    client = rig.start(env=offline)
+    damage(rig, kind)
+    for _ in range(2):
+        with pytest.raises(genswap.PluginError, match="have its environment rebuilt"):
+            client.call("a.which")
+    assert (rig.deploy().started, client.call("a.which")) == (["a"], 2)
 
 
 def test_a_local_package_is_not_built_again_for_its_bundle_or_what_git_ignores(rig, offline):

@@ -84,6 +84,66 @@ def test_bytecode_is_not_trusted_after_an_edit_of_the_same_size(rig, later_ns, e
     assert client.call("app.word") == "new"
 
 
+def test_bytecode_is_not_trusted_by_the_first_process_to_load_an_edited_file(rig):
+    inner, second = write_shelf(rig, rig.folder / "libs", "old"), 10**18
+    os.utime(inner, ns=(second, second))
+    py_compile.compile(inner, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    rig.file("app.py", USES["in a call"])
+    client = rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+    write_shelf(rig, rig.folder / "libs", "new")
+    os.utime(inner, ns=(second, second))
+    assert client.call("app.word") == "new"
+
+
+@pytest.mark.parametrize(
+    "path", ["first/plain.py", "libs/plain/__init__.py", "libs/extra.py", "libs/shelf/fast.py"]
+)
+def test_a_new_file_that_an_import_would_now_find_is_a_change(rig, path):
+    tries = """
+    from plain import WORD
+    try: from extra import WORD
+    except ImportError: pass
+    try: from .fast import WORD
+    except ImportError: pass
+    """
+    write_shelf(rig, rig.folder / "libs", "")
+    rig.file("libs/shelf/inner.py", tries, rig.folder)
+    rig.file("libs/plain.py", "WORD = 'old'", rig.folder)
+    rig.file("app.py", USES["preloaded"])
+    client = rig.start(env={"PYTHONPATH": f"{rig.folder}/first:{rig.folder}/libs"})
+    rig.file("libs/unrelated.py", "", rig.folder)
+    assert (client.call("app.word"), rig.deploy().started) == ("old", [])
+    rig.file(path, "WORD = 'new'", rig.folder)
+    assert rig.problems() == {"libraries"}
+    assert (rig.deploy().started, client.call("app.word")) == (["app"], "new")
+    assert rig.deploy().started == []
+
+
+def test_an_editable_install_that_leads_to_another_checkout_is_a_change(rig):
+    venv = rig.folder / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pointer = next(venv.glob("lib/*/site-packages")) / "shelf.pth"
+    for word in ("old", "new"):
+        write_shelf(rig, rig.folder / word, word)
+    pointer.write_text(f"{rig.folder}/old\n")
+    rig.config('[plugins.app]\npython = "../venv"')
+    rig.file("app.py", USES["preloaded"])
+    client = rig.start()
+    assert client.call("app.word") == "old"
+    pointer.write_text(f"{rig.folder}/new\n")
+    assert (rig.deploy().started, client.call("app.word")) == (["app"], "new")
+
+
+def test_a_forced_deploy_imports_the_libraries_anew(rig):
+    data = rig.file("libs/word.txt", "old", rig.folder)
+    write_shelf(rig, rig.folder / "libs", "").write_text(f"WORD = open({str(data)!r}).read()")
+    rig.file("app.py", USES["preloaded"])
+    client = rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
+    data.write_text("new")
+    client.deploy(rig.bundle, force=True)
+    assert client.call("app.word") == "new"
+
+
 def test_a_library_that_is_broken_fails_the_deploy_and_the_old_worker_serves_on(rig, client):
     rig.file("libs/shelf/inner.py", "raise ValueError('half installed')", rig.folder)
     assert "half installed" in rig.cli("deploy", "plugins", code=1).stderr

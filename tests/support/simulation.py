@@ -122,6 +122,9 @@ class World:
     def launch(self, worker):
         self.processes[worker] = Process(is_unusable=self.fails("launch"))
 
+    def discard_spares(self, launch):
+        pass  # The simulation has none.
+
     def send(self, worker, message):
         if (process := self.processes.get(worker)) is None:
             return

@@ -42,7 +42,7 @@ def main(argument: str) -> None:
     die_with_supervisor()
     families.mark(birth.token)
     allocator.keep_freed_pages()
-    libraries = Libraries()
+    libraries = Libraries(birth.supervisor_began_ns)
     if birth.is_template:
         token, black_box = _serve_forks(birth, libraries)
         families.mark(token)
