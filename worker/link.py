@@ -40,7 +40,10 @@ class Link:
         self._echoed = threading.Event()
 
     def greet(self) -> None:
-        """Speak on both sockets, since a ROUTER knows only the peers that it has heard."""
+        """Speak on both sockets, since a ROUTER knows only the peers that it has heard.
+
+        No thread may be in `receive` yet.
+        """
         hello = messages.Hello(os.getpid())
         self.send(hello)
         self._inbound.send(messages.encode([hello]))

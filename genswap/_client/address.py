@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import re
+import socket
 
 from ..protocol import places
 from ..protocol.errors import SupervisorUnavailableError, UnauthorizedError
@@ -38,6 +41,15 @@ class Address:
             absent = isinstance(error, FileNotFoundError)
             cause = "" if absent else f" ({error.strerror})"
             raise self.unavailable(f"No supervisor is running at {self.name}{cause}.") from None
+
+    def has_local_listener(self) -> bool:
+        """ZeroMQ reports a socket whose queue is full just as it does one that nobody holds."""
+        with contextlib.suppress(OSError, SupervisorUnavailableError):
+            scheme, _, path = self.endpoint().partition("://")
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                return scheme == "ipc" and probe.connect_ex(path) in (0, errno.EAGAIN)
+        return False
 
     def unavailable(self, message: str, sent: bool = False) -> SupervisorUnavailableError:
         remedy = "Check whether the request had its effect. `genswap logs` says what happened."

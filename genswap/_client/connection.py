@@ -214,6 +214,10 @@ class Connection:
         if is_refused:
             message = f"The supervisor at {name} closed the connection at once."
             return lambda sent: errors.SupervisorUnavailableError(message, _NO_ROOM, {"sent": sent})
+        if self._unsent is not None and self._address.has_local_listener():
+            message = f"The supervisor at {name} has too many connections waiting."
+            remedy = f"Try again, and see whether it is frozen. {_NO_ROOM}"
+            return lambda sent: errors.SupervisorUnavailableError(message, remedy, {"sent": sent})
         return lambda sent: self._address.unavailable(
             f"The supervisor at {name} went away, or closed the connection."
             if sent

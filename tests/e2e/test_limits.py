@@ -20,7 +20,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @contextlib.contextmanager
-def flood(count, address):
+def flood(count, address, wait=True):
     """So many connections that say nothing, or as many as the system lets queue."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < count + 500:
@@ -30,7 +30,7 @@ def flood(count, address):
         for _ in range(count):
             family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
             link = stack.enter_context(socket.socket(family))
-            link.setblocking(isinstance(address, str))
+            link.setblocking(wait and isinstance(address, str))
             link.connect_ex(address)
         yield
 
@@ -60,7 +60,9 @@ def test_a_flood_of_clients_is_refused_and_leaves_room_for_a_swap(rig, limit):
         assert rig.logged("connections_refused")["descriptor_limit"] == limit
         with (
             genswap.Client(rig.state) as late,
-            pytest.raises(genswap.SupervisorUnavailableError, match="closed the connection"),
+            pytest.raises(
+                genswap.SupervisorUnavailableError, match=r"closed the connection|too many"
+            ),
         ):
             while late.call("app.version"):  # A request may slip in before the hang-up.
                 pass
@@ -68,6 +70,20 @@ def test_a_flood_of_clients_is_refused_and_leaves_room_for_a_swap(rig, limit):
         assert client.call("app.version") == 2
     assert until(lambda: answers_a_new_client(rig.state)) == 2
     until(lambda: rig.problems() == set())
+
+
+@linux_only
+def test_a_supervisor_whose_queue_of_connections_is_full_is_not_called_absent(rig):
+    rig.serve(app=version(1))
+    supervisor = psutil.Process(rig.process.pid)
+    supervisor.suspend()
+    until(lambda: supervisor.status() == psutil.STATUS_STOPPED)
+    with flood(1100, local_address(rig), wait=False):
+        try:
+            assert "too many connections waiting" in rig.cli("status", code=4).stderr
+        finally:
+            supervisor.resume()
+    assert until(lambda: answers_a_new_client(rig.state)) == 1
 
 
 def test_through_the_relay_large_values_disconnects_and_the_last_reply_all_arrive(rig):

@@ -70,9 +70,11 @@ class Rehearsal:
         self._libraries.exercise()
         self._say(_LOAD, messages.SetUp(values.EMPTY_MAP, 1))
         self.worker.serve()
-        self._say()
         sys.meta_path[:], sys.path[:] = finders, places
         sys.modules.pop(_NAME, None)
+
+    def release_listener(self) -> None:
+        self._say()
 
     def receive(self) -> list[messages.ToWorker]:
         return messages.to_worker(self._script.get())

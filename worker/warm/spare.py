@@ -35,6 +35,7 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     rehearsal.perform()
     link.greet()
     libraries.files.report_to(link.send)
+    rehearsal.release_listener()  # Only now, since two threads on one ZeroMQ socket abort it.
     pid = os.getpid()
     try:
         worker.serve()
