@@ -9,7 +9,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from typing import Any
@@ -20,6 +19,7 @@ import zmq
 from ..protocol import allocator, errors, shortages
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
+from ..protocol.threads import can_start_threads
 from .assembly import Assembly
 from .model.events import Events, Report
 from .model.orders import Order
@@ -193,21 +193,8 @@ def _prepare_process() -> None:
     # ZeroMQ aborts if it cannot have its descriptors or its threads, so we look for them first.
     if descriptors.raise_limit() < _FEWEST_DESCRIPTORS:
         raise _cannot_start(shortages.DESCRIPTORS)
-    if not _can_have_threads(_FEWEST_THREADS):
+    if not can_start_threads(_FEWEST_THREADS):
         raise _cannot_start(shortages.PROCESSES)
-
-
-def _can_have_threads(count: int) -> bool:
-    counted = threading.Event()
-    threads: list[threading.Thread] = []
-    with contextlib.suppress(RuntimeError):
-        while len(threads) < count:
-            (thread := threading.Thread(target=counted.wait)).start()
-            threads.append(thread)
-    counted.set()
-    for thread in threads:
-        thread.join()
-    return len(threads) == count
 
 
 def _cannot_start(shortage: shortages.Shortage) -> GenswapError:

@@ -102,11 +102,3 @@ class Pool:
 
 def start_thread(target: Work, name: str) -> None:
     threading.Thread(target=target, name=f"genswap-{name}", daemon=True).start()
-
-
-def can_start_thread() -> bool:
-    try:
-        start_thread(lambda: None, "trial")
-    except RuntimeError:
-        return False
-    return True

@@ -17,11 +17,12 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..protocol import messages, shortages, values
+from ..protocol.threads import can_start_threads
 from . import stacks
 from .activity import Activity, Home
 from .ending import exit_work
 from .failures import Failures, summary
-from .lanes import Lane, Pool, can_start_thread, start_thread
+from .lanes import Lane, Pool, start_thread
 from .libraries import LazyImports, Libraries
 from .loader import load_plugin
 from .runner import Runner, examine
@@ -281,7 +282,7 @@ class Worker:
         remedy, shortage = _remedy(error), shortages.shortage_in(summary(error))
         # A held lock gives the same error as a fork that is refused, so only a try can tell.
         is_unclear = shortage is shortages.PROCESSES and "new thread" not in message
-        if is_unclear and can_start_thread():
+        if is_unclear and can_start_threads():
             shortage = None
         if shortage is not None and shortage is not shortages.PROCESSES:
             remedy = shortage.remedy  # The plugin may have used it all up itself.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from sqlite3 import Connection
@@ -13,6 +12,7 @@ import psutil
 from ...protocol import shortages
 from ...protocol.errors import StorageFailedError
 from ...protocol.results import Finding
+from ...protocol.threads import can_start_threads
 from ..core.core import Core
 from ..model.seat import Seat
 from ..processes import booting
@@ -116,9 +116,7 @@ def _examine_processes(workers: dict[int, str]) -> Iterator[Finding]:
         yield Finding(
             "version", False, f"No new interpreter can start: {error.cause}.", error.remedy
         )
-    try:
-        threading.Thread(daemon=True).start()
-    except RuntimeError:
+    if not can_start_threads():
         cause, remedy = shortages.PROCESSES
         yield Finding("processes", False, f"No new worker can start: {cause}.", remedy)
     for pid, name in workers.items():

@@ -93,6 +93,7 @@ def _describe(path: str, bundle: str) -> Iterator[bytes]:
     """A line for each file that a build may read. `bundle` is left out, if it lies in there."""
     if not os.path.isdir(path):
         yield _describe_file(path)
+        return
     ignored = ignored_below(path)
     for folder, folders, names in os.walk(path):
         prefix = f"{folder}/"[len(path) :].lstrip("/")

@@ -12,6 +12,7 @@ import struct
 from sqlite3 import Connection
 
 from ...protocol.errors import StorageFailedError
+from ..tables.migrations import format_of
 
 _RECORD = struct.Struct("<QQ")  # The number stands twice, so that damage to it can be told.
 _MADE = 1  # The making of the tables is the first commit.
@@ -27,7 +28,7 @@ class Tally:
     def check(self, db: Connection) -> None:
         record = os.pread(self._file, _RECORD.size, 0).ljust(_RECORD.size, b"\0")
         noted, again = _RECORD.unpack(record)
-        if noted == again and _commits_in(db) < noted:
+        if noted == again and (_commits_in(db) if format_of(db) else 0) < noted:
             raise StorageFailedError(
                 f"The journal {self._journal} has lost writes that were acknowledged, since it or "
                 "its -wal file was damaged, emptied or removed.",
@@ -53,7 +54,5 @@ class Tally:
 
 
 def _commits_in(db: Connection) -> int:
-    if not db.execute("PRAGMA user_version").fetchone()[0]:
-        return 0
     row = db.execute("SELECT CAST(value AS INTEGER) FROM facts WHERE name = 'commits'").fetchone()
     return int(row[0]) if row else _MADE

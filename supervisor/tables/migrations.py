@@ -43,7 +43,7 @@ FORMAT = len(MIGRATIONS)
 
 def check(db: Connection, path: str) -> None:
     """Refuse a journal from a newer genswap. This changes nothing in it."""
-    if (found := _format_of(db)) > FORMAT:
+    if (found := format_of(db)) > FORMAT:
         raise StorageFailedError(
             f"{path} has format {found}, from a newer genswap; this one reads up to {FORMAT}.",
             "Upgrade genswap, or use another state folder. Nothing was changed.",
@@ -52,10 +52,10 @@ def check(db: Connection, path: str) -> None:
 
 def migrate(db: Connection) -> None:
     """Bring a journal to the present format. Each step is one transaction."""
-    found = _format_of(db)
+    found = format_of(db)
     for version, step in enumerate(MIGRATIONS[found:], found + 1):
         db.executescript(f"BEGIN IMMEDIATE; {step}; PRAGMA user_version = {version}; COMMIT")
 
 
-def _format_of(db: Connection) -> int:
+def format_of(db: Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])

@@ -240,10 +240,13 @@ def test_an_environment_that_is_damaged_in_use_is_built_again(rig, offline, then
     rig.logged("environment_rebuilt")
 
 
+def lazy_script():
+    """Its package is first imported by a call."""
+    return script().replace("import sample\n", "").replace("return", "import sample; return")
+
+
 def test_a_rebuild_that_fails_leaves_the_live_environment_alone(rig, offline):
-    rig.plugin(
-        "a", script().replace("import sample\n", "").replace("return", "import sample; return")
-    )
+    rig.plugin("a", lazy_script())
     client = rig.start(env=offline)
     damage(rig, "pyvenv.cfg")
     for name in ("index", "cache"):
@@ -270,8 +273,7 @@ def test_a_worker_loads_no_damaged_file_or_bytecode_that_nobody_had_looked_at(ri
 
 @pytest.mark.parametrize("kind", ["one file", "a file and its record"])
 def test_damage_that_a_call_is_the_first_to_meet_is_mended_by_the_next_deploy(rig, offline, kind):
-    lazy = script().replace("import sample\n", "").replace("return", "import sample; return")
-    rig.plugin("a", lazy)
+    rig.plugin("a", lazy_script())
     client = rig.start(env=offline)
     damage(rig, kind)
     for _ in range(2):

@@ -61,7 +61,8 @@ def test_a_flood_of_clients_is_refused_and_leaves_room_for_a_swap(rig, limit):
         with (
             genswap.Client(rig.state) as late,
             pytest.raises(
-                genswap.SupervisorUnavailableError, match=r"closed the connection|too many"
+                genswap.SupervisorUnavailableError,
+                match=r"closed the connection|connections waiting",
             ),
         ):
             while late.call("app.version"):  # A request may slip in before the hang-up.
