@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import sqlite3
 import sys
 
@@ -268,9 +267,8 @@ def test_a_damaged_endpoint_file_is_written_again(rig):
 @pytest.mark.parametrize("victim", ["", "journal.sqlite", "journal.sqlite-wal"])
 def test_no_job_is_acknowledged_once_the_journal_is_deleted(rig, victim):
     client = rig.serve(app=version(1))
-    rig.process.send_signal(signal.SIGSTOP)  # Or it might write there during the deletion.
-    os.unlink(rig.state / victim) if victim else shutil.rmtree(rig.state)
-    rig.process.send_signal(signal.SIGCONT)
+    with rig.frozen():  # Or it might write there during the deletion.
+        os.unlink(rig.state / victim) if victim else shutil.rmtree(rig.state)
     with pytest.raises((genswap.StorageFailedError, genswap.SupervisorUnavailableError)):
         client.start("app.version", durable=True)
     assert rig.process.wait(PATIENCE) == 1
@@ -284,11 +282,10 @@ def test_a_supervisor_leaves_alone_the_one_that_has_taken_its_path(rig, name):
         each.state = rig.folder / name
         each.client = genswap.Client(each.state)
     rig.serve(app=version(1))
-    rig.process.send_signal(signal.SIGSTOP)
-    shutil.rmtree(rig.state)
     try:
-        second.serve(app=version(2))
-        rig.process.send_signal(signal.SIGCONT)
+        with rig.frozen():
+            shutil.rmtree(rig.state)
+            second.serve(app=version(2))
         rig.process.terminate()
         rig.process.wait(PATIENCE)
         second.deploy(app=version(3))

@@ -48,7 +48,7 @@ def test_each_way_to_call_with_a_time_out_ends_under_a_frozen_supervisor(rig):
     client = rig.start("--listen", "tcp://127.0.0.1:*", "--keys", "keys")
     remote = ("--endpoint", rig.logged("listening")["endpoint"], "--key", "keys/app.key_secret")
     job = client.start("app.waits", durable=True)
-    with frozen(rig.process.pid):
+    with rig.frozen():
         for words in ((), ("word=x",), remote):
             said = rig.json(
                 "call", "app.waits", "--timeout=0.1", *words, state=words != remote, code=1
@@ -68,7 +68,7 @@ def test_each_way_to_call_with_a_time_out_ends_under_a_frozen_supervisor(rig):
 
 def test_a_frozen_supervisor_is_not_called_absent(rig):
     rig.serve(app=version(1))
-    with frozen(rig.process.pid), ThreadPoolExecutor() as pool:
+    with rig.frozen(), ThreadPoolExecutor() as pool:
         commands = [("status",), ("doctor",), ("deploy", "plugins")]
         for done in pool.map(lambda words: rig.cli(*words, code=4), commands):
             said = done.stdout + done.stderr
@@ -85,7 +85,7 @@ def test_a_wait_with_no_time_out_outlasts_a_slow_call_but_not_a_frozen_superviso
         async with genswap.AsyncClient(rig.state) as other:
             started = await other.start("app.waits")
             await other.status()
-            stack.enter_context(frozen(rig.process.pid))
+            stack.enter_context(rig.frozen())
             await started.result()
 
     with contextlib.ExitStack() as stack:

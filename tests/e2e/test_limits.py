@@ -76,14 +76,9 @@ def test_a_flood_of_clients_is_refused_and_leaves_room_for_a_swap(rig, limit):
 @linux_only
 def test_a_supervisor_whose_queue_of_connections_is_full_is_not_called_absent(rig):
     rig.serve(app=version(1))
-    supervisor = psutil.Process(rig.process.pid)
-    supervisor.suspend()
-    until(lambda: supervisor.status() == psutil.STATUS_STOPPED)
-    with flood(1100, local_address(rig), wait=False):
-        try:
-            assert "too many connections waiting" in rig.cli("status", code=4).stderr
-        finally:
-            supervisor.resume()
+    with contextlib.ExitStack() as connections, rig.frozen():
+        connections.enter_context(flood(1100, local_address(rig), wait=False))
+        assert "too many connections waiting" in rig.cli("status", code=4).stderr
     assert until(lambda: answers_a_new_client(rig.state)) == 1
 
 

@@ -139,6 +139,17 @@ class Rig:
         self.process.kill()
         self.process.wait()
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """Suspend the supervisor. Its threads go on for a moment after the signal is sent, and
+        a parent hears of the stop only when the last of them has halted."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            assert os.WIFSTOPPED(os.waitpid(self.process.pid, os.WUNTRACED)[1])
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
     def cli(self, *words, code=0, state=True, **options):
         address = ["--state", self.state] if state else []
         done = subprocess.run(
