@@ -3,6 +3,7 @@
 from collections import Counter
 from unittest.mock import Mock
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -11,6 +12,9 @@ from simulation import World
 from genswap.protocol import messages
 from genswap.protocol.outcomes import ENDED, Reason
 from genswap.supervisor.model.states import SeatState
+
+# These tests only compute, so their limit grows with the number of examples that is asked for.
+pytestmark = pytest.mark.timeout(3 * settings().max_examples)
 
 any_one = st.integers(0, 1000)
 bundles = st.builds(
