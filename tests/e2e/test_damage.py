@@ -6,7 +6,7 @@ import sqlite3
 import sys
 
 import pytest
-from rig import PATIENCE, REPO, Rig, until, version
+from rig import PATIENCE, REPO, Rig, frozen, until, version
 
 import genswap
 
@@ -267,7 +267,7 @@ def test_a_damaged_endpoint_file_is_written_again(rig):
 @pytest.mark.parametrize("victim", ["", "journal.sqlite", "journal.sqlite-wal"])
 def test_no_job_is_acknowledged_once_the_journal_is_deleted(rig, victim):
     client = rig.serve(app=version(1))
-    with rig.frozen():  # Or it might write there during the deletion.
+    with frozen(rig.process.pid):  # Or it might write there during the deletion.
         os.unlink(rig.state / victim) if victim else shutil.rmtree(rig.state)
     with pytest.raises((genswap.StorageFailedError, genswap.SupervisorUnavailableError)):
         client.start("app.version", durable=True)
@@ -283,7 +283,7 @@ def test_a_supervisor_leaves_alone_the_one_that_has_taken_its_path(rig, name):
         each.client = genswap.Client(each.state)
     rig.serve(app=version(1))
     try:
-        with rig.frozen():
+        with frozen(rig.process.pid):
             shutil.rmtree(rig.state)
             second.serve(app=version(2))
         rig.process.terminate()

@@ -6,10 +6,9 @@ import pty
 import signal
 import subprocess
 
-import psutil
 import pytest
 from raw import Raw
-from rig import GENSWAP, alive, until, version
+from rig import GENSWAP, alive, frozen, until, version
 
 import genswap
 
@@ -132,11 +131,10 @@ def test_a_crash_is_retried_only_for_a_job_or_with_leave(start, durable):
 def test_a_call_that_the_dead_worker_never_took_uses_no_attempt(rig, start):
     start("version").result()
     pid = rig.pid("app")
-    os.kill(pid, signal.SIGSTOP)
-    until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
-    call = start("aborts", how="", times=0)
-    reach(call, "running")
-    os.kill(pid, signal.SIGKILL)
+    with frozen(pid):
+        call = start("aborts", how="", times=0)
+        reach(call, "running")
+        os.kill(pid, signal.SIGKILL)
     assert (call.result(), call.info().attempt) == (1, 1)
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from rig import FORKS, alive, until, version
+from rig import FORKS, alive, frozen, until, version
 
 import genswap
 from genswap._client import asynchronous, blocking, child, connection
@@ -22,17 +22,6 @@ def waits(ctx: Context, word: str = ""):
     try: gate("go", ctx.sleep)
     finally: note("out")
 """
-
-
-@contextlib.contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 @pytest.fixture
@@ -48,7 +37,7 @@ def test_each_way_to_call_with_a_time_out_ends_under_a_frozen_supervisor(rig):
     client = rig.start("--listen", "tcp://127.0.0.1:*", "--keys", "keys")
     remote = ("--endpoint", rig.logged("listening")["endpoint"], "--key", "keys/app.key_secret")
     job = client.start("app.waits", durable=True)
-    with rig.frozen():
+    with frozen(rig.process.pid):
         for words in ((), ("word=x",), remote):
             said = rig.json(
                 "call", "app.waits", "--timeout=0.1", *words, state=words != remote, code=1
@@ -68,7 +57,7 @@ def test_each_way_to_call_with_a_time_out_ends_under_a_frozen_supervisor(rig):
 
 def test_a_frozen_supervisor_is_not_called_absent(rig):
     rig.serve(app=version(1))
-    with rig.frozen(), ThreadPoolExecutor() as pool:
+    with frozen(rig.process.pid), ThreadPoolExecutor() as pool:
         commands = [("status",), ("doctor",), ("deploy", "plugins")]
         for done in pool.map(lambda words: rig.cli(*words, code=4), commands):
             said = done.stdout + done.stderr
@@ -85,7 +74,7 @@ def test_a_wait_with_no_time_out_outlasts_a_slow_call_but_not_a_frozen_superviso
         async with genswap.AsyncClient(rig.state) as other:
             started = await other.start("app.waits")
             await other.status()
-            stack.enter_context(rig.frozen())
+            stack.enter_context(frozen(rig.process.pid))
             await started.result()
 
     with contextlib.ExitStack() as stack:

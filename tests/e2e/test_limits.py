@@ -12,7 +12,7 @@ import sys
 import psutil
 import pytest
 from raw import Raw
-from rig import PATIENCE, can_unshare, limited, until, version
+from rig import PATIENCE, can_unshare, frozen, limited, until, version
 
 import genswap
 
@@ -76,7 +76,7 @@ def test_a_flood_of_clients_is_refused_and_leaves_room_for_a_swap(rig, limit):
 @linux_only
 def test_a_supervisor_whose_queue_of_connections_is_full_is_not_called_absent(rig):
     rig.serve(app=version(1))
-    with contextlib.ExitStack() as connections, rig.frozen():
+    with contextlib.ExitStack() as connections, frozen(rig.process.pid):
         connections.enter_context(flood(1100, local_address(rig), wait=False))
         assert "too many connections waiting" in rig.cli("status", code=4).stderr
     assert until(lambda: answers_a_new_client(rig.state)) == 1

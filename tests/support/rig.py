@@ -51,6 +51,24 @@ def alive(pid):
         return False
 
 
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        until(lambda: _has_halted(pid), "every thread has halted")
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def _has_halted(pid):
+    """Linux halts a process thread by thread, and its status is that of the main thread alone."""
+    threads = os.listdir(f"/proc/{pid}/task") if sys.platform == "linux" else [pid]
+    with contextlib.suppress(psutil.NoSuchProcess):  # A thread may end while we look.
+        return all(psutil.Process(int(id)).status() == psutil.STATUS_STOPPED for id in threads)
+
+
 def can_unshare(*flags):
     unshare = shutil.which("unshare")
     return unshare and not subprocess.run([unshare, *flags, "true"], capture_output=True).returncode
@@ -138,17 +156,6 @@ class Rig:
     def kill(self):
         self.process.kill()
         self.process.wait()
-
-    @contextlib.contextmanager
-    def frozen(self):
-        """Suspend the supervisor. Its threads go on for a moment after the signal is sent, and
-        a parent hears of the stop only when the last of them has halted."""
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            assert os.WIFSTOPPED(os.waitpid(self.process.pid, os.WUNTRACED)[1])
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
 
     def cli(self, *words, code=0, state=True, **options):
         address = ["--state", self.state] if state else []
