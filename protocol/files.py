@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from os import stat  # A worker taps `os.stat` to see what a library looks for.
 from typing import BinaryIO
 
 from msgspec import Struct
@@ -50,7 +51,7 @@ REFUSED = Mark(0, 0, 0, 0, 0)  # For a damaged file. Whatever is found there lat
 
 def mark_of(path: bytes) -> Mark | None:
     try:
-        status = os.stat(path)
+        status = stat(path)
     except OSError:
         return None
     return Mark(

@@ -29,8 +29,12 @@ RUNS_TAKEN = struct.Struct("q")
 OUTBOUND = b">"
 # A tool whose name begins with this is for the MCP front, and is not listed.
 HIDDEN = "$"
-# A template exits with this when its libraries cannot be forked.
+# In a process's output, this is followed by a `LogRecord` as one line of JSON.
+RECORD_MARK = "\x1egenswap-record "
+# A template exits with this when its libraries cannot be forked,
 UNFORKABLE = 86
+# and with this when they can be forked once, but several forks would share something.
+UNSHAREABLE = 85
 # `boot.py` exits with this when the interpreter cannot run a worker. Its last line says why.
 UNUSABLE = 87
 
@@ -50,6 +54,15 @@ class Handler(Struct, array_like=True):
     description: str = ""
     input_schema: dict[str, Any] = {}
     output_schema: dict[str, Any] | None = None
+
+
+class LogRecord(Struct, array_like=True):
+    """A record of standard `logging`."""
+
+    level: Literal["debug", "info", "warning", "error", "critical"]
+    logger: str
+    message: str
+    traceback: str
 
 
 class Birth(Struct):
@@ -165,7 +178,16 @@ class Hello(_Message):
 
 
 class Outdated(_Message):
-    """A library changed on disk after this spare had imported it."""
+    """This spare cannot run the plugin: `file` has changed, or else it has sent `TooEarly`."""
+
+    file: bytes | None
+
+
+class TooEarly(_Message):
+    """This import does something that each worker must do for itself, as `cause` says."""
+
+    library: str
+    cause: str
 
 
 class LibrariesLoaded(_Message):
@@ -252,6 +274,7 @@ ToWorker = Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop | E
 FromWorker = (
     Hello
     | Outdated
+    | TooEarly
     | LibrariesLoaded
     | Loaded
     | Ready

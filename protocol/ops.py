@@ -29,6 +29,7 @@ class Deploy(Nothing):
     probation: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     allow_breaking: bool = True
     provisional: bool = False
+    left_out: Annotated[list[str], Meta(max_length=1000)] = []  # With `files`, for a warning.
 
 
 class Rollback(Nothing):

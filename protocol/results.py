@@ -29,6 +29,7 @@ class Receipt(Struct, frozen=True):
     added: list[str]
     breaking: list[str]
     swap_ms: float
+    warnings: list[str] = []
 
 
 class HistoryEntry(Struct, frozen=True):

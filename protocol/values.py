@@ -136,7 +136,12 @@ def _unusual(value: Any) -> object:
     for base in (int, float):
         if isinstance(value, base):
             return base(value)
-    raise TypeError(f"it holds an object of type {type(value).__name__}")
+    kind, numpy = type(value), sys.modules.get("numpy")
+    # numpy would give a datetime64 as a bare count of nanoseconds, so that stays refused.
+    if numpy and isinstance(value, numpy.generic | numpy.ndarray) and value.dtype.kind in "biufSUO":
+        return (value.astype(float) if value.dtype.kind == "f" else value).tolist()
+    name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
+    raise TypeError(f"it holds an object of type {name}")
 
 
 def _in_model(value: Any) -> object:

@@ -105,8 +105,10 @@ class Assembly:
         )
         self.core = launcher.core = core = Core(ports, scope.child("core"), history)
         bundle = options.bundle
-        housekeeping = Housekeeping(core, store, journal, launcher.spares, environments, bundle)
-        launcher.on_change = housekeeping.soon
+        self.housekeeping = Housekeeping(
+            core, store, journal, launcher.spares, environments, bundle
+        )
+        launcher.on_change = self.housekeeping.soon
 
         meter = Meter(core.workers.alive, self._chores)
         reporter = StatusReporter(core, meter, self._chores, bundle)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from .core.core import Core
-from .model.events import DeployEnded, GenerationRetired
+from .model import warnings
+from .model.events import DeployEnded, DeployWarning, GenerationRetired
 from .processes.environments import Environments
 from .processes.spares import Spares
 from .storage.journal import Journal
@@ -78,6 +79,14 @@ class Housekeeping:
         tidied = self._store.tidy(core.history.kept(), used, live, prune_environments)
         tidied.then(self._report)
 
-    def _report(self, tidied: Promise[None]) -> None:
+    def finish(self) -> Promise[list[str]]:
+        """The next start makes new copies, so tell of what plugins have written in these."""
+        written = self._store.written_and_untold()
+        written.then(self._report)
+        return written
+
+    def _report(self, tidied: Promise[list[str]]) -> None:
         if tidied.error is not None:
             self._core.events.note("warning", "prune_failed", error=tidied.error.message)
+        for warning in warnings.written(tidied.value or []):
+            self._core.events.publish(DeployWarning(self._core.routing.live_id, warning))

@@ -65,7 +65,7 @@ class Activity:
         self.halted = False
         self.reason: str | None = None
         self.task: asyncio.Task[Any] | None = None
-        self.waiters: dict[int, Callable[[messages.Answer | None], None]] = {}
+        self.waiters: dict[int, Callable[[messages.Answer | None], object]] = {}
         self.passed_on: tuple[BaseException, ...] = ()  # Errors that keep their code if uncaught.
 
     def halt(self, reason: str) -> None:
@@ -95,6 +95,17 @@ class Activity:
 
     def sleep(self, seconds: float) -> None:
         self._wait(-next(_request_ids), None, min(max(seconds, 0), threading.TIMEOUT_MAX / 2))
+
+    async def sleep_async(self, seconds: float) -> None:
+        key, task = -next(_request_ids), asyncio.current_task()
+        if self.task is None and task is not None:
+            # A plain wrapper runs this coroutine in a loop of its own, where no stop cancels it.
+            self.waiters[key] = lambda _: task.get_loop().call_soon_threadsafe(task.cancel)
+        try:
+            self.check()
+            await asyncio.sleep(seconds)
+        finally:
+            self.waiters.pop(key, None)
 
     def request(self, kind: RequestKind, name: str, value: object) -> Any:
         request = self._compose(kind, name, value)

@@ -30,21 +30,31 @@ def _refuse(cause: str) -> None:
     sys.exit(87)  # messages.UNUSABLE, which cannot be imported here.
 
 
+def _origin(name: str) -> "str | None":
+    spec = importlib.util.find_spec(name)
+    return spec.origin if spec else None
+
+
 def _boot(birth: str, package: str, tag: str, *loans: str) -> None:
     if sys.hexversion < 0x030B0000:
         _refuse(f"{sys.executable} is older than Python 3.11, which a worker needs")
+    lacking = [name for name in NEEDS if importlib.util.find_spec(name) is None]
     if tag == importlib.machinery.EXTENSION_SUFFIXES[0]:
         sys.meta_path.append(_Borrowed(dict(loan.split("=", 1) for loan in loans)))
-    missing = [NEEDS[name] for name in NEEDS if importlib.util.find_spec(name) is None]
+    missing = [NEEDS[name] for name in lacking if importlib.util.find_spec(name) is None]
     if missing:
         command = f"{sys.executable} -m pip install {' '.join(missing)}"
         _refuse(f"its environment lacks what a worker needs; run `{command}`")
     if not birth:
         return
+    borrowed = {name: _origin(name) for name in lacking}
+    if _origin("genswap") != package:
+        borrowed["genswap"] = package
     spec = importlib.util.spec_from_file_location("genswap", package)
     assert spec is not None and spec.loader is not None
     module = sys.modules["genswap"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    importlib.import_module("genswap.worker.children").borrowed.update(borrowed)
     importlib.import_module("genswap.worker.warm.template").main(birth)
 
 

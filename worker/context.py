@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import os
 import time
@@ -167,8 +166,7 @@ class AsyncContext(_BaseContext):
 
     async def sleep(self, seconds: float) -> None:
         """As `Context.sleep`."""
-        self._activity.check()
-        await asyncio.sleep(seconds)
+        await self._activity.sleep_async(seconds)
 
     async def call(self, name: str, args: Mapping[str, Any] | None = None) -> Any:
         """As `Context.call`."""

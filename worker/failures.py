@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 import traceback
 
+from ..protocol import shortages
 from ..protocol.errors import PluginError
+from ..protocol.messages import Load, StartFailed
 from ..protocol.text import sendable
+from ..protocol.threads import can_start_threads
+from .remedies import causes, remedy_for
 
 _OURS = os.path.dirname(__file__)
 
@@ -30,13 +34,12 @@ def sentence(text: str) -> str:
 class Failures:
     """Reports errors with the user's own paths in place of the generation's copy."""
 
-    def __init__(self, plugin: str, folder: str, source: str) -> None:
-        self._plugin = plugin
-        self._folder = folder
-        self._source = source
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._folder = load.folder
 
     def relocate(self, text: str) -> str:
-        return sendable(text.replace(self._folder, self._source))
+        return sendable(text.replace(self._folder, self._load.source))
 
     def traceback(self, error: BaseException) -> str:
         try:
@@ -57,11 +60,29 @@ class Failures:
                 return f" ({self.relocate(path)}, line {line})"
         return ""
 
+    def remedy(self, error: BaseException, phase: str) -> str | None:
+        said = "\n".join(map(summary, causes(error)))
+        return remedy_for(error, self._load, phase, said)
+
+    def of_start(self, phase: str, error: BaseException) -> StartFailed:
+        message = self.relocate(summary(error)).removesuffix(".") + self.place(error)
+        remedy, shortage = self.remedy(error, phase), shortages.shortage_in(summary(error))
+        # A held lock gives the same error as a fork that is refused, so only a try can tell.
+        is_unclear = shortage is shortages.PROCESSES and "new thread" not in message
+        if is_unclear and can_start_threads():
+            shortage = None
+        if shortage is not None and shortage is not shortages.PROCESSES:
+            remedy = shortage.remedy  # The plugin may have used it all up itself.
+        elif shortage is not None:
+            phase, message, remedy = "start", f"{shortage.cause} ({message})", shortage.remedy
+        return StartFailed(phase, message, self.traceback(error), remedy)
+
     def plugin_error(self, error: BaseException, message: str) -> PluginError:
         return PluginError(
             self.relocate(sentence(message)),
+            self.remedy(error, "call"),
             details={
-                "plugin": self._plugin,
+                "plugin": self._load.plugin,
                 "type": sendable(type(error).__name__),
                 "traceback": self.traceback(error),
             },

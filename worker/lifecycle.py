@@ -2,36 +2,35 @@
 
 The main thread runs the import and the plain setups and cleanups. A second thread receives, so a
 stop gets through whatever the plugin is doing. With `threads = 1` the main thread runs everything
-else too; otherwise plain handlers have a pool, and coroutines a thread of their own.
+else too; otherwise plain handlers have a pool, and the event loop a thread of its own.
 """
 
 from __future__ import annotations
 
-import errno
+import contextvars
 import mmap
-import os
-import sys
-import threading
 import time
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from ..protocol import messages, shortages, values
-from ..protocol.threads import can_start_threads
-from . import stacks
+from ..protocol import messages, values
+from . import stacks, standard_logging
 from .activity import Activity, Home
 from .ending import exit_work
 from .failures import Failures, summary
-from .lanes import Lane, Pool, start_thread
-from .libraries import LazyImports, Libraries
-from .loader import load_plugin
+from .libraries.lazy_imports import LazyImports
+from .libraries.preloading import Libraries
+from .lifetime import Lifetime
+from .loader import load_plugin, open_bundle
+from .plugin import Plugin
 from .runner import Runner, examine
 from .signatures.binding import Signature
+from .threads.event_loop import EventLoop
+from .threads.lanes import Lane, Pool
 
 if TYPE_CHECKING:
     from .mcp.plugin import CommandPlugin
 
-Then = Callable[[BaseException | None], None]
+_FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers need the rest.
 
 
 class Channel(Protocol):
@@ -57,7 +56,10 @@ class Worker:
     _load: messages.Load
     _home: Home
     _failures: Failures
+    _event_loop: EventLoop
+    # And these with the import.
     _lazy_imports: LazyImports
+    _lifetime: Lifetime
 
     def __init__(
         self, link: Channel, pool: Pool, black_box: mmap.mmap, libraries: Libraries
@@ -66,11 +68,8 @@ class Worker:
         self._pool = pool
         self._black_box = black_box
         self._libraries = libraries
-        self._environment = dict(os.environb)
         self._own_exit_work = exit_work()
         self._main = Lane()
-        self._coroutines: Lane | None = None
-        self._lock = threading.Lock()
         self._runner: Runner | None = None
         self._setups: list[Signature] = []
         self._cleanups: list[Signature] = []
@@ -122,8 +121,8 @@ class Worker:
                 self._home = Home(
                     load.plugin, values.unpack(load.config), load.data_dir, self._link.send
                 )
-                self._failures = Failures(load.plugin, load.folder, load.source)
-                self._coroutines = self._main if load.threads == 1 else None
+                self._failures = Failures(load)
+                self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
                 self._main.submit(self._import)
             case messages.SetUp():
                 self._main.submit(lambda: self._set_up(message))
@@ -140,70 +139,92 @@ class Worker:
             case messages.Echo():
                 self._link.hear_echo()
             case messages.Trace():
-                tasks = self._coroutines.tasks() if self._coroutines else []
-                text = stacks.describe(self._load.folder, tasks)
+                text = stacks.describe(self._load.folder, self._event_loop.tasks())
                 self._link.send(messages.Stacks(self._failures.relocate(text)))
             case messages.Stop():
                 deadline = time.monotonic() + message.budget
                 self._pool.submit_or_run(lambda: self._stop(message, deadline))
 
     def _import(self) -> None:
-        load = self._load
-        if load.check_libraries and self._libraries.files.have_changed():
-            self._link.send(messages.Outdated())
+        load, libraries = self._load, self._libraries
+        if libraries.did_without(load.helpers):
+            self._report_early_import()
+            self._link.send(messages.Outdated(None))
+            return
+        if load.check_libraries and (file := libraries.changed_file()):
+            self._link.send(messages.Outdated(file))
             return
         set_title(f"worker {load.plugin} {load.generation}" if load.generation else "spare")
         try:
-            self._libraries.preload(load.imports)
-            self._lazy_imports = LazyImports(load.folder)
-            if load.command is not None:
-                from .mcp.plugin import CommandPlugin  # Other plugins' workers never need it.
-
-                self._command = CommandPlugin(load, self._libraries, self._link.send)
-            plugin = self._command.plugin if self._command else load_plugin(load)
+            plugin = self._load_plugin()
             handlers, signatures = examine(plugin)
             self._setups = [Signature(function) for function in plugin._setups]
             self._cleanups = [Signature(function) for function in plugin._cleanups]
         except BaseException as error:
-            self._report_failed_start("import", error)
+            self._link.send(self._failures.of_start("import", error))
             return
+        self._lifetime = Lifetime(self._main, self._event_loop, self._report_failed_task)
         submit = self._main.submit if load.threads == 1 else self._pool.submit
+        spawn = self._event_loop.spawn
         self._runner = Runner(
-            self._home, load.revision, signatures, self._failures, submit, self._spawn, self._reply
+            self._home, load.revision, signatures, self._failures, submit, spawn, self._reply
         )
         messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
         self._link.send(messages.Loaded(handlers))
 
+    def _load_plugin(self) -> Plugin:
+        load = self._load
+        if load.command is not None:
+            from .mcp.plugin import CommandPlugin  # Other plugins' workers never need it.
+
+            standard_logging.release()  # A server's stderr reaches its agent as it was written.
+            self._lazy_imports = LazyImports(load.folder)
+            self._command = CommandPlugin(load, self._libraries, self._link.send)
+            return self._command.plugin
+        name = open_bundle(load)
+        self._libraries.preload(load.imports, load.helpers)
+        self._lazy_imports = LazyImports(load.folder)
+        return load_plugin(load, name)
+
     def _set_up(self, order: messages.SetUp) -> None:
-        if self._runner is None:
+        if (runner := self._runner) is None:
             return
         activity = Activity(self._home, self._load.generation, order.settings, order.timeout)
         remaining = iter(self._setups)
 
         def step(error: BaseException | None) -> None:
             if error is not None:
-                self._report_failed_start("setup", error)
+                self._link.send(self._failures.of_start("setup", error))
             elif (setup := next(remaining, None)) is not None:
-                self._run(setup, activity, step)
+                self._lifetime.run(setup, activity, step)
             else:
-                self._is_set_up = True
-                lazy = self._lazy_imports.finish(self._load.imports, self._environment)
-                if self._command is not None and self._runner is not None:
-                    # A server's tools are known only now that it is running.
-                    self._link.send(messages.Loaded(self._runner.offer(self._command.plugin)))
-                    lazy = self._command.imports
-                has_cleanups = bool(self._cleanups) or exit_work() > self._own_exit_work
-                self._link.send(messages.Ready(lazy, has_cleanups))
+                self._become_ready(runner)
 
         step(None)
 
+    def _become_ready(self, runner: Runner) -> None:
+        self._is_set_up = True
+        runner.context = self._lifetime.context
+        if not any(each.coroutine for each in self._cleanups):
+            self._lifetime.end_task()
+        lazy = self._lazy_imports.finish(self._load.imports)
+        if self._command is not None:
+            # A server's tools are known only now that it is running.
+            self._link.send(messages.Loaded(runner.offer(self._command.plugin)))
+            lazy = self._command.imports
+        self._report_early_import()
+        has_cleanups = bool(self._cleanups) or exit_work() > self._own_exit_work
+        self._link.send(messages.Ready(lazy, has_cleanups))
+        if runner.has_coroutines():
+            self._event_loop.resume_plugins_own()
+
     def _stop(self, order: messages.Stop, deadline: float) -> None:
-        if self._runner is not None:
-            self._runner.settle(order.budget / 10)
-        if self._coroutines not in (None, self._main) and any(
-            each.coroutine for each in self._cleanups
-        ):
-            self._replace_blocked_loop(order.budget / 10)
+        if (runner := self._runner) is not None:
+            runner.settle(order.budget / 10)
+            # A stuck handler is the likely cause of a blocked loop. Otherwise it may only be slow.
+            if self._event_loop.is_blocked(order.budget / (10 if runner.running else 3)):
+                self._event_loop = EventLoop(self._main, has_own_thread=True)
+                self._lifetime.move_to(self._event_loop)
         activity = Activity(
             self._home, order.generation, order.settings, deadline - time.monotonic()
         )
@@ -215,92 +236,36 @@ class Worker:
                 fields = {
                     "cleanup": done.name,
                     "error": self._failures.relocate(summary(error)),
+                    "remedy": self._failures.remedy(error, "cleanup"),
                     "traceback": self._failures.traceback(error),
                 }
                 self._link.send(messages.Log("error", "cleanup_failed", fields))
             if (cleanup := next(remaining, None)) is not None:
-                self._run(cleanup, activity, lambda error: step(cleanup, error))
+                self._lifetime.run(cleanup, activity, lambda error: step(cleanup, error))
+                return
+            self._link.send(messages.Cleaned())
+            if self._event_loop.is_started:
+                self._event_loop.spawn(self._unwind(deadline), contextvars.Context())
             else:
-                self._link.send(messages.Cleaned())
                 self._main.submit(None)
 
         step()
 
-    def _replace_blocked_loop(self, patience: float) -> None:
-        turned = threading.Event()
-
-        async def probe() -> None:
-            turned.set()
-
-        self._spawn(probe())
-        if not turned.wait(patience):
-            self._coroutines = None
-
-    def _run(self, signature: Signature, activity: Activity, then: Then) -> None:
-        """Run a setup or a cleanup on its lane, and tell `then` what it raised."""
-
-        def plain() -> None:
-            try:
-                signature.function(**signature.bind(activity, None))
-            except BaseException as error:
-                then(error)
-            else:
-                then(None)
-
-        async def coroutine() -> None:
-            try:
-                await signature.function(**signature.bind(activity, None))
-            except BaseException as error:
-                then(error)
-            else:
-                then(None)
-
-        if not signature.coroutine:
-            self._main.submit(plain)
-            return
+    async def _unwind(self, deadline: float) -> None:
         try:
-            self._spawn(coroutine())
-        except RuntimeError as error:
-            then(error)
+            if left := await self._event_loop.unwind((deadline - time.monotonic()) * _FOR_TASKS):
+                stack = self._failures.relocate(stacks.describe(self._load.folder, left))
+                self._link.send(messages.Log("warning", "task_abandoned", {"stack": stack}))
+        finally:
+            self._main.submit(None)
 
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        """Raises `RuntimeError` if the thread for coroutines cannot be started."""
-        with self._lock:
-            if self._coroutines is None:
-                lane = Lane()
-                try:
-                    start_thread(lane.serve, "coroutines")
-                except RuntimeError:
-                    coroutine.close()
-                    raise
-                self._coroutines = lane
-        self._coroutines.spawn(coroutine)
+    def _report_early_import(self) -> None:
+        if self._libraries.too_early:
+            self._link.send(self._libraries.too_early)
 
-    def _report_failed_start(self, phase: str, error: BaseException) -> None:
-        failures = self._failures
-        message = failures.relocate(summary(error)).removesuffix(".") + failures.place(error)
-        remedy, shortage = _remedy(error), shortages.shortage_in(summary(error))
-        # A held lock gives the same error as a fork that is refused, so only a try can tell.
-        is_unclear = shortage is shortages.PROCESSES and "new thread" not in message
-        if is_unclear and can_start_threads():
-            shortage = None
-        if shortage is not None and shortage is not shortages.PROCESSES:
-            remedy = shortage.remedy  # The plugin may have used it all up itself.
-        elif shortage is not None:
-            phase, message, remedy = "start", f"{shortage.cause} ({message})", shortage.remedy
-        self._link.send(messages.StartFailed(phase, message, failures.traceback(error), remedy))
-
-
-def _remedy(error: BaseException) -> str | None:
-    held = isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EAGAIN)
-    if held or "database is locked" in summary(error):
-        return (
-            "If the old worker holds that port or lock, set `exclusive = true` in the plugin's "
-            "table in genswap.toml, so that it lets go first."
-        )
-    if isinstance(error, ModuleNotFoundError) and error.name:
-        return (
-            f"Install the package that provides {error.name!r} for {sys.executable}, or list it "
-            "under `requires` in the plugin's table in genswap.toml."
-        )
-    return None
+    def _report_failed_task(self) -> None:
+        fields = {
+            "error": "The task of the async setups was cancelled, as by a task group's failure.",
+            "remedy": "`cleanup_failed` will have the cause, once a cleanup closes that group.",
+        }
+        self._link.send(messages.Log("error", "setup_cancelled", fields))

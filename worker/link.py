@@ -7,8 +7,8 @@ send their own replies without a hand-over to that thread.
 from __future__ import annotations
 
 import os
-import threading
 from collections import deque
+from threading import Event, Lock  # These stay real if a library patches `threading`.
 from typing import Any
 
 import msgspec
@@ -35,9 +35,9 @@ class Link:
         self._inbound = self._connect(endpoint, token.encode())
         self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
         self._outbox: deque[msgspec.Raw | messages.Returned] = deque()
-        self._sending = threading.Lock()
+        self._sending = Lock()
         self._unread_chatter = 0
-        self._echoed = threading.Event()
+        self._echoed = Event()
 
     def greet(self) -> None:
         """Speak on both sockets, since a ROUTER knows only the peers that it has heard.

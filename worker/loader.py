@@ -18,11 +18,13 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from ..protocol.messages import Load
-from .library_files import LibraryFiles
+from . import children
+from .libraries.library_files import LibraryFiles
 from .plugin import Plugin
 
 
-def load_plugin(load: Load) -> Plugin:
+def open_bundle(load: Load) -> str:
+    """Make the helpers importable. Returns the name under which the plugin is to be loaded."""
     for helper in load.helpers:
         if helper in sys.modules and helper != "__main__":
             raise ImportError(
@@ -31,9 +33,18 @@ def load_plugin(load: Load) -> Plugin:
             )
     finder = _Finder(load)
     name = f"_genswap_plugin_{load.plugin}" if finder.is_library(load.plugin) else load.plugin
+    # A child has only `sys.path`, where an installed module would win over a helper of its name.
+    hidden = {} if name == load.plugin else {name: f"{load.folder}/{load.entry}"}
+    for helper in children.installed_names().intersection(load.helpers):
+        if (spec := PathFinder.find_spec(helper, [load.folder])) and spec.origin:
+            hidden[helper] = spec.origin
+    children.point_to(hidden, finder.signposts)
     sys.meta_path.insert(0, finder)
-    sys.path.append(load.folder)  # For namespace packages, and for multiprocessing's children.
+    sys.path.append(load.folder)  # For namespace packages, and for children.
+    return name
 
+
+def load_plugin(load: Load, name: str) -> Plugin:
     path = os.path.join(load.folder, load.entry)
     loader = _Loader(name, path, load.bytecode_dir, load.code)
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -52,11 +63,12 @@ def load_plugin(load: Load) -> Plugin:
 class _Finder:
     def __init__(self, load: Load) -> None:
         self._load = load
+        self.signposts = f"{load.folder}/__pycache__/{load.plugin}"
 
     def is_library(self, name: str) -> bool:
         if name in sys.modules or name in sys.stdlib_module_names:
             return True
-        places = [place for place in sys.path if place != self._load.folder]
+        places = [place for place in sys.path if place not in (self._load.folder, self.signposts)]
         for finder in sys.meta_path:
             if not isinstance(finder, _Finder | LibraryFiles):
                 spec = finder.find_spec(name, places if finder is PathFinder else None)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 from ..protocol.errors import did_you_mean
 from ..protocol.messages import Handler
 from ..protocol.outcomes import OWN_HOOKS
+from .signatures.wrappers import Function, is_coroutine
 
-Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
@@ -141,13 +140,6 @@ class Plugin:
             return function
 
         return register
-
-
-def is_coroutine(function: Function) -> bool:
-    """Also true under a decorator whose plain wrapper hands the coroutine back."""
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        inspect.unwrap(function)
-    )
 
 
 def _seconds(name: str, value: object) -> float | None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
 import os
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent import futures
+from contextvars import Context
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from ..protocol import errors, messages, shortages, values
@@ -17,9 +19,11 @@ from ..protocol.outcomes import Reason
 from .activity import Activity, Home
 from .ending import end_fork
 from .failures import Failures, describe, sentence, summary
-from .lanes import Work
 from .plugin import Abort, Deny, Plugin
 from .signatures.binding import HookSignature, Signature, ToolSignature
+from .signatures.wrappers import is_awaitable
+from .threads.contexts import StartingContext
+from .threads.lanes import Work
 
 _ABORTS = (Abort, asyncio.CancelledError, futures.CancelledError, ConnectionAbortedError)
 
@@ -47,7 +51,7 @@ class Runner:
         signatures: dict[str, Signature],
         failures: Failures,
         submit: Callable[[Work], None],
-        spawn: Callable[[Coroutine[Any, Any, None]], None],
+        spawn: Callable[[Coroutine[Any, Any, None], Context], None],
         reply: Callable[[messages.Returned | messages.Raised], None],
     ) -> None:
         self._reply = reply
@@ -59,7 +63,8 @@ class Runner:
         self._submit = submit
         self._spawn = spawn
         self._admitted: dict[int, messages.Admit] = {}
-        self._emptied: threading.Event | None = None
+        self._emptied: SimpleQueue[None] | None = None
+        self.context = StartingContext()
         self.running: dict[int, Activity] = {}
 
     def offer(self, plugin: Plugin) -> list[messages.Handler]:
@@ -67,6 +72,9 @@ class Runner:
         for key, (_, function) in plugin._handlers.items():
             self._signatures[key] = HookSignature(function)
         return [handler for handler, _ in plugin._handlers.values()]
+
+    def has_coroutines(self) -> bool:
+        return any(each.coroutine for each in self._signatures.values())
 
     def admit(self, admit: messages.Admit) -> None:
         self._admitted = {key: each for key, each in self._admitted.items() if key in admit.keep}
@@ -82,40 +90,71 @@ class Runner:
         activity.isolated = run.key.startswith("settings#")
         signature = self._signatures[run.key]
         self.running[run.attempt] = activity
+        context = self.context.copy()
         try:
-            if signature.coroutine:
-                self._spawn(self._run_coroutine(activity, run, signature))
+            if signature.wrapper.runs_on_loop:
+                self._spawn(self._run_on_loop(activity, run, signature), context)
             else:
-                self._submit(partial(self._run_plain, activity, run, signature))
+                self._submit(partial(self._run_on_thread, context, activity, run, signature))
         except RuntimeError as error:
-            message = f"The worker has no thread for the call: {error}."
-            refusal = errors.OverloadedError(message, shortages.PROCESSES.remedy)
-            self._finish(_raised(run, Reason.ERROR, refusal))
+            self._refuse_for_want_of_thread(run, error)
 
     def settle(self, seconds: float) -> None:
         """Give handlers that were told to stop a moment to unwind."""
-        self._emptied = threading.Event()
+        self._emptied = SimpleQueue()
         if self.running:
-            self._emptied.wait(seconds)
+            with contextlib.suppress(Empty):
+                self._emptied.get(timeout=seconds)
 
-    def _run_plain(self, activity: Activity, run: messages.Run, signature: Signature) -> None:
+    def _run_on_thread(
+        self, context: Context, activity: Activity, run: messages.Run, signature: Signature
+    ) -> None:
+        # A context can be in use on one thread only, so this one leaves it before the loop begins.
+        if (rest := context.run(self._call_plain, activity, run, signature)) is not None:
+            try:
+                self._spawn(rest, context)
+            except RuntimeError as error:
+                self._refuse_for_want_of_thread(run, error)
+
+    def _call_plain(
+        self, activity: Activity, run: messages.Run, signature: Signature
+    ) -> Coroutine[Any, Any, None] | None:
+        """Finishes the attempt, or returns the part of it that is left for the event loop."""
+        awaitable = None
         try:
             result = signature.function(**self._arguments(activity, run, signature))
         except BaseException as error:
-            self._finish(self._judge(activity, run, signature, error))
+            if not signature.wrapper.wants_loop(error):
+                self._finish(self._judge(activity, run, signature, error))
+                return None
         else:
-            self._finish(self._returned(run, signature, result))
+            if not is_awaitable(result):
+                self._finish(self._returned(run, signature, result))
+                return None
+            awaitable = result
+        signature.wrapper.runs_on_loop = signature.coroutine
+        return self._run_on_loop(activity, run, signature, awaitable)
 
-    async def _run_coroutine(
-        self, activity: Activity, run: messages.Run, signature: Signature
+    async def _run_on_loop(
+        self, activity: Activity, run: messages.Run, signature: Signature, result: object = None
     ) -> None:
+        """`result` is what the function returned, if it has been called already."""
         activity.task = asyncio.current_task()
         try:
-            result = await signature.function(**self._arguments(activity, run, signature))
+            activity.check()
+            if result is None:
+                result = signature.function(**self._arguments(activity, run, signature))
+            if is_awaitable(result):
+                result = await result
         except BaseException as error:
             self._finish(self._judge(activity, run, signature, error))
         else:
             self._finish(self._returned(run, signature, result))
+
+    def _refuse_for_want_of_thread(self, run: messages.Run, error: RuntimeError) -> None:
+        message = f"The worker has no thread for the call: {error}."
+        refusal = errors.OverloadedError(message, shortages.PROCESSES.remedy)
+        self._finish(_raised(run, Reason.ERROR, refusal))
 
     def _arguments(
         self, activity: Activity, run: messages.Run, signature: Signature
@@ -175,7 +214,7 @@ class Runner:
         self.running.pop(reply.attempt).end()
         self._reply(reply)
         if self._emptied is not None and not self.running:
-            self._emptied.set()
+            self._emptied.put(None)
 
 
 def _raised(

@@ -88,9 +88,15 @@ def _show(receipt: Receipt, as_json: bool, dry_run: bool = False) -> None:
     if as_json:
         output.json(receipt)
         return
-    if not (receipt.changed or receipt.started):
+    if receipt.changed or receipt.started:
+        _show_changes(receipt, dry_run)
+    else:
         output.say(f"Generation {receipt.generation} is live already; nothing changed.")
-        return
+    for warning in receipt.warnings:
+        output.say(f"  warning  {warning}", color="yellow")
+
+
+def _show_changes(receipt: Receipt, dry_run: bool) -> None:
     if dry_run:
         output.say(
             f"Generation {receipt.generation} would replace {receipt.previous or 'nothing'}."

@@ -93,7 +93,7 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
         if self._address.is_remote:
             from .upload import upload
 
-            arguments["files"] = yield from upload(self._driver, os.fspath(path), on_progress)
+            arguments |= yield from upload(self._driver, os.fspath(path), on_progress)
         else:
             arguments["path"] = os.path.abspath(path)
         return (yield from self._order("deploy", arguments, on_progress))

@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.msgpack import decode
 
 from ..protocol.bundle import tree as trees
-from ..protocol.bundle.tree import Files, Scanner, Tree
+from ..protocol.bundle.tree import Scanner, Tree
 from ..protocol.errors import BundleInvalidError
 from .calling import settle
 from .steps import Driver, Offload, Steps, control
@@ -18,7 +18,10 @@ _BATCH_BYTES = 4 * 1024 * 1024
 Piece = tuple[str, int, bytes]
 
 
-def upload(driver: Driver, path: str, report: Callable[[str], object] | None) -> Steps[Files]:
+def upload(
+    driver: Driver, path: str, report: Callable[[str], object] | None
+) -> Steps[dict[str, object]]:
+    """Returns what the `deploy` op must be told."""
     tree: Tree = yield Offload(partial(_read, path))
     missing = decode((yield from control(driver, "missing", {"files": tree.files})))
     if report is not None:
@@ -26,7 +29,7 @@ def upload(driver: Driver, path: str, report: Callable[[str], object] | None) ->
     batches = _batches(tree, missing)
     while batch := (yield Offload(lambda: next(batches, None))):
         yield from control(driver, "upload", {"pieces": batch})
-    return tree.files
+    return {"files": tree.files} | ({"left_out": tree.left_out[:1000]} if tree.left_out else {})
 
 
 def _read(path: str) -> Tree:

@@ -14,6 +14,7 @@ from .. import places
 from ..errors import BundleInvalidError
 from ..shortages import shortage_in
 from . import config, manifest, patterns
+from .exclusion import Exclusion, has_dot_name, is_settings_file
 
 MAX_FILES = 20_000
 MAX_BYTES = 512 * 1024 * 1024
@@ -44,6 +45,7 @@ class Tree(Struct):
     generation: str
     files: Files
     contents: dict[str, bytes]
+    left_out: list[str] = []  # The `.env` files that it has, and of which `exclude` says nothing.
 
 
 def hash_files(files: Files) -> str:
@@ -73,9 +75,13 @@ def watched(tree: Tree) -> Files:
 
 
 def left_out(name: str) -> bool:
+    return name[0] == "." or is_never_included(name)
+
+
+def is_never_included(name: str) -> bool:
     return (
-        name[0] == "."
-        or name in _LEFT_OUT
+        name in _LEFT_OUT
+        or name in (".", "..")
         or name.endswith(_LEFT_OUT_ENDINGS)
         or name[0] == name[-1] == "#"
     )
@@ -106,7 +112,7 @@ class Scanner:
 
     def __init__(self) -> None:
         self._hashed: dict[str, tuple[Signature, File]] = {}
-        self._exclusion: tuple[bytes, Excluded] = (b"", None)
+        self._exclusion: tuple[bytes, Exclusion | None] = (b"", None)
 
     def scan(self, path: str, now_ns: int, ignored: Excluded = None) -> Tree:
         """`now_ns` is the wall clock, which tells how recently each file changed.
@@ -117,10 +123,13 @@ class Scanner:
         try:
             if not stat.S_ISDIR(os.stat(root).st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
-            found = _find(root, ignored or self._excluded(root))
+            exclusion = None if ignored else self._read_exclusion(root)
+            excluded = exclusion.excludes if exclusion else ignored
+            found, settings_files = _find(root, excluded, exclusion)
             if ignored:
                 found = {path: each for path, each in found.items() if each is not _BROKEN_LINK}
             tree = self._hash(root, found, now_ns)
+            tree.left_out = sorted(settings_files)
         except OSError as error:
             culprit, shortage = error.filename or path, shortage_in(error.strerror or "")
             raise BundleInvalidError(
@@ -130,14 +139,14 @@ class Scanner:
             ) from None
         return tree
 
-    def _excluded(self, root: str) -> Excluded:
+    def _read_exclusion(self, root: str) -> Exclusion | None:
         path = f"{root}/{config.FILE}"
         if not os.path.isfile(path):
             return None
         with open(path, "rb") as file:
             data = file.read(SMALL_BYTES)
         if data != self._exclusion[0]:
-            self._exclusion = (data, _matcher(config.parse(data, path).exclude, path))
+            self._exclusion = (data, exclusion_of(config.parse(data, path), path))
         return self._exclusion[1]
 
     def _hash(self, root: str, found: dict[str, os.stat_result], now_ns: int) -> Tree:
@@ -175,19 +184,27 @@ def digests(files: Files) -> dict[str, str]:
     return {unicodedata.normalize("NFC", path): file.digest for path, file in files.items()}
 
 
-def _find(root: str, excluded: Excluded) -> dict[str, os.stat_result]:
-    """Every file that counts, by relative path. None is opened."""
+def _find(
+    root: str, excluded: Excluded, dots: Exclusion | None
+) -> tuple[dict[str, os.stat_result], list[str]]:
+    """Every file that counts, by relative path, and the `.env` files left out. None is opened."""
     found: dict[str, os.stat_result] = {}
+    settings_files = []
     size = folder_count = 0
     folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
     while folders:
         prefix, above = folders.pop()
-        for name, status in _entries(f"{root}/{prefix}", is_root=not prefix):
+        is_in_dot_folder = has_dot_name(prefix)
+        for name, status in _entries(root, prefix, dots):
             relative = prefix + name
             if stat.S_ISREG(status.st_mode):
-                if not (excluded and relative != config.FILE and excluded(relative)):
+                if excluded and relative != config.FILE and excluded(relative):
+                    continue
+                if (name[0] != "." and not is_in_dot_folder) or (dots and dots.brings_in(relative)):
                     found[relative] = status
                     size += status.st_size
+                elif is_settings_file(name):
+                    settings_files.append(relative)
             elif stat.S_ISDIR(status.st_mode):
                 identity = _identity(status)
                 if excluded and excluded(f"{relative}/"):
@@ -198,17 +215,21 @@ def _find(root: str, excluded: Excluded) -> dict[str, os.stat_result]:
                 folder_count += 1
         # Links can multiply folders without adding one file.
         check_limits(root, max(len(found), folder_count), size)
-    return found
+    return found, settings_files
 
 
-def _entries(folder: str, is_root: bool) -> list[tuple[str, os.stat_result]]:
+def _entries(root: str, prefix: str, dots: Exclusion | None) -> list[tuple[str, os.stat_result]]:
+    folder = f"{root}/{prefix}"
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # Spares each stat the walk down the path.
     entries = []
     try:
         names = os.listdir(fd)
-        for name in names if is_root or not is_marked(names) else ():
+        for name in () if prefix and is_marked(names) else names:
+            is_asked_for = name[0] != "." or (dots and dots.enters(f"{prefix}{name}/"))
             try:
-                if not left_out(name):
+                if is_never_included(name):
+                    pass
+                elif is_asked_for or (is_settings_file(name) and os.path.isfile(folder + name)):
                     entries.append((name, os.stat(name, dir_fd=fd)))
             except FileNotFoundError:
                 if os.path.islink(folder + name):  # Otherwise it was an editor's passing file.
@@ -238,9 +259,9 @@ def _hash_file(root: str, relative: str, status: os.stat_result) -> tuple[File, 
     return File(digest, size, bool(status.st_mode & stat.S_IXUSR)), data
 
 
-def _matcher(exclude: list[str], path: str) -> Excluded:
+def exclusion_of(settings: config.Config, path: str) -> Exclusion | None:
     try:
-        return patterns.matcher(exclude) if exclude else None
+        return Exclusion(settings.exclude) if settings.exclude else None
     except ValueError as error:
         raise BundleInvalidError(
             f"{path}: `exclude`: {error}.", "Write the pattern as in .gitignore.", {"path": path}

@@ -132,6 +132,7 @@ class Operations:
         order = Order(
             "upload" if given.files is not None else os.path.normpath(given.path or ""),
             files=given.files,
+            left_out=given.left_out,
             expect=given.expect,
             dry_run=given.dry_run,
             force=given.force,

@@ -22,7 +22,8 @@ from ...protocol import errors
 from ...protocol.errors import GenswapError
 from ...protocol.results import LastDeploy, Receipt
 from ..calls.machine import Calls
-from ..model.events import DeployFailed, GenerationLive, RolledBack
+from ..model import warnings
+from ..model.events import DeployFailed, DeployWarning, GenerationLive, RolledBack
 from ..model.generation import Generation
 from ..model.history import History
 from ..model.launch import Copy
@@ -120,7 +121,7 @@ class Deployer:
                 if live is not None and live.id == id and not order.force:
                     if all(seats.get(name) is live.seats[name] for name in copy.bundle.plugins):
                         await self._confirm(order, live)
-                        return self._receipt(live, live, None, began), None
+                        return self._receipt(order, live, live, None, began), None
                     # The old workers may have written in their copy, so fresh ones get another.
                     again = Order(order.source, id, force=True)
                     copy = await scope.run(self._read(again))
@@ -139,7 +140,11 @@ class Deployer:
 
     async def _read(self, order: Order) -> Copy:
         live = self._routing.live
-        return await self._ports.store.copy(order, live.copy if live else None)
+        if live is None:
+            return await self._ports.store.copy(order, None, {})
+        plugins = live.copy.bundle.plugins
+        homes = {spec.revision: live.seats[name].copy for name, spec in plugins.items()}
+        return await self._ports.store.copy(order, live.copy, homes)
 
     async def _swap(
         self, scope: Scope, order: Order, generation: Generation, is_step_back: bool, began: float
@@ -166,7 +171,7 @@ class Deployer:
             await activation.undo()
             await taken_back
             raise
-        receipt = self._receipt(generation, previous, prepared, began)
+        receipt = self._receipt(order, generation, previous, prepared, began)
         if order.dry_run:
             self._retirement.reject(generation)
         elif order.kind == "builtins":
@@ -265,8 +270,18 @@ class Deployer:
             )
 
     def _receipt(
-        self, new: Generation, old: Generation | None, prepared: Prepared | None, began: float
+        self,
+        order: Order,
+        new: Generation,
+        old: Generation | None,
+        prepared: Prepared | None,
+        began: float,
     ) -> Receipt:
+        """Its warnings go to the log too, unless it is a dry run's."""
+        dropped = new.copy.dropped if prepared else []
+        said = warnings.left_out(order.left_out) + warnings.written(dropped)
+        for warning in () if order.dry_run else said:
+            self._ports.events.publish(DeployWarning(new.id, warning))
         names = new.copy.bundle.plugins
         before = old.copy.bundle.plugins if old else {}
         started = [seat.name for seat in prepared.fresh] if prepared else []
@@ -280,6 +295,7 @@ class Deployer:
             added=[name for name in names if name not in before],
             breaking=prepared.breaking if prepared else [],
             swap_ms=round((self._timers.now() - began) * 1000, 3),
+            warnings=said,
         )
 
     def _failure(self, error: GenswapError, generation: str | None, record: bool) -> GenswapError:

@@ -78,6 +78,12 @@ class DeployFailed(Report):
     traceback: str | None
 
 
+class DeployWarning(Report):
+    title = "warning", "deploy_warning"
+    generation: str | None
+    message: str
+
+
 class RolledBack(Report):
     title = "warning", "rolled_back"
     generation: str

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import sys
 from collections.abc import Mapping
 from typing import Protocol
@@ -28,6 +29,10 @@ class Copy(Protocol):
     def changed(self) -> list[str]:
         """Some of the files that differ from the generation before, for the log."""
 
+    @property
+    def dropped(self) -> list[str]:
+        """What the workers that it replaces wrote beside their source, unless it is large."""
+
 
 class Launch(Struct, frozen=True):
     """All that is settled about a process before it is told which plugin it runs.
@@ -51,11 +56,18 @@ class Launch(Struct, frozen=True):
     def interpreter(self) -> str:
         return self.python or sys.executable
 
-    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        """The variables of the process, given those of the supervisor."""
+    def environment(self, inherited: Mapping[str, str], programs: str | None) -> dict[str, str]:
+        """The variables of the process, given those of the supervisor.
+
+        `programs` is the `bin` of its virtual environment, if it has one of its own.
+        """
         # A command is promised the environment unchanged, whichever interpreter it names.
         hidden = _SUPERVISORS_OWN if self.python and not self.forked_command else ()
-        return {key: inherited[key] for key in inherited if key not in hidden} | dict(self.env)
+        variables = {key: inherited[key] for key in inherited if key not in hidden}
+        if programs is not None and not self.forked_command:
+            # As under `uv run`, a plugin that runs `python` or `ruff` gets its own environment's.
+            variables["PATH"] = f"{programs}:{variables.get('PATH', os.defpath)}"
+        return variables | dict(self.env)
 
 
 def launch_of(spec: PluginSpec, bundle: Bundle, python: str | None) -> Launch:

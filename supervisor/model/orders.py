@@ -20,6 +20,7 @@ class Order(Struct):
     source: str = ""
     generation: str | None = None
     files: Files | None = None
+    left_out: list[str] = []  # The source's `.env` files, as found by whoever has read it.
     # Only a start gives the last two kinds, and they leave no entry in the history.
     kind: Literal["deploy", "rollback", "resume", "builtins"] = "deploy"
     replaces: str | None = None  # At a start, this is the stored generation that was live.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from sqlite3 import Connection
 from typing import Protocol, TypeVar
 
@@ -66,8 +66,11 @@ class Store(Protocol):
     def identify(self, path: str) -> Promise[str]:
         """The generation ID of a folder."""
 
-    def copy(self, order: Order, live: Copy | None) -> Promise[Copy]:
-        """Read what an order names, and make the copy that its workers will run from."""
+    def copy(self, order: Order, live: Copy | None, homes: Mapping[str, Copy]) -> Promise[Copy]:
+        """Read what an order names, and make the copy that its workers will run from.
+
+        `homes` has, for each live revision, the copy that its workers are running from.
+        """
 
     def repair(self, copy: Copy) -> Promise[None]:
         """Put back whatever somebody has changed or deleted in a copy."""

@@ -29,6 +29,12 @@ def boot_command(python: str, birth: str) -> list[str]:
     return [python, "-u", "-P", script, birth, package, tag, *_loans()]
 
 
+def programs_beside(python: str | None) -> str | None:
+    """The folder that holds an interpreter, if that is a virtual environment's."""
+    folder = os.path.dirname(python or "")
+    return folder if folder and os.path.exists(f"{folder}/../pyvenv.cfg") else None
+
+
 def check_version() -> None:
     """Raises `Upgraded`. The same version may be installed again, so contents are compared."""
     if _worker_code() != _AS_STARTED:

@@ -76,10 +76,7 @@ class Launcher:
             return
         process.worker, worker.pid = worker, process.pid
         self._processes[worker] = process
-        origin = {"plugin": seat.name, "generation": worker.generation}
-        process.output.on_line = lambda line: self._events.note(
-            "info", "output", **origin, text=line
-        )
+        process.output.log_to(self._events, plugin=seat.name, generation=worker.generation)
         spec, bundle = seat.spec, seat.copy.bundle
         load = messages.Load(
             plugin=seat.name,
@@ -98,7 +95,7 @@ class Launcher:
             data_dir=f"{self._data}/{seat.name}",
             bytecode_dir=self._bytecode,
             check_libraries=check_libraries,
-            may_fork=process.pool.forks and bool(seat.launch.forked_command),
+            may_fork=process.pool.can_fork and bool(seat.launch.forked_command),
         )
         self.send(worker, load)
 
@@ -185,6 +182,9 @@ class Launcher:
         elif type(message) is messages.LibrariesLoaded:
             process.libraries |= message.marks
             self._environments.note_loaded(process.pool.launch, message.marks)
+        elif type(message) is messages.TooEarly:
+            self.spares.hold_back(process, message)
+            self.on_change()
         elif (worker := process.worker) is None:
             pass
         elif type(message) is messages.Returned:
@@ -194,10 +194,12 @@ class Launcher:
         elif isinstance(message, messages.Echo):
             self.send(worker, message)
         elif isinstance(message, messages.Outdated):
-            self._start_over(worker, process)
+            self._start_over(worker, process, message.file)
         else:
             if isinstance(message, messages.Ready):
-                self.spares.learn(process.pool, [*worker.seat.spec.imports, *message.lazy_imports])
+                process.pool.learn(
+                    worker.seat.spec.imports, message.lazy_imports, process.too_early
+                )
                 self.on_change()
             elif isinstance(message, messages.StartFailed):
                 self._environments.doubt(worker.seat)
@@ -217,17 +219,19 @@ class Launcher:
             process.worker.pid = pid
             self._flush_soon(process)
 
-    def _start_over(self, worker: Worker, process: Process) -> None:
-        """The spare's libraries have changed on disk, so give the worker a new pool's process."""
-        cause = "a library has changed since its spare was made"
-        self._events.publish(LibrariesChanged(worker.seat.name, cause))
+    def _start_over(self, worker: Worker, process: Process, changed: bytes | None) -> None:
+        """The spare's libraries are not as a cold start would have them, so find another."""
+        if changed is not None:
+            cause = f"{os.fsdecode(changed)} has changed since its libraries were loaded"
+            self._events.publish(LibrariesChanged(worker.seat.name, cause))
         if process.unwanted:
             return
         process.worker = None
         del self._processes[worker]
         self.spares.kill(process)
-        self.spares.close(process.pool)
-        self.launch(worker, check_libraries=False)
+        if changed is not None:
+            self.spares.close(process.pool)
+        self.launch(worker, check_libraries=changed is None)
         if process.set_up is not None:
             self.send(worker, process.set_up)
 

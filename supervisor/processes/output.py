@@ -3,26 +3,47 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable
 
+import msgspec
+
+from ...protocol.messages import RECORD_MARK, LogRecord
+from ..model.events import Events
+
 _LONGEST_LINE = 16 * 1024
+_LONGEST_RECORD = 1024 * 1024
+_MARK = RECORD_MARK.encode()
+_decode_record = msgspec.json.Decoder(LogRecord).decode
 _MOST_LINES = 100  # More than this in one read is a flood, and is passed on in one piece.
 
 
 class Output:
     """Give `writer` to the child, then call `handed_over`."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, on_line: Callable[[str], None]) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, on_line: Callable[[str], None] = lambda line: None
+    ) -> None:
         self._loop = loop
         self.on_line = on_line
+        self.on_record: Callable[[LogRecord], None] = lambda record: on_line(record.message)
         self.on_end: Callable[[], None] = lambda: None
         self._reader, self.writer = os.pipe()
         self._unfinished = b""
         self._latest: deque[str] = deque(maxlen=30)
         os.set_blocking(self._reader, False)
         loop.add_reader(self._reader, self._read)
+
+    def log_to(self, events: Events, **origin: str) -> None:
+        def on_record(record: LogRecord) -> None:
+            fields = {"fields": {"traceback": record.traceback}} if record.traceback else {}
+            said = {"logger": record.logger, "message": record.message}
+            events.note(record.level, "plugin_log", **origin, **said, **fields)
+
+        self.on_line = lambda line: events.note("info", "output", **origin, text=line)
+        self.on_record = on_record
 
     def handed_over(self) -> None:
         if self.writer >= 0:
@@ -50,17 +71,29 @@ class Output:
             self._end()
             return False
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        if len(self._unfinished) > _LONGEST_LINE:
+        longest = _LONGEST_RECORD if _MARK in self._unfinished else _LONGEST_LINE
+        if len(self._unfinished) > longest:
             lines.append(self._unfinished)
             self._unfinished = b""
-        for line in [b"\n".join(lines)] if len(lines) > _MOST_LINES else lines:
-            self._emit(line)
+        for is_record, group in itertools.groupby(lines, lambda line: _MARK in line):
+            run = list(group)
+            for line in [b"\n".join(run)] if len(run) > _MOST_LINES and not is_record else run:
+                self._emit(line)
         return True
 
     def _emit(self, line: bytes) -> None:
-        text = line.rstrip(b"\r").decode(errors="backslashreplace")
-        self._latest.append(text)
-        self.on_line(text)
+        before, mark, rest = line.partition(_MARK)
+        try:
+            record = _decode_record(rest) if mark else None
+        except (msgspec.DecodeError, UnicodeDecodeError):  # Another writer has cut into it.
+            record, before = None, line
+        if before or record is None:
+            text = before.rstrip(b"\r").decode(errors="backslashreplace")
+            self._latest.append(text)
+            self.on_line(text)
+        if record is not None:
+            self._latest.append(f"{record.message}\n{record.traceback}".rstrip())
+            self.on_record(record)
 
     def _end(self) -> None:
         if self._reader >= 0:

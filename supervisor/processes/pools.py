@@ -10,6 +10,8 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Iterable
+from itertools import takewhile
 
 from ...protocol import messages
 from ...protocol.files import Marks
@@ -17,6 +19,8 @@ from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.router_socket import Peer
 from .output import Output
+
+_MOST_LEARNED = 2000
 
 
 class Process:
@@ -36,6 +40,7 @@ class Process:
         # This is kept to be sent to another process, should this one's libraries prove outdated.
         self.set_up: messages.SetUp | None = None
         self.libraries: Marks = {}  # What it has loaded.
+        self.too_early: str | None = None  # The first import that it should not have found done.
         self.unwanted = False
         self.has_exited = False
 
@@ -57,11 +62,35 @@ class Pool:
     def __init__(self, launch: Launch, imports: tuple[str, ...], forks: bool) -> None:
         self.launch = launch
         self.imports = dict.fromkeys(imports)  # What its spares load. It grows as the pool learns.
-        self.forks = forks
+        self.can_fork = forks  # This is false once its libraries have proved unfit for any fork.
+        self.forks = forks  # This is false also if several forks would share something.
+        self.too_early: set[str] = set()  # The imports that have been, in any of its processes.
         self.template: tuple[int, socket.socket] | None = None
         self.spare: Process | None = None
         self.has_learned = False
         self.unused_since: float | None = None
+
+    def learn(self, leading: Iterable[str], lazy: Iterable[str], too_early: str | None) -> None:
+        """Have later spares load what a worker has, up to the import that was `too_early` in it.
+
+        Each worker watches its leading imports, so one that only filled a cache is learned from the
+        next. Lazy imports are not watched, so for them the earlier findings stand.
+        """
+        imports = [*leading, *takewhile(lambda each: each not in self.too_early, lazy)]
+        new = [
+            it
+            for it in takewhile(lambda each: each != too_early, imports)
+            if it not in self.imports
+        ]
+        if new and self.launch.is_warm and len(self.imports) + len(new) < _MOST_LEARNED:
+            self.imports.update(dict.fromkeys(new))
+            self.has_learned = True
+
+    def unlearn(self, first: str) -> bool:
+        """Forget an import and all after it, which may depend on it. False if it was not known."""
+        was_known = first in self.imports
+        self.imports = dict.fromkeys(takewhile(first.__ne__, self.imports))
+        return was_known
 
 
 def _black_box() -> int:

@@ -20,12 +20,10 @@ from ..model.events import Events
 from ..model.launch import Launch
 from ..model.seat import Seat
 from ..system.descriptors import Descriptors
-from .booting import boot_command, check_version
+from .booting import boot_command, check_version, programs_beside
 from .children import Children
 from .output import Output
 from .pools import Pool, Process
-
-_MOST_LEARNED = 2000
 
 
 class Spares:
@@ -56,12 +54,15 @@ class Spares:
         spare, pool.spare = pool.spare, None
         return spare or self._make(pool)
 
-    def learn(self, pool: Pool, imports: list[str]) -> None:
-        """Have later spares of this pool start with these loaded."""
-        new = [each for each in imports if each not in pool.imports]
-        if new and pool.launch.is_warm and len(pool.imports) + len(new) < _MOST_LEARNED:
-            pool.imports.update(dict.fromkeys(new))
-            pool.has_learned = True
+    def hold_back(self, process: Process, finding: messages.TooEarly) -> None:
+        """Leave an import to each worker of this process's pool."""
+        pool, library = process.pool, finding.library
+        process.too_early = library
+        if library not in pool.too_early:
+            pool.too_early.add(library)
+            self._events.note("info", "loaded_cold", library=library, cause=finding.cause)
+        if pool.unlearn(library):
+            self._empty(pool)
 
     def refill(self, seats: list[Seat], now: float, linger: float) -> bool:
         """Give these seats' pools a spare each, and close the rest. True if one still lingers."""
@@ -88,9 +89,7 @@ class Spares:
     def close(self, pool: Pool) -> None:
         if self._pools.get(pool.launch) is pool:
             del self._pools[pool.launch]
-        self._drop_spare(pool)
-        if pool.template is not None:
-            self._children.kill(pool.template[0])
+        self._empty(pool)
 
     def greeted(self, process: Process, pid: int) -> None:
         if process.pid is None:
@@ -141,6 +140,12 @@ class Spares:
             self._pools[launch] = Pool(launch, seat.spec.imports, self._forks and launch.is_warm)
         return self._pools[launch]
 
+    def _empty(self, pool: Pool) -> None:
+        self._drop_spare(pool)
+        template, pool.template = pool.template, None
+        if template is not None:
+            self._children.kill(template[0])
+
     def _drop_spare(self, pool: Pool) -> None:
         spare, pool.spare = pool.spare, None
         if spare is not None:
@@ -170,9 +175,8 @@ class Spares:
             return
         try:
             if not process.unwanted:
-                on_line = process.output.on_line
-                process.output = self._capture()
-                process.output.on_line = on_line
+                old, new = process.output, self._capture()
+                new.on_line, new.on_record, process.output = old.on_line, old.on_record, new
                 # It needs a new token, since the hello of a dead fork may still be on its way.
                 del self.processes[process.token]
                 process.token = next(self._tokens)
@@ -201,9 +205,11 @@ class Spares:
             ours.close()
             output.close()
             self._descriptors.give_back_process(ours)
+            if pool.template is None or pool.template[1] is not ours:
+                return  # We have ended it, and the pool may have another by now.
             pool.template = None
-            if code == messages.UNFORKABLE:
-                pool.forks = False
+            if code in (messages.UNFORKABLE, messages.UNSHAREABLE):
+                pool.forks, pool.can_fork = False, code == messages.UNSHAREABLE
                 self._events.note("info", "forking_unsafe", libraries=list(pool.launch.libraries))
 
         with theirs:
@@ -236,14 +242,15 @@ class Spares:
             os.getpid(), self._began_ns, self._endpoint, imports, fd, family, token is None
         )
         command = boot_command(launch.interpreter, msgspec.json.encode(birth).decode())
+        environment = launch.environment(os.environ, programs_beside(launch.python))
         # Other processes can read only the variables that a process was started with.
-        environment = launch.environment(os.environ) | {families.VARIABLE: family}
+        environment[families.VARIABLE] = family
         return self._children.spawn(command, environment, output, on_exit, token or "", keep_fd=fd)
 
     def _capture(self) -> Output:
-        return Output(
-            self._children.loop, lambda line: self._events.note("info", "output", text=line)
-        )
+        output = Output(self._children.loop)
+        output.log_to(self._events)
+        return output
 
     def _exited(self, process: Process, code: int) -> None:
         if process.pool.spare is process:

@@ -100,6 +100,8 @@ class Workers:
         limit = f"start_timeout ({worker.start_timeout:g} s)"
         cause, traceback = f"it took longer than {limit}", stack.value or ""
         remedy = "The traceback shows where it stood. Make it faster, or raise `start_timeout`."
+        if not worker.seat.spec.config.exclusive:
+            remedy += " If it waits for a lock that the old worker holds, set `exclusive = true`."
         if worker.seat.spec.config.command:
             cause, traceback = f"its command did not answer the MCP handshake within {limit}", ""
             remedy = "Check that it is a stdio MCP server, or raise the time-out."

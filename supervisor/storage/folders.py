@@ -7,9 +7,10 @@ kept equal to the live generation, makes a deploy cost what changed and not what
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ...protocol.bundle.tree import File, Files, Signature, signature
 
@@ -63,17 +64,35 @@ class Folder:
         for path in self.changed():
             self._unlink(path)
 
+    def foreign(self) -> Iterator[str]:
+        """The files and links that are no part of the generation."""
+        folders = [""]
+        for prefix in folders:
+            with contextlib.suppress(OSError), os.scandir(f"{self.path}/{prefix}") as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{prefix}{entry.name}/")
+                    elif prefix + entry.name not in self._files:
+                        yield prefix + entry.name
+
+    def written_by_plugins(self) -> Iterator[str]:
+        made = (path for path in self.foreign() if "__pycache__/" not in path)
+        changed = (path for path in self.changed() if self._differs(path))
+        return itertools.chain(made, changed)
+
     def remove_foreign(self) -> None:
         """Delete what a plugin left here, before another generation gets this folder."""
-        for folder, folders, names in os.walk(self.path, topdown=False):
-            prefix = f"{folder}/"[len(self.path) + 1 :]
-            links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
-            for name in names + links:
-                if prefix + name not in self._files:
-                    os.unlink(f"{folder}/{name}")
-            if prefix:
-                with contextlib.suppress(OSError):
-                    os.rmdir(folder)  # Succeeds only if it is empty.
+        for path in list(self.foreign()):
+            os.unlink(f"{self.path}/{path}")
+        for folder, _, _ in list(os.walk(self.path, topdown=False))[:-1]:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)  # This succeeds only if it is empty.
+
+    def _differs(self, path: str) -> bool:
+        """A file that is gone, or only has another mode or link, has nothing in it to be lost."""
+        with contextlib.suppress(OSError):
+            return signature(os.lstat(f"{self.path}/{path}"))[1:] != self._written[path][1:]
+        return False
 
     def _write(self, path: str, file: File, content: bytes | str) -> None:
         target = f"{self.path}/{path}"

@@ -10,7 +10,7 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from sqlite3 import Connection
 
@@ -19,6 +19,7 @@ from ...protocol.bundle.reader import Bundle, BundleReader
 from ...protocol.bundle.tree import Files, Scanner, Tree
 from ...protocol.errors import GenswapError, StorageFailedError
 from ...protocol.results import Finding
+from ...protocol.text import sendable
 from ..model.history import Entry
 from ..model.launch import Copy, environment_key
 from ..model.orders import Order
@@ -30,7 +31,11 @@ from ..tasks.promises import Promise
 from .blobs import REDEPLOY, Blobs
 from .folders import Fetch, Folder
 from .journal import Journal
-from .uploads import Uploader, Uploads, check_listing
+from .uploads import Uploader, Uploads, check_dot_files, check_listing
+
+# A deploy waits for a look at so many files. The log tells of the others after it.
+_MOST_FILES_AT_DEPLOY = 200
+_MOST_WRITTEN = 1000  # The look for what plugins have written ends when it has found so many.
 
 
 class StoredCopy:
@@ -44,7 +49,9 @@ class StoredCopy:
         self.on_disk = on_disk
         self.contents = _contents(bundle, files)
         self.changed: list[str] = []
+        self.dropped: list[str] = []
         self.unstored = unstored  # Small files that the journal does not have yet.
+        self.warned_of: set[str] = set()  # The plugins' own files that a receipt has named.
 
 
 class Store:
@@ -68,14 +75,23 @@ class Store:
 
     def look(self, path: str) -> Promise[str]:
         """A hash of what a watch cares about."""
-        return self._thread.submit(lambda: trees.hash_files(trees.watched(self._read(Order(path)))))
 
-    def copy(self, order: Order, live: Copy | None) -> Promise[Copy]:
-        return self._thread.submit(partial(self._copy, order, live))
+        def work() -> str:
+            tree = self._read(Order(path))
+            return f"{trees.hash_files(trees.watched(tree))} {tree.left_out}"
+
+        return self._thread.submit(work)
+
+    def copy(self, order: Order, live: Copy | None, homes: Mapping[str, Copy]) -> Promise[Copy]:
+        return self._thread.submit(partial(self._copy, order, live, homes))
 
     def repair(self, copy: Copy) -> Promise[None]:
         assert isinstance(copy, StoredCopy)
         return self._thread.submit(partial(self._repair, copy))
+
+    def written_and_untold(self) -> Promise[list[str]]:
+        """For a stop, after which no copy is used again."""
+        return self._thread.submit(lambda: _written_in(self._copies, only_untold=True))
 
     def record(self, entry: Entry, copy: Copy) -> Promise[None]:
         assert isinstance(copy, StoredCopy)
@@ -107,8 +123,8 @@ class Store:
         if files is not None:  # If this fails, they go when they are stale.
             _ = self._thread.submit(partial(self._uploads.drop_used, uploader, files))
 
-    def examine(self, kept: list[str], running: Collection[Copy]) -> Promise[list[Finding]]:
-        return self._thread.submit(partial(self._examine, kept, running))
+    def examine(self, ids: list[str], running: Collection[Copy]) -> Promise[list[Finding]]:
+        return self._thread.submit(partial(self._examine, ids, running))
 
     def tidy(
         self,
@@ -116,16 +132,24 @@ class Store:
         used: Collection[Copy],
         live: Copy | None,
         prune_environments: Callable[[set[str]], None],
-    ) -> Promise[None]:
+    ) -> Promise[list[str]]:
         """Prune all but the generations to `keep` and the copies in use, and make the spare folder.
 
         No deploy may be under way. `prune_environments` is called on the store's thread, with the
-        keys of those that are still needed.
+        keys of those that are still needed. The result has the files that plugins wrote in the
+        pruned copies, apart from those that a receipt has named.
         """
-        return self._thread.submit(lambda: prune_environments(self._tidy(keep, used, live)))
 
-    def _copy(self, order: Order, live: Copy | None) -> Copy:
+        def work() -> list[str]:
+            lost = _written_in([it for it in self._copies if it not in used], only_untold=True)
+            prune_environments(self._tidy(keep, used, live))
+            return lost
+
+        return self._thread.submit(work)
+
+    def _copy(self, order: Order, live: Copy | None, homes: Mapping[str, Copy]) -> Copy:
         tree = self._read(order)
+        order.left_out = order.left_out or tree.left_out
         drafts = self._uploads.paths if order.files is not None else None
         if live is not None and live.bundle.generation == tree.generation and not order.force:
             if self._blobs.damaged and order.generation is None:
@@ -134,6 +158,8 @@ class Store:
         unstored = self._blobs.take_in(tree, drafts) if order.generation is None else {}
         fetch = self._fetcher(tree.root, tree.contents | unstored)
         bundle = self._read_bundle(tree, fetch, self._live_entries(order, live))
+        if order.files is not None:
+            check_dot_files(order.files, bundle.config)
         folder = self._take_folder(f"{self._root}/{tree.generation}.{next(self._serials)}")
         try:
             folder.sync(tree.files, fetch)
@@ -143,6 +169,10 @@ class Store:
         copy = StoredCopy(bundle, tree.files, folder, unstored)
         if isinstance(live, StoredCopy):
             copy.changed = trees.differences(live.contents.files, tree.files)[:10]
+        kept = () if order.force else {spec.revision for spec in bundle.plugins.values()}
+        left = {it for key, it in homes.items() if key not in kept and isinstance(it, StoredCopy)}
+        if sum(len(each.contents.files) for each in left) <= _MOST_FILES_AT_DEPLOY:
+            copy.dropped = _written_in(left)
         self._copies.append(copy)
         return copy
 
@@ -200,11 +230,11 @@ class Store:
         add = partial(deploy_tables.add_generation, id=generation, contents=contents, blobs={})
         self._journal.wait_for(add, writes=True)
 
-    def _examine(self, kept: list[str], running: Collection[Copy]) -> list[Finding]:
+    def _examine(self, ids: list[str], running: Collection[Copy]) -> list[Finding]:
         listed = self._journal.wait_for(deploy_tables.generations)
         unchecked = {it.digest: it for each in listed.values() for it in each.files.values()}
         damaged, found = set(self._blobs.check(unchecked)), []
-        for id in kept:
+        for id in ids:
             files = listed[id].files if id in listed else None
             paths = [path for path, file in (files or {}).items() if file.digest in damaged]
             if paths or files is None:
@@ -272,6 +302,15 @@ class Store:
             folder.remove()  # A deploy can do without a spare, and pruning may yet make room.
             return None
         return folder
+
+
+def _written_in(copies: Collection[StoredCopy], only_untold: bool = False) -> list[str]:
+    found: set[str] = set()
+    for copy in copies:
+        written = set(itertools.islice(copy.on_disk.written_by_plugins(), _MOST_WRITTEN))
+        found |= written - copy.warned_of if only_untold else written
+        copy.warned_of |= written
+    return sorted(map(sendable, found))
 
 
 def _contents(bundle: Bundle, files: Files) -> Contents:

@@ -17,7 +17,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ...protocol.bundle import config
 from ...protocol.bundle import tree as trees
+from ...protocol.bundle.exclusion import has_dot_name
 from ...protocol.bundle.tree import MAX_BYTES, Files
 from ...protocol.errors import BadRequestError, BundleInvalidError, OverloadedError
 from ..system.state_folder import StateFolder
@@ -119,13 +121,22 @@ def check_listing(files: Files, source: str) -> None:
     trees.check_limits(source, len(files), sum(file.size for file in files.values()))
     for path in files:
         parts = path.split("/")
-        if "\0" in path or any(not part or trees.left_out(part) for part in parts):
+        if "\0" in path or any(not part or trees.is_never_included(part) for part in parts):
             problem = "is not a relative path that a bundle can hold"
         elif any(folder in files for folder in _parents(parts)):
             problem = "lies below another file"
         else:
             continue
         raise BundleInvalidError(f"{path!r} {problem}.", details={"path": path})
+
+
+def check_dot_files(files: Files, settings: config.Config) -> None:
+    exclusion = trees.exclusion_of(settings, config.FILE)
+    for path in filter(has_dot_name, files):
+        if not (exclusion and exclusion.brings_in(path)):
+            raise BundleInvalidError(
+                f"{path!r} is a dot file that `exclude` does not bring in.", details={"path": path}
+            )
 
 
 def _parents(parts: list[str]) -> Iterable[str]:

@@ -135,13 +135,13 @@ def test_an_editable_install_that_leads_to_another_checkout_is_a_change(rig):
 
 
 def test_a_forced_deploy_imports_the_libraries_anew(rig):
-    data = rig.file("libs/word.txt", "old", rig.folder)
-    write_shelf(rig, rig.folder / "libs", "").write_text(f"WORD = open({str(data)!r}).read()")
+    inner = write_shelf(rig, rig.folder / "libs", "")
+    inner.write_text("import time; WORD = time.monotonic_ns()")  # No watch can see this.
     rig.file("app.py", USES["preloaded"])
     client = rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
-    data.write_text("new")
+    before = client.call("app.word")
     client.deploy(rig.bundle, force=True)
-    assert client.call("app.word") == "new"
+    assert client.call("app.word") > before
 
 
 def test_a_library_that_is_broken_fails_the_deploy_and_the_old_worker_serves_on(rig, client):

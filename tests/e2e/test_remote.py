@@ -87,6 +87,9 @@ def test_a_remote_peer_names_no_local_path_and_writes_only_in_the_store(rig, con
     ):
         with pytest.raises(genswap.BundleInvalidError, match="relative path"):
             ask("deploy", files={path: [digest, 1, False]})
+    with pytest.raises(genswap.BundleInvalidError, match="dot file"):
+        ask("deploy", files={".hidden": [digest, 1, False]})
+    digest = hashlib.sha256(b"z").hexdigest()
     ask("upload", pieces=[[digest, 0, b"y"]])
     with pytest.raises(genswap.BundleInvalidError, match="changed"):
         ask("deploy", files={"data": [digest, 1, False]})

@@ -54,6 +54,30 @@ def test_what_is_left_out(rig):
 
 
 @pytest.mark.parametrize(
+    ("exclude", "brought"),
+    [
+        ("!.env", ".env sub/.env"),
+        ("!/.env", ".env"),
+        ("!sub/.env", "sub/.env"),
+        ("!**/.env*", ".env .env.local sub/.env"),
+        ("!.env,sub/", ".env"),
+        ("!.env,.env", ""),
+        ("!*.json,!*,!?env,!sub/", ""),
+        ("!.config/", ".config/a.json .config/b"),
+        ("!.config/,b", ".config/a.json"),
+        ("!.config/a.json", ".config/a.json"),
+        ("!.config/.key", ".config/.key"),
+    ],
+)
+def test_only_a_pattern_that_spells_the_dot_brings_in_a_dot_file(rig, exclude, brought):
+    rig.config(f"exclude = {exclude.split(',')}")
+    names = ".env .env.local .env.swp .hidden.json sub/.env .config/a.json .config/b .config/.key"
+    for name in names.split():
+        rig.file(name, "")
+    assert sorted(scan(rig.bundle).files) == sorted([*brought.split(), "genswap.toml"])
+
+
+@pytest.mark.parametrize(
     "lines",
     [
         "*,!*/,!*.py",

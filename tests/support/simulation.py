@@ -41,6 +41,7 @@ class Copy:
     name: str
     folder: str = ""
     changed: tuple = ()
+    dropped: tuple = ()
 
     def __post_init__(self):
         plugins = {
@@ -157,7 +158,7 @@ class World:
     def identify(self, path):
         return self._port_call("identify", lambda: path)
 
-    def copy(self, order, live):
+    def copy(self, order, live, homes):
         return self._port_call("copy", lambda: Copy(order.generation or order.source))
 
     def repair(self, copy):

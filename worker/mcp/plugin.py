@@ -20,9 +20,10 @@ from ...protocol.bundle.config import WRAPPED
 from ...protocol.messages import Handler
 from ...protocol.text import sendable
 from ..context import AsyncContext, Context
-from ..lanes import start_thread
-from ..libraries import Libraries
-from ..plugin import Function, Plugin
+from ..libraries.preloading import Libraries
+from ..plugin import Plugin
+from ..signatures.wrappers import Function
+from ..threads.real import start_thread
 from . import jsonrpc, process
 from .child import Child, ClientState, read_list
 from .jsonrpc import Json, RpcError

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import faulthandler
 import os
+import random
 import runpy
 import signal
 import subprocess
 import sys
-import threading
 import traceback
 import types
 import warnings
@@ -21,7 +21,7 @@ from typing import NamedTuple, NoReturn
 
 from ...protocol.bundle.config import PythonCommand, python_command
 from ..ending import wind_up
-from ..libraries import Libraries, reseed
+from ..libraries.preloading import Libraries
 from .imports import ForkImports, LeadingImports, home_of
 
 
@@ -41,13 +41,12 @@ def start(command: list[str], libraries: Libraries, warm: bool) -> Process:
         imports = LeadingImports(program).imports if program else None
         if program is not None and imports is not None:
             libraries.preload(imports)
-            if all(
-                each.name.startswith(("genswap-", "MainThread")) for each in threading.enumerate()
-            ):
-                lazy = ForkImports(program)
+            if libraries.can_fork:
+                lazy, state = ForkImports(program), random.getstate()
                 with warnings.catch_warnings(action="ignore"):  # Our own threads hold no lock.
                     pid = os.fork()
                 if pid == 0:
+                    random.setstate(state)  # A fork reseeds it, but a library may have seeded it.
                     _run(program, their_stdin, their_stdout, lazy)
                 return Process(
                     stdout, stdin, lambda: _wait(pid), pid, lambda: imports + lazy.names()
@@ -76,10 +75,9 @@ def _run(program: PythonCommand, stdin: int, stdout: int, lazy: ForkImports) -> 
         sys.meta_path[:] = [
             each for each in sys.meta_path if not type(each).__module__.startswith("genswap")
         ]
-        sys.meta_path.insert(0, lazy)
         sys.path.insert(0, home)
         sys.argv = [program.target, *program.arguments]
-        reseed()
+        lazy.begin()
         if program.is_module:
             runpy.run_module(program.target, run_name="__main__", alter_sys=True)
         else:

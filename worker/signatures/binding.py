@@ -16,9 +16,10 @@ from ...protocol.errors import InvalidArgumentsError, did_you_mean
 from ...protocol.text import sendable
 from ..activity import Activity
 from ..context import AsyncContext, Context
-from ..plugin import Function, is_coroutine
 from .checks import Checks, Convert, Schema
 from .pydantic_types import is_field
+from .whole_numbers import with_ints
+from .wrappers import Function, Wrapper, is_coroutine
 
 if sys.version_info >= (3, 14):
     import annotationlib
@@ -34,9 +35,10 @@ class Signature:
         self.function = function
         self.name = getattr(function, "__name__", repr(function))
         self.coroutine = is_coroutine(function)
+        self.wrapper = Wrapper(function)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"{self.name} is a generator; return a value and use ctx.progress")
-        self._context_type = AsyncContext if self.coroutine else Context
+        self._context_type = AsyncContext if self.wrapper.looks_async else Context
         self._context_name: str | None = None
         self._parameters: list[Parameter] = []
         self._signature = _signature_of(function)
@@ -85,6 +87,8 @@ class Signature:
         except NameError:  # Perhaps imported under TYPE_CHECKING.
             words = re.findall(r"\w+", str(annotation))
             named = {kind for kind in (Context, AsyncContext) if kind.__name__ in words}
+        if len(named) == 1 and self.wrapper.is_mixed:
+            (self._context_type,) = named  # Only its author knows which layer uses the context.
         if named and self._context_type not in named:
             raise TypeError(
                 f"{self.name} is {'a coroutine' if self.coroutine else 'a plain function'}, "
@@ -179,8 +183,7 @@ class ToolSignature(Signature):
             try:
                 arguments[name] = given if type(given) is hint or hint is Any else convert(given)
             except (ValueError, msgspec.ValidationError) as error:
-                problem = str(error).replace("`$", f"`{name}")
-                raise self._refusal(f"the parameter {name!r} is wrong: {problem}.", name) from None
+                arguments[name] = self._convert_again(name, given, convert, error)
         for name in self._mandatory:
             if name not in arguments:
                 raise self._refusal(f"the parameter {name!r} is missing.", name)
@@ -188,6 +191,17 @@ class ToolSignature(Signature):
             if name not in arguments:
                 arguments[name] = field.get_default(call_default_factory=True)
         return arguments
+
+    def _convert_again(self, name: str, given: Any, convert: Convert, error: Exception) -> Any:
+        """For a value that does not fit as it was sent."""
+        mended = with_ints({name: given}, self.input_schema)[name]
+        try:
+            if mended is not given:
+                return convert(mended)
+        except (ValueError, msgspec.ValidationError) as later:
+            error = later
+        problem = str(error).replace("`$", f"`{name}")
+        raise self._refusal(f"the parameter {name!r} is wrong: {problem}.", name) from None
 
     def _refusal(self, problem: str, parameter: object = None) -> InvalidArgumentsError:
         return InvalidArgumentsError(

@@ -14,9 +14,9 @@ from queue import SimpleQueue
 
 from ...protocol import messages, values
 from ...protocol.outcomes import CleanupReason
-from ..lanes import Pool
-from ..libraries import Libraries
+from ..libraries.preloading import Libraries
 from ..lifecycle import Worker
+from ..threads.lanes import Pool
 
 _NAME = "genswap_rehearsal"
 _SOURCE = """
@@ -92,7 +92,7 @@ class Rehearsal:
         messages.encode(message)
         if isinstance(message, messages.Ready):
             self._say(messages.Admit(1, "", "", values.EMPTY_MAP, []), _RUN)
-        elif not isinstance(message, messages.Loaded | messages.Cleaned):
+        elif not isinstance(message, messages.Loaded | messages.TooEarly | messages.Cleaned):
             self._say(_STOP)
 
     def _say(self, *lines: messages.ToWorker) -> None:

@@ -10,10 +10,11 @@ import traceback
 
 from ...protocol import messages
 from ..ending import wind_up
-from ..lanes import Pool, start_thread
-from ..libraries import Libraries
+from ..libraries.preloading import Libraries
 from ..lifecycle import Worker, set_title
 from ..link import Link
+from ..threads.lanes import Pool
+from ..threads.real import start_bare_thread, wake_gevent
 from .rehearsal import Rehearsal
 
 
@@ -23,6 +24,7 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     # These two work even while the plugin holds the GIL.
     faulthandler.enable(black_box_fd)
     faulthandler.register(signal.SIGUSR2, black_box_fd)
+    wake_gevent()
     link, pool = Link(endpoint, token), Pool()
     worker = Worker(link, pool, mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size), libraries)
     rehearsal = Rehearsal(pool, libraries)
@@ -31,10 +33,12 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
         rehearsal.worker.listen()
         worker.listen()
 
-    start_thread(listen, "receiver")
+    start_bare_thread(listen, ())
     rehearsal.perform()
     link.greet()
     libraries.files.report_to(link.send)
+    if libraries.too_early:
+        link.send(libraries.too_early)
     rehearsal.release_listener()  # Only now, since two threads on one ZeroMQ socket abort it.
     pid = os.getpid()
     try:

@@ -6,6 +6,7 @@ it a child of the supervisor, so a template may exit or be killed at no cost to 
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import gc
 import os
@@ -18,8 +19,8 @@ import msgspec
 
 from ...protocol import allocator, families, messages
 from ...protocol.messages import Birth, Fork, Learn
-from .. import libraries as library_tools
-from ..libraries import Libraries
+from .. import standard_logging
+from ..libraries.preloading import Libraries
 from ..lifecycle import set_title
 from . import spare
 
@@ -43,11 +44,13 @@ def main(argument: str) -> None:
     families.mark(birth.token)
     allocator.keep_freed_pages()
     libraries = Libraries(birth.supervisor_began_ns)
+    standard_logging.capture()
     if birth.is_template:
         token, black_box = _serve_forks(birth, libraries)
         families.mark(token)
         die_with_supervisor()
-        library_tools.reseed()
+        libraries.randomness.renew()
+        standard_logging.capture()
     else:
         token, black_box = birth.token, birth.channel
         libraries.preload(birth.imports)
@@ -59,14 +62,10 @@ def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
     set_title("template")
     channel = socket.socket(fileno=birth.channel)
     channel.set_inheritable(False)
-    descriptors = _count("fd")
     imports = birth.imports
     while True:
-        if imports:
-            libraries.preload(imports)
-        # A forked thread is lost with its locks held, and a forked descriptor is shared.
-        if len(sys._current_frames()) > 1 or _count("fd") > descriptors:
-            os._exit(messages.UNFORKABLE)
+        libraries.preload(imports)
+        _exit_unless_forks_are_like_cold_starts(libraries)
         gc.freeze()  # The collector would otherwise write to, and so copy, every shared page.
         data, fds, _, _ = socket.recv_fds(channel, 256 * 1024, 2)
         if not data:
@@ -85,15 +84,25 @@ def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
             os.close(black_box)
 
 
-def _fork_twice() -> bool:
-    """True in the grandchild, once the supervisor has adopted it."""
-    if _count("task") > 1:
+def _exit_unless_forks_are_like_cold_starts(libraries: Libraries) -> None:
+    if libraries.too_early:
+        atexit._run_exitfuncs()  # They remove the temporary files that the import has made.
+        os._exit(0)  # The fresh interpreter that is started in place of a fork will report it.
+    if not libraries.can_fork:
+        os._exit(messages.UNFORKABLE)
+    if _native_threads() > 1:
         # Native threads are safe if their library stops them around a fork, as OpenBLAS does.
         if (probe := os.fork()) == 0:
             os._exit(0)
         os.waitpid(probe, 0)
-        if _count("task") > 1:
+        if _native_threads() > 1:
             os._exit(messages.UNFORKABLE)
+    if libraries.randomness.is_spent:
+        os._exit(messages.UNSHAREABLE)
+
+
+def _fork_twice() -> bool:
+    """True in the grandchild, once the supervisor has adopted it."""
     if (child := os.fork()) != 0:
         os.waitpid(child, 0)
         return False
@@ -106,5 +115,5 @@ def _fork_twice() -> bool:
     return True
 
 
-def _count(what: str) -> int:
-    return len(os.listdir(f"/proc/self/{what}"))
+def _native_threads() -> int:
+    return len(os.listdir("/proc/self/task"))

@@ -4,59 +4,59 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from threading import get_native_id
+
+from .real import idle_until_next, start_thread
 
 Work = Callable[[], object]
 
 
 class Lane:
-    """One thread that takes turns between plain functions and an event loop.
+    """One thread that takes turns between plain functions and, once it has one, an event loop.
 
-    A plain function runs while the loop is paused, so it may call `asyncio.run` itself. The loop
-    is made when the first coroutine arrives, since most plugins never need one.
+    A plain function runs while the loop is paused, so it may call `asyncio.run` itself.
     """
 
     def __init__(self) -> None:
         self._inbox: SimpleQueue[Work | None] = SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._lock = threading.Lock()
+        self._is_turning = False
+        self._thread_id = 0
 
     def submit(self, work: Work | None) -> None:
         """Run `work` on this lane. None ends `serve`."""
         self._inbox.put(work)
         if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop.call_soon_threadsafe(self._pause)
 
-    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._inbox.put(lambda: None)  # Wakes `serve`, which then finds the loop.
-        self._loop.call_soon_threadsafe(self._start, coroutine)
+    def adopt(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._inbox.put(lambda: None)  # This wakes `serve`, which then finds the loop.
+
+    def is_current(self) -> bool:
+        return self._thread_id == get_native_id()
 
     def serve(self) -> None:
+        self._thread_id = get_native_id()
         while True:
             if self._loop is not None and self._inbox.empty():
+                self._is_turning = True
                 # asyncio lets these two escape from a plugin's own task, and stops the loop.
                 with contextlib.suppress(SystemExit, KeyboardInterrupt):
                     self._loop.run_forever()
-            elif (work := self._inbox.get()) is None:
+                self._is_turning = False
+            elif (work := idle_until_next(self._inbox)) is None:
                 return
             else:
                 work()
 
-    def tasks(self) -> list[asyncio.Task[Any]]:
-        return list(self._tasks)
-
-    def _start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        task = asyncio.ensure_future(coroutine)
-        self._tasks.add(task)  # The loop holds its tasks only weakly.
-        task.add_done_callback(self._tasks.discard)
+    def _pause(self) -> None:
+        # A plain function may be running the loop itself, and must not be cut short.
+        if self._is_turning and self._loop is not None:
+            self._loop.stop()
 
 
 class Pool:
@@ -94,11 +94,7 @@ class Pool:
 
     def _serve(self) -> None:
         while True:
-            self._inbox.get()()
+            idle_until_next(self._inbox)()
             if len(self._idle) >= self._MOST_IDLE:
                 return
             self._idle.append(None)
-
-
-def start_thread(target: Work, name: str) -> None:
-    threading.Thread(target=target, name=f"genswap-{name}", daemon=True).start()

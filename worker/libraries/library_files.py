@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import ModuleType
 
-from ..protocol import messages
-from ..protocol.files import REFUSED, Mark, Marks, changed_files, forget_bytecode, mark_of
+from ...protocol import messages
+from ...protocol.files import REFUSED, Mark, Marks, changed_files, forget_bytecode, mark_of
 from .installed_files import InstalledFiles
 
 _LIBRARY = os.path.dirname(os.__file__)
@@ -34,6 +34,7 @@ class LibraryFiles:
     def __init__(self, supervisor_began_ns: int) -> None:
         self._supervisor_began_ns = supervisor_began_ns
         self._marks: Marks = {}
+        self._data: Marks = {}
         # An installer touches the folder that it installs into, whatever else it does.
         folders = [os.fsencode(place) for place in sys.path if place.endswith("-packages")]
         self._folders = {folder: mark_of(folder) for folder in folders}
@@ -48,12 +49,16 @@ class LibraryFiles:
         self._sender_pid = 0
         sys.meta_path.insert(0, self)
 
-    def have_changed(self) -> bool:
+    def also_check(self, marks: Marks) -> None:
+        """Only a spare looks at these. A worker is not replaced because a data file has changed."""
+        self._data = {path: mark for path, mark in marks.items() if path not in self._marks}
+
+    def first_changed(self) -> bytes | None:
         self._began_ns = time.time_ns()
-        changed = changed_files(self._folders | self._marks)
+        changed = changed_files(self._marks | self._data | self._folders)
         for path in changed:
             forget_bytecode(os.fsdecode(path))
-        return bool(changed)
+        return changed[0] if changed else None
 
     def report_to(self, send: Callable[[messages.LibrariesLoaded], None]) -> None:
         self._send, self._sender_pid = send, os.getpid()
@@ -85,7 +90,7 @@ class LibraryFiles:
         if (places is None or not is_file) and len(self._marks) < _MOST_MARKS:
             for path in self._tried_before(origin, name, sys.path if places is None else places):
                 self._note_absence(path)
-        if spec is not None and isinstance(origin, str) and not _is_standard(origin):
+        if spec is not None and isinstance(origin, str) and not is_standard(origin):
             self._note_file(os.path.abspath(origin), spec.cached)
 
     def _tried_before(self, origin: object, name: str, places: Iterable[str]) -> Iterator[str]:
@@ -97,7 +102,7 @@ class LibraryFiles:
                 path = f"{place}/{name.rpartition('.')[2]}{ending}"
                 if path == origin:
                     return
-                if path.startswith(self._places) and not _is_standard(path):
+                if path.startswith(self._places) and not is_standard(path):
                     yield path
 
     def _note_absence(self, path: str) -> None:
@@ -151,7 +156,7 @@ class LibraryFiles:
         return mark.modified_ns >= recently and not path.startswith(self._places)
 
 
-def _is_standard(path: str) -> bool:
+def is_standard(path: str) -> bool:
     return path.startswith(_STANDARD) and "-packages/" not in path
 
 

@@ -1,0 +1,64 @@
+"""Notes what libraries import by themselves while a plugin starts, for the next template.
+
+What the bundle's own `import` statements bring in is left out, and so is whatever is imported once
+the plugin has changed its surroundings: there, the moment of the import may matter.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+from ..threads.real import threads_are_green
+
+
+class LazyImports:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._names: list[str] = []
+        self._surroundings = surroundings()
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> None:
+        if not is_asked_for(self._folder) and surroundings() == self._surroundings:
+            self._names.append(name)
+
+    def finish(self, preloaded: Iterable[str]) -> list[str]:
+        sys.meta_path.remove(self)
+        libraries = {each.partition(":")[0].partition(".")[0] for each in preloaded}
+        return [
+            name
+            for name in self._names
+            if ((top := name.partition(".")[0]) in libraries or top in sys.stdlib_module_names)
+            and name in sys.modules
+            and not str(_attributes(sys.modules[name]).get("__file__")).startswith(self._folder)
+        ]
+
+
+def surroundings() -> tuple[object, ...]:
+    """What a plugin can change that an import is likely to depend on."""
+    # Copying `os.environ` itself decodes every entry, which would show in a swap.
+    variables = dict(os.environ._data)  # type: ignore[attr-defined]
+    return variables, sys.path[:], os.stat(".").st_ino, threads_are_green()
+
+
+def is_asked_for(folder: str) -> bool:
+    """Whether the import that is under way comes from an `import` statement in `folder`."""
+    frame: FrameType | None = sys._getframe(1)
+    callee = ""
+    while frame and not frame.f_code.co_filename.startswith(folder):
+        callee, frame = frame.f_code.co_filename, frame.f_back
+    return "importlib" in callee
+
+
+def _attributes(module: object) -> dict[str, Any]:
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes

@@ -1,0 +1,61 @@
+"""Lets a record of standard `logging` keep its level and its logger's name in the supervisor's log.
+
+The plugin configures `logging` as a script would, and we add no handler. A record that one of its
+handlers would have printed is printed as a marked line instead. So it keeps its place among the
+rest of the output, works in a fork, and is not lost in a crash.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import logging
+import os
+import sys
+from typing import Any
+
+from ..protocol.messages import RECORD_MARK
+from ..protocol.text import sendable
+
+_LEVELS = ((50, "critical"), (40, "error"), (30, "warning"), (20, "info"))
+_print = logging.StreamHandler.emit
+
+
+def capture() -> None:
+    """Call this in each process whose output the supervisor reads, once that is in place."""
+    output = os.fstat(sys.stderr.fileno())
+
+    def emit(handler: logging.StreamHandler[Any], record: logging.LogRecord) -> None:
+        stream = handler.stream
+        try:
+            if type(stream) is io.TextIOWrapper and _leads_to(stream, output):
+                stream.write(_marked_line(handler, record))
+                stream.flush()
+                return
+        except Exception:
+            pass  # The usual way meets the same error, and reports it as `logging` does.
+        _print(handler, record)
+
+    logging.StreamHandler.emit = emit  # type: ignore[method-assign, assignment]
+
+
+def release() -> None:
+    logging.StreamHandler.emit = _print  # type: ignore[method-assign]
+
+
+def _leads_to(stream: io.TextIOWrapper[Any], output: os.stat_result) -> bool:
+    return os.path.samestat(os.fstat(stream.fileno()), output)
+
+
+def _marked_line(handler: logging.Handler, record: logging.LogRecord) -> str:
+    """The JSON is that of a `messages.LogRecord`. It is ASCII, so that any stream can take it."""
+    formatter, trace = handler.formatter, ""
+    if formatter is None or getattr(formatter, "_fmt", None) == logging.BASIC_FORMAT:
+        # These formats add only what has a field of its own.
+        message = record.getMessage()
+        trace = logging.Formatter("%(message)s").format(record).removeprefix(message).lstrip("\n")
+    else:
+        message = handler.format(record)
+    level = next((name for least, name in _LEVELS if record.levelno >= least), "debug")
+    said = [level, sendable(str(record.name), 200), sendable(message), sendable(trace)]
+    return RECORD_MARK + json.dumps(said) + "\n"
