@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FUZZ_SECONDS ?= 300
 
-.PHONY: demo test interop chaos fuzz diagrams lint bench bench-against
+.PHONY: demo test interop ecosystem chaos fuzz diagrams lint bench bench-against
 
 demo: $(VENV)/.core
 	$(BIN)/genswap demo
@@ -14,6 +14,9 @@ test: $(VENV)/.test
 
 interop: $(VENV)/.test examples/node/node_modules tests/interop/node_modules
 	$(BIN)/pytest -m interop $(ARGS)
+
+ecosystem: $(VENV)/ecosystem/.installed
+	$(VENV)/ecosystem/bin/pytest -n 2 -m ecosystem tests/ecosystem $(ARGS)
 
 chaos: $(VENV)/.test
 	$(BIN)/python tests/support/chaos.py $(ARGS)
@@ -52,6 +55,12 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 
 $(VENV)/.bench: bench/requirements.txt $(VENV)/.test
 	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+# These libraries have an environment of their own, since some change whatever is beside them.
+$(VENV)/ecosystem/.installed: tests/ecosystem/requirements.txt pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[test]' --requirement $<
 	touch $@
 
 %/node_modules: %/package.json
