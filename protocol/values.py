@@ -98,7 +98,10 @@ def plain(value: Any, depth: int = 0, in_record: bool = False) -> Any:
     if isinstance(value, datetime.datetime):
         if value.utcoffset() is None:
             raise ValueError("a datetime has no time zone")
-        return value
+        # msgpack takes no subclass, such as pandas' Timestamp.
+        return (
+            value if kind is datetime.datetime else datetime.datetime.combine(value, value.timetz())
+        )
     if isinstance(value, set | frozenset) and not in_record:  # A field may be declared as one.
         raise TypeError("it holds a set, which has no order")
     return plain(_convert(value), depth, in_record or hasattr(kind, "__dataclass_fields__"))
@@ -138,7 +141,9 @@ def _unusual(value: Any) -> object:
             return base(value)
     kind, numpy = type(value), sys.modules.get("numpy")
     # numpy would give a datetime64 as a bare count of nanoseconds, so that stays refused.
-    if numpy and isinstance(value, numpy.generic | numpy.ndarray) and value.dtype.kind in "biufSUO":
+    if numpy and isinstance(value, numpy.generic | numpy.ndarray):
+        if value.dtype.kind not in "biufSUO":
+            raise TypeError(f"it holds a value of type numpy.{value.dtype.name}")
         return (value.astype(float) if value.dtype.kind == "f" else value).tolist()
     name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
     raise TypeError(f"it holds an object of type {name}")

@@ -142,7 +142,8 @@ class _Server:
                 host.signal(signal.SIGKILL)
         left = began + stop.budget + _OVERTIME - timers.now()
         await timers.within(min(max(left, _SHORTEST_SWEEP), _LONGEST_SWEEP), parts.children.close())
-        await timers.within(0.1, first(parts.housekeeping.finish()))
+        left = began + stop.budget - timers.now()
+        await timers.within(min(max(left, 0.05), 1), first(parts.housekeeping.finish()))
         # The journal works in order, so an empty read is answered after the last write.
         await timers.within(0.1, parts.journal.read(lambda db: None))
         self._events.note("info", "stopped", reason=reason.value)

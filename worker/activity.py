@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import threading
 import time
@@ -100,7 +101,7 @@ class Activity:
         key, task = -next(_request_ids), asyncio.current_task()
         if self.task is None and task is not None:
             # A plain wrapper runs this coroutine in a loop of its own, where no stop cancels it.
-            self.waiters[key] = lambda _: task.get_loop().call_soon_threadsafe(task.cancel)
+            self.waiters[key] = lambda _: _call_soon(task.get_loop(), task.cancel)
         try:
             self.check()
             await asyncio.sleep(seconds)
@@ -126,7 +127,7 @@ class Activity:
                 future.set_result(answer)
 
         def wake(answer: messages.Answer | None) -> None:
-            loop.call_soon_threadsafe(settle, answer)
+            _call_soon(loop, settle, answer)
 
         self.waiters[request.request] = wake
         try:
@@ -173,3 +174,8 @@ class Activity:
         error = errors.from_wire(answer.error)
         self.passed_on = (*self.passed_on[-63:], error)
         raise error
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *args: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # A loop that the plugin made may have just closed.
+        loop.call_soon_threadsafe(action, *args)

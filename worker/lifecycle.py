@@ -74,6 +74,7 @@ class Worker:
         self._setups: list[Signature] = []
         self._cleanups: list[Signature] = []
         self._is_set_up = False
+        self._is_stopping = False
         self._command: CommandPlugin | None = None
         self._will_flush = False
 
@@ -147,8 +148,9 @@ class Worker:
 
     def _import(self) -> None:
         load, libraries = self._load, self._libraries
-        if libraries.did_without(load.helpers):
-            self._report_early_import()
+        # A command runs in a child, so what its imports have begun here would be of no use to it.
+        if too_early := libraries.too_early if load.command else libraries.missed_in(load.folder):
+            self._link.send(too_early)
             self._link.send(messages.Outdated(None))
             return
         if load.check_libraries and (file := libraries.changed_file()):
@@ -212,19 +214,20 @@ class Worker:
             # A server's tools are known only now that it is running.
             self._link.send(messages.Loaded(runner.offer(self._command.plugin)))
             lazy = self._command.imports
-        self._report_early_import()
+        if self._libraries.too_early:
+            self._link.send(self._libraries.too_early)
         has_cleanups = bool(self._cleanups) or exit_work() > self._own_exit_work
         self._link.send(messages.Ready(lazy, has_cleanups))
         if runner.has_coroutines():
             self._event_loop.resume_plugins_own()
 
     def _stop(self, order: messages.Stop, deadline: float) -> None:
-        if (runner := self._runner) is not None:
-            runner.settle(order.budget / 10)
-            # A stuck handler is the likely cause of a blocked loop. Otherwise it may only be slow.
-            if self._event_loop.is_blocked(order.budget / (10 if runner.running else 3)):
-                self._event_loop = EventLoop(self._main, has_own_thread=True)
-                self._lifetime.move_to(self._event_loop)
+        self._is_stopping = True
+        if self._runner is not None:
+            self._runner.settle(order.budget / 10)
+        awaits = any(each.coroutine for each in self._cleanups)
+        if awaits:
+            self._leave_loop_if_blocked(order.budget)
         activity = Activity(
             self._home, order.generation, order.settings, deadline - time.monotonic()
         )
@@ -244,12 +247,21 @@ class Worker:
                 self._lifetime.run(cleanup, activity, lambda error: step(cleanup, error))
                 return
             self._link.send(messages.Cleaned())
+            if not awaits:
+                self._leave_loop_if_blocked(order.budget)
             if self._event_loop.is_started:
                 self._event_loop.spawn(self._unwind(deadline), contextvars.Context())
             else:
                 self._main.submit(None)
 
         step()
+
+    def _leave_loop_if_blocked(self, budget: float) -> None:
+        # A stuck handler is the likely cause of a blocked loop. Otherwise it may only be slow.
+        runner = self._runner
+        if runner and self._event_loop.is_blocked(budget / (10 if runner.running else 3)):
+            self._event_loop = EventLoop(self._main, has_own_thread=True)
+            self._lifetime.move_to(self._event_loop)
 
     async def _unwind(self, deadline: float) -> None:
         try:
@@ -259,11 +271,9 @@ class Worker:
         finally:
             self._main.submit(None)
 
-    def _report_early_import(self) -> None:
-        if self._libraries.too_early:
-            self._link.send(self._libraries.too_early)
-
     def _report_failed_task(self) -> None:
+        if self._is_stopping:
+            return  # A cleanup may well cancel every task.
         fields = {
             "error": "The task of the async setups was cancelled, as by a task group's failure.",
             "remedy": "`cleanup_failed` will have the cause, once a cleanup closes that group.",

@@ -102,11 +102,14 @@ class Lifetime:
         """A task group cancels this task when one of its own fails. The cleanups are still owed."""
         try:
             return await steps.get()
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancel:
             self._on_cancel()
-        # anyio cancels a task on every turn of the loop, until the task shields itself.
-        anyio = sys.modules.get("anyio")
-        with anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext():
+            if "cancel scope" not in str(cancel):
+                # Whoever cancelled this task may be waiting for its end, so another takes over.
+                self._event_loop.spawn(self._keep(steps), contextvars.Context())
+                return None
+        # anyio's scopes must be left by this very task, which they cancel until it shields itself.
+        with sys.modules["anyio"].CancelScope(shield=True):
             while True:
                 with contextlib.suppress(asyncio.CancelledError):
                     return await steps.get()

@@ -88,6 +88,11 @@ class _Finder:
             )
         if path is None and name in load.helpers:
             path = [load.folder]
+        elif name in children.installed_names() and os.path.isdir(f"{load.folder}/{name}"):
+            # A folder with no `__init__.py` comes before a library's of the same kind and name.
+            others = (place for place in sys.path if place != load.folder)
+            shared = PathFinder.find_spec(name, [load.folder, *others])
+            return shared if shared and shared.loader is None else None
         if not (path and any(str(place).startswith(load.folder) for place in path)):
             return None
         spec = PathFinder.find_spec(name, path)

@@ -49,13 +49,10 @@ def _leads_to(stream: io.TextIOWrapper[Any], output: os.stat_result) -> bool:
 
 def _marked_line(handler: logging.Handler, record: logging.LogRecord) -> str:
     """The JSON is that of a `messages.LogRecord`. It is ASCII, so that any stream can take it."""
-    formatter, trace = handler.formatter, ""
-    if formatter is None or getattr(formatter, "_fmt", None) == logging.BASIC_FORMAT:
-        # These formats add only what has a field of its own.
-        message = record.getMessage()
-        trace = logging.Formatter("%(message)s").format(record).removeprefix(message).lstrip("\n")
-    else:
-        message = handler.format(record)
+    # The formatter always has its say, since it may be there to hide secrets.
+    text = handler.format(record).removeprefix(f"{record.levelname}:{record.name}:")
+    start = text.find(f"\n{record.exc_text}") if record.exc_text else -1
+    message, trace = (text, "") if start < 0 else (text[:start], text[start + 1 :])
     level = next((name for least, name in _LEVELS if record.levelno >= least), "debug")
     said = [level, sendable(str(record.name), 200), sendable(message), sendable(trace)]
     return RECORD_MARK + json.dumps(said) + "\n"

@@ -75,6 +75,7 @@ class Launcher:
             self._timers.after(0, self._never_started, worker, _why_not_started(error))
             return
         process.worker, worker.pid = worker, process.pid
+        process.checks_libraries = check_libraries
         self._processes[worker] = process
         process.output.log_to(self._events, plugin=seat.name, generation=worker.generation)
         spec, bundle = seat.spec, seat.copy.bundle
@@ -95,7 +96,7 @@ class Launcher:
             data_dir=f"{self._data}/{seat.name}",
             bytecode_dir=self._bytecode,
             check_libraries=check_libraries,
-            may_fork=process.pool.can_fork and bool(seat.launch.forked_command),
+            may_fork=process.pool.survives_fork and bool(seat.launch.forked_command),
         )
         self.send(worker, load)
 
@@ -198,7 +199,7 @@ class Launcher:
         else:
             if isinstance(message, messages.Ready):
                 process.pool.learn(
-                    worker.seat.spec.imports, message.lazy_imports, process.too_early
+                    worker.seat.spec.imports, message.lazy_imports, process.early_import
                 )
                 self.on_change()
             elif isinstance(message, messages.StartFailed):
@@ -231,7 +232,8 @@ class Launcher:
         self.spares.kill(process)
         if changed is not None:
             self.spares.close(process.pool)
-        self.launch(worker, check_libraries=changed is None)
+        # An import may itself change a file that it reads, so one change is all that we heed.
+        self.launch(worker, check_libraries=process.checks_libraries and changed is None)
         if process.set_up is not None:
             self.send(worker, process.set_up)
 

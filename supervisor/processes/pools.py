@@ -40,7 +40,8 @@ class Process:
         # This is kept to be sent to another process, should this one's libraries prove outdated.
         self.set_up: messages.SetUp | None = None
         self.libraries: Marks = {}  # What it has loaded.
-        self.too_early: str | None = None  # The first import that it should not have found done.
+        self.checks_libraries = True
+        self.early_import: str | None = None  # It has reported this one as `TooEarly`.
         self.unwanted = False
         self.has_exited = False
 
@@ -62,9 +63,9 @@ class Pool:
     def __init__(self, launch: Launch, imports: tuple[str, ...], forks: bool) -> None:
         self.launch = launch
         self.imports = dict.fromkeys(imports)  # What its spares load. It grows as the pool learns.
-        self.can_fork = forks  # This is false once its libraries have proved unfit for any fork.
-        self.forks = forks  # This is false also if several forks would share something.
-        self.too_early: set[str] = set()  # The imports that have been, in any of its processes.
+        self.survives_fork = forks  # This is false once its libraries have proved unfit for any.
+        self.uses_template = forks  # This is false also if several forks would share something.
+        self.held_back: set[str] = set()  # The imports that any process has found `TooEarly`.
         self.template: tuple[int, socket.socket] | None = None
         self.spare: Process | None = None
         self.has_learned = False
@@ -76,7 +77,7 @@ class Pool:
         Each worker watches its leading imports, so one that only filled a cache is learned from the
         next. Lazy imports are not watched, so for them the earlier findings stand.
         """
-        imports = [*leading, *takewhile(lambda each: each not in self.too_early, lazy)]
+        imports = [*leading, *takewhile(lambda each: each not in self.held_back, lazy)]
         new = [
             it
             for it in takewhile(lambda each: each != too_early, imports)

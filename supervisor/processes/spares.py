@@ -57,9 +57,9 @@ class Spares:
     def hold_back(self, process: Process, finding: messages.TooEarly) -> None:
         """Leave an import to each worker of this process's pool."""
         pool, library = process.pool, finding.library
-        process.too_early = library
-        if library not in pool.too_early:
-            pool.too_early.add(library)
+        process.early_import = library
+        if library not in pool.held_back:
+            pool.held_back.add(library)
             self._events.note("info", "loaded_cold", library=library, cause=finding.cause)
         if pool.unlearn(library):
             self._empty(pool)
@@ -155,7 +155,7 @@ class Spares:
         process = Process(next(self._tokens), pool, self._capture())
         try:
             self._descriptors.take_for_process(process)
-            if pool.forks and pool.template is None:
+            if pool.uses_template and pool.template is None:
                 self._start_template(pool)
             fds = [process.output.writer, process.black_box]
             if self._tell_template(pool, messages.Fork(process.token), fds):
@@ -209,7 +209,7 @@ class Spares:
                 return  # We have ended it, and the pool may have another by now.
             pool.template = None
             if code in (messages.UNFORKABLE, messages.UNSHAREABLE):
-                pool.forks, pool.can_fork = False, code == messages.UNSHAREABLE
+                pool.uses_template, pool.survives_fork = False, code == messages.UNSHAREABLE
                 self._events.note("info", "forking_unsafe", libraries=list(pool.launch.libraries))
 
         with theirs:

@@ -119,6 +119,31 @@ def test_a_loop_that_the_plugin_runs_itself_is_left_to_it(rig):
     assert rig.serve(app=source).call("app.waits") == 7
 
 
+def test_the_imports_loop_outlasts_a_setup_that_runs_another(rig):
+    source = """
+@plugin.setup
+def begin(): asyncio.run(asyncio.sleep(0))
+@plugin.tool
+async def is_same(): return asyncio.get_running_loop() is loop
+"""
+    assert rig.serve(app=TAKE_LOOP + source).call("app.is_same")
+
+
+def test_a_cleanup_may_cancel_every_task_and_wait_for_them(rig):
+    source = """
+    (runner := asyncio.Runner()).run(asyncio.sleep(0))
+    @plugin.setup
+    async def begin(): pass
+    @plugin.cleanup
+    async def last(): note("the last cleanup ran")
+    @plugin.cleanup
+    def close(): runner.close()
+    """
+    rig.serve(app=source)
+    rig.stop()
+    assert (rig.notes(), rig.log("setup_cancelled")) == (["the last cleanup ran"], [])
+
+
 TASK_GROUP = """
 import anyio, contextlib
 stack = contextlib.AsyncExitStack()
@@ -152,6 +177,25 @@ def test_a_cleanup_leaves_the_task_group_that_a_setup_entered(rig, threads, how)
     serve(rig, threads, TASK_GROUP)
     end_worker(rig, how)
     assert (rig.notes(), rig.log("cleanup_failed")) == (["left"], [])
+
+
+def test_a_cleanup_learns_why_a_task_group_of_asyncios_has_failed(rig):
+    source = """
+    group = asyncio.TaskGroup()
+    async def work():
+        while not os.path.exists("fail"):
+            await asyncio.sleep(0.005)
+        raise ValueError("the work failed")
+    @plugin.setup
+    async def enter(): (await group.__aenter__()).create_task(work())
+    @plugin.cleanup
+    async def leave(): await group.__aexit__(None, None, None)
+    """
+    rig.serve(app=source)
+    rig.open("fail")
+    rig.logged("setup_cancelled")
+    rig.stop()
+    assert "the work failed" in rig.logged("cleanup_failed")["traceback"]
 
 
 def test_a_task_group_that_fails_is_logged_and_the_worker_serves_on_without_spinning(rig):
@@ -208,7 +252,7 @@ def test_a_task_that_ignores_its_cancel_is_named_and_the_exit_handlers_still_run
         global task
         task = asyncio.create_task(stubborn())
     """
-    rig.config("drain_budget = 5")
+    rig.config("drain_budget = 10")
     rig.serve(app=source)
     end_worker(rig, "swap")
     assert "stubborn" in rig.logged("task_abandoned")["stack"]
@@ -273,8 +317,8 @@ async def hands_back(ctx: AsyncContext):
     assert asyncio.get_running_loop() is loop and user.get() == "Ada"
     return await wait(ctx)
 @plugin.tool
-@wrapper(lambda call: asyncio.get_running_loop().create_task(call()))
-async def makes_task(ctx: AsyncContext): return await wait(ctx)
+@wrapper(lambda call: asyncio.get_event_loop().call_soon(int) and call())
+async def takes_loop(ctx: AsyncContext): return await wait(ctx)
 @plugin.tool
 @wrapper(lambda call: asyncio.run(call()))
 async def sleeps(ctx: AsyncContext):
@@ -286,7 +330,7 @@ async def sleeps(ctx: AsyncContext):
 """
 
 
-@pytest.mark.parametrize("tool", ["runs", "waits", "twice", "hands_back", "makes_task"])
+@pytest.mark.parametrize("tool", ["runs", "waits", "twice", "hands_back", "takes_loop"])
 def test_a_wrapped_tool_gives_its_value_and_coroutines_answer_meanwhile(rig, tool):
     client = rig.serve(app=WRAPPED)
     call = client.start(f"app.{tool}")
@@ -296,6 +340,35 @@ def test_a_wrapped_tool_gives_its_value_and_coroutines_answer_meanwhile(rig, too
     assert (call.result(), client.call(f"app.{tool}")) == ("answer", "answer")
     rig.stop()
     assert rig.notes() == ["set up", "began", "began", "True"]
+
+
+NEEDS_LOOP = """
+import functools
+def either_way(coroutine):
+    try: asyncio.get_running_loop()
+    except RuntimeError: return asyncio.run(coroutine)
+    return coroutine
+def wrap(function):
+    @functools.wraps(function)
+    def wrapped():
+        note("wrapper")
+        return {}(function())
+    return wrapped
+@plugin.setup
+async def remember():
+    global loop
+    loop = asyncio.get_running_loop()
+async def is_on_loop(): return await loop.run_in_executor(None, bool, 1)
+plugin.setup(wrap(is_on_loop))
+plugin.tool(wrap(is_on_loop))
+"""
+
+
+@both_ways
+@pytest.mark.parametrize("does", ["asyncio.shield", "either_way"])
+def test_a_wrapper_that_uses_the_running_loop_is_called_there_and_once(rig, threads, does):
+    assert serve(rig, threads, NEEDS_LOOP.format(does)).call("app.is_on_loop")
+    assert rig.notes() == ["wrapper"] * 2
 
 
 def test_a_cancel_reaches_a_coroutine_that_its_wrapper_runs(rig):

@@ -82,6 +82,48 @@ def test_a_new_worker_sees_the_settings_that_are_there_now(rig, reader):
     assert "two" not in app.swap()
 
 
+@pytest.mark.parametrize(
+    "reading",
+    [
+        "os.path.getsize('now/a/word')",
+        "len(pathlib.Path('now/a/word').resolve().read_text())",
+        "len(open(os.readlink('now') + '/a/word').read())",
+        "len(glob.glob('releases/*/a/word'))",
+    ],
+)
+def test_so_it_does_after_a_link_is_turned_and_when_only_a_size_or_a_name_was_used(rig, reading):
+    for number in (1, 2, 3):
+        (rig.folder / f"releases/{number}/a").mkdir(parents=True)
+
+    def release(number):
+        rig.file(f"releases/{number}/a/word", "x" * number, rig.folder)
+        (rig.folder / "next").symlink_to(f"releases/{number}")
+        (rig.folder / "next").replace(rig.folder / "now")
+
+    release(1)
+    app = App(rig, f"import glob, pathlib\nNUMBER = {reading}\ndef use(): return NUMBER")
+    for number in (2, 3):
+        until(lambda: rig.titled("spare"))
+        release(number)
+        assert app.swap() == number
+
+
+def test_a_size_is_noticed_when_the_file_grows_in_place(rig):
+    path = rig.file("data", "x", rig.folder)
+    app = App(rig, "SIZE = os.stat('data').st_size\ndef use(): return SIZE")
+    until(lambda: rig.titled("spare"))
+    path.write_text("xx")
+    assert app.swap() == 2
+
+
+def test_a_new_worker_writes_to_the_log_that_has_replaced_a_rotated_one(rig):
+    app = App(rig, "log = open('log', 'a', buffering=1)\ndef use(): log.write('line\\n')")
+    until(lambda: rig.titled("spare"))
+    (rig.folder / "log").rename(rig.folder / "log.1")
+    app.swap()
+    assert (rig.folder / "log").read_text() == "line\n"
+
+
 def test_a_library_whose_settings_are_unchanged_stays_warm(rig):
     rig.file("settings", "one", rig.folder)
     app = App(rig, READERS["a look first"] + "\ndef use(): return WORD")
@@ -101,6 +143,60 @@ def test_a_library_finds_the_helper_that_it_looks_for(rig):
     for word in ("one", "two", "three"):
         rig.file("local_settings.py", f"WORD = {word!r}")
         assert app.swap() == word
+
+
+SEEKERS = {
+    "on sys.path": ("app.ini", "any(os.path.exists(f'{each}/app.ini') for each in sys.path)"),
+    "by its prefix": ("my_part.py", "'my_part' in [it.name for it in pkgutil.iter_modules()]"),
+    "in a namespace": ("acme/part.py", "len(list(pkgutil.iter_modules(acme.__path__))) == 2"),
+}
+
+
+@pytest.mark.parametrize("how", SEEKERS)
+def test_a_library_that_searches_finds_what_the_bundle_has(rig, how):
+    name, search = SEEKERS[how]
+    rig.file("libs/acme/core.py", "", rig.folder)
+    app = App(rig, f"import acme, pkgutil, sys\nFOUND = {search}\ndef use(): return FOUND")
+    assert not app.use()
+    rig.file(name, "")
+    assert (app.swap(), app.swap()) == (True, True)
+
+
+def test_a_folder_of_the_bundle_comes_before_a_librarys_of_the_same_name(rig):
+    rig.file("libs/acme/part.py", "OWNER = 'library'", rig.folder)
+    rig.file("acme/part.py", "OWNER = 'bundle'")
+    app = App(rig, "from acme import part\ndef use(): return part.OWNER")
+    assert (app.use(), app.swap()) == ("bundle", "bundle")
+
+
+def test_a_library_that_is_both_outdated_and_too_early_is_loaded_in_the_end(rig):
+    library = """
+    with open("runs", "a") as file: file.write("another\\n")
+    open("runs").close()
+    try: from local_settings import WORD
+    except ImportError: WORD = "default"
+    def use(): return WORD
+    """
+    app = App(rig, library)
+    rig.file("local_settings.py", "WORD = 'mine'")
+    assert app.swap() == "mine"
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        "os.system('echo ran >> notes')",
+        "(t := threading.Thread(target=lambda: open('notes', 'a').write('ran\\n'))).start()",
+    ],
+    ids=["a program", "a thread"],
+)
+def test_what_an_import_sets_going_runs_once_for_each_worker_and_never_in_a_spare(rig, act):
+    app = App(rig, f"import threading\n{act}\nuse = list")
+    app.swap()
+    app.swap()
+    until(lambda: rig.titled("spare"))
+    rig.stop()
+    assert rig.notes() == ["ran"] * 3
 
 
 GENERATORS = """
@@ -132,8 +228,10 @@ def test_an_unseeded_generator_differs_in_each_fork_and_a_seeded_one_does_not(ri
         "from random import random\nDRAW = random()\nuse = lambda: DRAW",
         "import random\nDRAW = random.Random().random()\nuse = lambda: DRAW",
         "import numpy\nDRAW = numpy.random.random()\nuse = lambda: DRAW",
+        "from uuid import uuid1\nuse = uuid1().__str__",
+        "import tempfile\nuse = tempfile.mktemp().__str__",
     ],
-    ids=["default_rng", "uuid", "secrets", "random", "Random", "numpy.random"],
+    ids=["default_rng", "uuid", "secrets", "random", "Random", "numpy.random", "uuid1", "mktemp"],
 )
 def test_what_an_import_draws_at_random_differs_in_each_worker(rig, library):
     app = App(rig, library)

@@ -20,7 +20,7 @@ HINTS = {
     "model": "Strict",
 }
 SOURCE = """
-import dataclasses, enum, numpy as np, pydantic
+import dataclasses, datetime, enum, numpy as np, pydantic
 from typing import Any, Literal, Optional
 class Level(enum.IntEnum): HIGH = 2
 class Strict(pydantic.BaseModel, strict=True): n: int
@@ -64,6 +64,11 @@ def client(shared_rig):
 )
 def test_numpys_numbers_arrive_as_plain_ones(client, code, expected):
     assert repr(client.call("app.make", {"code": code})) == repr(expected)
+
+
+def test_a_subclass_of_datetime_arrives_as_a_datetime(client):
+    code = "type('Timestamp', (datetime.datetime,), {})(2026, 1, 2, tzinfo=datetime.UTC)"
+    assert client.call("app.make", {"code": code}).isoformat() == "2026-01-02T00:00:00+00:00"
 
 
 def test_a_caller_may_send_them_too(client):

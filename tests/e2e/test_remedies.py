@@ -23,6 +23,14 @@ ON_WRONG_THREAD = {
             try: db.execute("SELECT 1")
             except sqlite3.Error as error: raise RuntimeError("the query failed") from error
     """,
+    "SQLAlchemy's database in memory": """
+        from sqlalchemy import create_engine, text
+        engine = create_engine("sqlite://")
+        with engine.begin() as db: db.execute(text("CREATE TABLE notes (body)"))
+        @plugin.tool
+        def use():
+            with engine.begin() as db: db.execute(text("SELECT * FROM notes"))
+    """,
     "a signal handler": """
         import signal
         @plugin.tool
@@ -34,6 +42,15 @@ ON_WRONG_THREAD = {
         mine.value = None
         @plugin.tool
         def use(): return mine.value
+    """,
+    "the import's loop": """
+        asyncio.set_event_loop(loop := asyncio.new_event_loop())
+        @plugin.setup
+        async def starts_it(): pass
+        @plugin.tool
+        def use():
+            loop.call_soon(loop.stop)
+            loop.run_forever()
     """,
     "the current loop": """
         asyncio.set_event_loop(asyncio.new_event_loop())
@@ -97,6 +114,7 @@ def test_a_lock_that_is_taken_at_import_must_move_to_a_setup(rig):
         ("'prices.csv'", "`Path(__file__).parent`"),
         ("HERE + '/.secret'", "`exclude`"),
         ("HERE + '/notes.json'", "`ctx.data_dir`"),
+        ("HERE + '/../settings.toml'", "Move the file into the bundle"),
         ("'nowhere'", "traceback"),
     ],
 )
@@ -107,3 +125,9 @@ def test_a_missing_file_says_where_to_keep_it(rig, path, said):
     with pytest.raises(PluginError) as caught:
         rig.serve(app=source).call("app.read")
     assert said in caught.value.remedy
+
+
+def test_code_above_the_bundle_is_not_taken_for_a_missing_package(rig):
+    rig.serve(app=version(1))
+    with pytest.raises(DeployFailedError, match="Move that code into the bundle"):
+        rig.deploy(app="sys.path.append(os.path.dirname(__file__) + '/../src')\nimport mine")

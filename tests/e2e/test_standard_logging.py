@@ -43,6 +43,15 @@ def test_a_format_of_the_plugins_own_is_kept(rig):
     assert (first["level"], first["message"]) == ("debug", "talk looked")
 
 
+def test_a_handler_that_hides_secrets_has_its_say(rig):
+    configure = """
+class Hiding(logging.StreamHandler):
+    def format(self, record): return super().format(record).replace("stock", "***")
+logging.root.addHandler(Hiding())
+"""
+    assert said(rig, configure)[0]["message"].startswith("low\n***")
+
+
 @pytest.mark.parametrize(
     "configure",
     [

@@ -54,7 +54,7 @@ def test_a_library_that_changed_is_never_served_stale(rig, start):
     assert redeploy(rig, 1)[:2] == [1, "b"]
 
 
-def test_a_library_that_starts_a_thread_gets_a_fresh_interpreter(rig, start):
+def test_a_library_that_starts_a_thread_is_loaded_by_its_worker(rig, start):
     thread = "import threading as t\nt.Thread(target=t.Event().wait, daemon=True).start()"
     start(LIBRARY.format("a") + thread)
     assert redeploy(rig, 1) == [1, "a", True]

@@ -276,3 +276,17 @@ def test_an_edit_of_the_same_size_and_second_is_not_served_from_old_bytecode(rig
     with Lines(rig, "--watch", "src", "--", sys.executable, "src/server.py") as front:
         edit("two")
         until(lambda: told(front)["word"] == "two")
+
+
+def test_a_library_finds_the_module_beside_the_server_that_it_looks_for(rig, monkeypatch):
+    library = "try: from local_settings import WORD\nexcept ImportError: WORD = 'default'"
+    folder = rig.file("site-packages/library.py", library, rig.folder).parent
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    rig.file("src/local_settings.py", "WORD = 'mine'", rig.folder)
+    source = "import library\n" + BARE_SERVER.replace("%r", "library.WORD") % ()
+    rig.file("src/server.py", source, rig.folder)
+    with Lines(rig, "--watch", "src", "--", sys.executable, "src/server.py") as front:
+        for word in ("mine", "second", "third"):
+            rig.file("src/local_settings.py", f"WORD = {word!r}", rig.folder)
+            until(lambda word=word: told(front)["word"] in (word, "default"))
+            assert told(front)["word"] == word

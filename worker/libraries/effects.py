@@ -1,7 +1,8 @@
 """Watches what an import does to the world outside its process, and what it learns from it.
 
-What it reads from files is noted, and checked before a spare is used. If it does something whose
-moment matters and which cannot be checked, it is too early for that import: each worker must do it.
+What it learns from files goes to `Inputs`, to be checked before a spare is used. If it does
+something whose moment matters and which cannot be checked, it is too early for that import: each
+worker must do it.
 """
 
 from __future__ import annotations
@@ -9,66 +10,74 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...protocol.files import Marks, mark_of
+from ...protocol.files import mark_of
 from .harmless import is_excused
-from .library_files import is_standard
+from .inputs import Inputs, absolute, inode_of, stored
+from .library_files import STANDARD_FOLDER
 from .taps import audited, tapped
 
 _UNCHECKABLE = {
+    # In an idle spare, a thread would take work that is meant for the worker.
+    "_thread.start_joinable_thread": "starts a thread",
+    "_thread.start_new_thread": "starts a thread",
     "os.fork": "runs a program",
     "os.posix_spawn": "runs a program",
     "os.system": "runs a program",
     "subprocess.Popen": "runs a program",
     "socket.connect": "uses the network",
+    "socket.getaddrinfo": "uses the network",
+    "socket.gethostbyname": "uses the network",
     "socket.sendto": "uses the network",
 }
 # Audit events that change a file, and the position of its path among their arguments.
-_CHANGES = {"os.link": 1, "os.remove": 0, "os.rename": 1, "os.rmdir": 0, "os.symlink": 1}
+_CHANGES = {
+    "os.link": 1,
+    "os.remove": 0,
+    "os.rename": 1,
+    "os.rmdir": 0,
+    "os.symlink": 1,
+    "os.truncate": 0,
+}
 _TEMPORARY = ("tempfile.mkdtemp", "tempfile.mkstemp")
 _OTHERS = ("exec", "open", "os.listdir", "os.mkdir", "os.scandir", "sqlite3.connect")
 _EVENTS = frozenset({*_UNCHECKABLE, *_CHANGES, *_TEMPORARY, *_OTHERS})
-_NOT_STORED = (b"/dev/", b"/proc/", b"/sys/")
 
 
 class Effects:
-    def __init__(self, on_random_draw: Callable[[], None]) -> None:
+    def __init__(self, inputs: Inputs, on_random_draw: Callable[[], None]) -> None:
+        self._inputs = inputs
         self._on_random_draw = on_random_draw
-        self.read: Marks = {}  # Files whose contents it has used, and folders that it has listed.
-        self.looked_for: dict[bytes, bool] = {}  # Whether each of these paths existed.
-        self.missed: set[str] = set()  # Modules that it would have imported, had they been there.
-        self.too_early: str | None = None  # What the latest import did that each worker must do.
+        self.objection: str | None = None  # What the latest import did that each worker must do.
+        self.before_uncheckable: Callable[[], object] = lambda: None
         self._changed: dict[bytes, bool] = {}  # Whether each of these existed before its change.
+        self._logs: list[bytes] = []
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
-        self.too_early, self._changed = None, {}
-        sys.meta_path.append(self)
+        self.objection, self._changed, self._logs = None, {}, []
+        inputs = self._inputs
+        sys.meta_path.append(inputs)
         with (
             audited(self._hear),
-            tapped(os, "stat", self._note_look),
-            tapped(os, "access", self._note_look),
+            tapped(os, "stat", inputs.note_stat),
+            tapped(os, "lstat", inputs.note_stat),
+            tapped(os, "access", inputs.note_look),
+            tapped(os, "readlink", inputs.note_look),
+            _threads_audited(),
         ):
             yield
         with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
+            sys.meta_path.remove(inputs)
+        for path in self._logs:  # A log that is rotated must be opened anew.
+            inputs.looked_at[path] = inode_of(path)
         for path, existed in self._changed.items():
             if existed or mark_of(path):
-                self.too_early = self.too_early or f"writes {os.fsdecode(path)}"
-            # What it has made and removed again is no business of the next start.
-            for noted in (self.read, self.looked_for):
-                for each in [it for it in noted if (it + b"/").startswith(path + b"/")]:
-                    del noted[each]
-
-    def first_that_came_or_went(self) -> bytes | None:
-        found = (path for path, was in self.looked_for.items() if os.access(path, os.F_OK) != was)
-        return next(found, None)
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        """As the last of the finders, this is asked only for what all the others lack."""
-        self.missed.add(name)
+                self.objection = self.objection or f"writes {os.fsdecode(path)}"
+            inputs.forget_below(path)  # What it has made and removed again concerns no later start.
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS:
@@ -77,58 +86,48 @@ class Effects:
         if event in _TEMPORARY:
             self._note_change(arguments[0])
         elif event == "exec":
-            self._note_read(getattr(arguments[0], "co_filename", None), if_there=True)
+            file = stored(getattr(arguments[0], "co_filename", None))
+            self._inputs.note_read(file, if_there=True)
         elif is_excused() or (event != "open" and caller.startswith("<frozen importlib")):
             pass
         elif event in _UNCHECKABLE:
-            self.too_early = _UNCHECKABLE[event]
+            self._object_at_once(_UNCHECKABLE[event])
         elif event in _CHANGES:
             self._note_change(arguments[_CHANGES[event]])
         elif event == "sqlite3.connect":
             if arguments[0] not in ("", ":memory:"):
-                self.too_early = "opens a database"
+                self._object_at_once("opens a database")
         elif event == "os.mkdir":
-            is_there = (path := _stored(arguments[0])) and mark_of(path)
-            (self._note_look if is_there else self._note_change)(path)
-        elif event != "open":
-            self._note_read(arguments[0] or ".", is_folder=True)
-        elif arguments[0] in ("/dev/random", "/dev/urandom"):
+            is_there = (path := stored(arguments[0])) and mark_of(path)
+            (self._inputs.note_look if is_there else self._note_change)(path)
+        elif event == "open":
+            self._note_open(arguments[0], flags=arguments[2])
+        elif absolute(arguments[0]) == os.fsencode(STANDARD_FOLDER):
+            self.objection = "lists what is on sys.path, which the bundle has yet to join"
+        else:
+            self._inputs.note_read(arguments[0] or ".", is_folder=True)
+
+    def _object_at_once(self, objection: str) -> None:
+        self.objection = objection
+        self.before_uncheckable()
+
+    def _note_open(self, name: object, flags: int) -> None:
+        if name in ("/dev/random", "/dev/urandom"):
             self._on_random_draw()
-        elif arguments[2] & os.O_ACCMODE == os.O_RDONLY and not arguments[2] & os.O_CREAT:
-            self._note_read(arguments[0])
-        elif arguments[2] & os.O_ACCMODE == os.O_RDWR or not arguments[2] & os.O_APPEND:
-            self._note_change(arguments[0])  # A line that is added to a log harms nobody.
-
-    def _note_read(self, name: object, if_there: bool = False, is_folder: bool = False) -> None:
-        path = _stored(name)
-        if path and path not in self.read and not (is_folder and _is_installed(path)):
-            mark = mark_of(path)
-            if mark or not if_there:
-                self.read[path] = mark
-
-    def _note_look(self, name: object = None) -> None:
-        path = _stored(name)
-        if path and not _is_installed(path) and not is_excused():
-            self.looked_for.setdefault(path, bool(mark_of(path)))
+        elif flags & os.O_ACCMODE == os.O_RDONLY and not flags & os.O_CREAT:
+            self._inputs.note_read(name)
+        elif flags & os.O_ACCMODE == os.O_RDWR or not flags & os.O_APPEND:
+            self._note_change(name)
+        elif path := stored(name):  # A line that is added to a log harms nobody.
+            self._logs.append(path)
 
     def _note_change(self, name: object) -> None:
-        if path := _stored(name):
+        if path := stored(name):
             self._changed.setdefault(path, bool(mark_of(path)))
 
 
-def _stored(name: object) -> bytes | None:
-    """The absolute path, if it is that of an ordinary file and not of Python's own."""
-    if not isinstance(name, str | bytes | os.PathLike):
-        return None
-    try:
-        path = os.path.abspath(os.fsencode(name))
-    except (OSError, TypeError, ValueError):
-        return None  # The library is about to get the same error.
-    is_pythons = b"/__pycache__" in path or is_standard(os.fsdecode(path))
-    is_stored = path.startswith(b"/dev/shm/") or not path.startswith(_NOT_STORED)
-    return path if is_stored and not is_pythons and b"\0" not in path else None
-
-
-def _is_installed(path: bytes) -> bool:
-    """An installer that adds or removes a file there is noticed by `LibraryFiles`."""
-    return b"-packages/" in path
+def _threads_audited() -> contextlib.AbstractContextManager[None]:
+    """Python 3.11 starts a thread without the audit event that its manual promises."""
+    if sys.version_info >= (3, 12):
+        return contextlib.nullcontext()
+    return tapped(threading, "_start_new_thread", lambda _: sys.audit("_thread.start_new_thread"))

@@ -13,6 +13,7 @@ _HARMLESS = (
     "ctypes.util",
     "importlib.metadata",
     "importlib_metadata",
+    "pkg_resources",
     "platform",
     "sysconfig",
     "tempfile",

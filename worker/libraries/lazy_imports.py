@@ -6,6 +6,7 @@ the plugin has changed its surroundings: there, the moment of the import may mat
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -44,7 +45,10 @@ def surroundings() -> tuple[object, ...]:
     """What a plugin can change that an import is likely to depend on."""
     # Copying `os.environ` itself decodes every entry, which would show in a swap.
     variables = dict(os.environ._data)  # type: ignore[attr-defined]
-    return variables, sys.path[:], os.stat(".").st_ino, threads_are_green()
+    folder = None
+    with contextlib.suppress(OSError):  # It may have been deleted.
+        folder = os.getcwd()
+    return variables, sys.path[:], folder, threads_are_green()
 
 
 def is_asked_for(folder: str) -> bool:

@@ -19,8 +19,9 @@ from ...protocol import messages
 from ...protocol.files import REFUSED, Mark, Marks, changed_files, forget_bytecode, mark_of
 from .installed_files import InstalledFiles
 
-_LIBRARY = os.path.dirname(os.__file__)
-_STANDARD = (f"{_LIBRARY}/", f"{os.path.dirname(_LIBRARY)}/python3{sys.version_info.minor}.zip/")
+STANDARD_FOLDER = os.path.dirname(os.__file__)
+_STANDARD_ZIP = f"{os.path.dirname(STANDARD_FOLDER)}/python3{sys.version_info.minor}.zip"
+_STANDARD = (f"{STANDARD_FOLDER}/", f"{_STANDARD_ZIP}/")
 _SECOND_NS = 10**9
 _CLOCK_TICK_NS = 4 * 10**6  # The time of a file may lag behind the clock by this much.
 _WORKERS_OWN = ("genswap", "msgpack", "msgspec", "setproctitle", "zmq")

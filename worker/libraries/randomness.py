@@ -13,6 +13,7 @@ import os
 import pickle
 import random
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ class Randomness:
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
+        import tempfile  # A plugin with no libraries should not pay for this.
+
         seed = random.Random.seed
         load = importlib._bootstrap._find_and_load_unlocked  # type: ignore[attr-defined]
 
@@ -59,6 +62,8 @@ class Randomness:
             replaced(importlib._bootstrap, "_find_and_load_unlocked", load_and_note),
             tapped(os, "urandom", self.note_draw),
             tapped(random, "_urandom", self.note_draw),
+            tapped(tempfile, "mktemp", self.note_draw),
+            tapped(uuid, "uuid1", self.note_draw),
         ):
             yield
         self._check_global_states()

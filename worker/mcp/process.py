@@ -39,23 +39,25 @@ def start(command: list[str], libraries: Libraries, warm: bool) -> Process:
     try:
         program = python_command(command) if warm else None
         imports = LeadingImports(program).imports if program else None
-        if program is not None and imports is not None:
-            libraries.preload(imports)
-            if libraries.can_fork:
-                lazy, state = ForkImports(program), random.getstate()
-                with warnings.catch_warnings(action="ignore"):  # Our own threads hold no lock.
-                    pid = os.fork()
-                if pid == 0:
-                    random.setstate(state)  # A fork reseeds it, but a library may have seeded it.
-                    _run(program, their_stdin, their_stdout, lazy)
-                return Process(
-                    stdout, stdin, lambda: _wait(pid), pid, lambda: imports + lazy.names()
-                )
+        if program is not None and imports is not None and _may_fork(program, libraries):
+            # What the template has yet to learn, the fork imports for itself.
+            lazy, state = ForkImports(program), random.getstate()
+            with warnings.catch_warnings(action="ignore"):  # Our own threads hold no lock.
+                pid = os.fork()
+            if pid == 0:
+                random.setstate(state)  # A fork reseeds it, but a library may have seeded it.
+                _run(program, their_stdin, their_stdout, lazy)
+            return Process(stdout, stdin, lambda: _wait(pid), pid, lambda: imports + lazy.names())
         popen = subprocess.Popen(command, stdin=their_stdin, stdout=their_stdout)
         return Process(stdout, stdin, popen.wait, popen.pid, list)
     finally:
         os.close(their_stdin)
         os.close(their_stdout)
+
+
+def _may_fork(program: PythonCommand, libraries: Libraries) -> bool:
+    """Whether the libraries would be, in a fork, as a new interpreter would have loaded them."""
+    return libraries.survives_fork and not libraries.missed_in(home_of(program))
 
 
 def _wait(pid: int) -> int:

@@ -19,7 +19,7 @@ from ..context import AsyncContext, Context
 from .checks import Checks, Convert, Schema
 from .pydantic_types import is_field
 from .whole_numbers import with_ints
-from .wrappers import Function, Wrapper, is_coroutine
+from .wrappers import Function, Wrapper
 
 if sys.version_info >= (3, 14):
     import annotationlib
@@ -34,8 +34,8 @@ class Signature:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.name = getattr(function, "__name__", repr(function))
-        self.coroutine = is_coroutine(function)
         self.wrapper = Wrapper(function)
+        self.coroutine = self.wrapper.has_coroutine
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"{self.name} is a generator; return a value and use ctx.progress")
         self._context_type = AsyncContext if self.wrapper.looks_async else Context

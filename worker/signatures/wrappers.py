@@ -1,23 +1,32 @@
 """Where a decorated function must be called: on the event loop, or on a thread.
 
 A plain wrapper over a coroutine may hand that coroutine back, or may block until it has run it
-somewhere else. Only a call can tell, so the first one is made on a thread, where either is safe.
+somewhere else. Unless its code plainly needs a running loop, the first call is made on a thread,
+where either is safe, and shows which it does.
 """
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable
+from types import FunctionType
 from typing import Any, TypeGuard
 
 Function = Callable[..., Any]
-_NO_LOOP = ("no running event loop", "There is no current event loop")
+_NO_LOOP = ("no running event loop", "no current event loop", "asynchronous event loop")
+_USES_LOOP = frozenset(
+    {"create_task", "current_task", "ensure_future", "gather", "get_running_loop", "shield"}
+)
+_WAITS = frozenset({"run_coroutine_threadsafe", "run_until_complete", "submit", "Thread"})
+_MOST_HELPERS = 20
 
 
 def layers(function: Function) -> list[Function]:
     """The function and each one that it wraps, from the outside in."""
     found: list[Function] = []
+    # `stop` is shown each wrapper in turn, and `append` never says to stop.
     innermost = inspect.unwrap(function, stop=found.append)
     return [*found, innermost]
 
@@ -35,15 +44,36 @@ class Wrapper:
     def __init__(self, function: Function) -> None:
         self._layers = layers(function)
         kinds = [inspect.iscoroutinefunction(each) for each in self._layers]
-        self.is_mixed = len(set(kinds)) > 1  # It has both plain and async layers.
+        self.has_coroutine = any(kinds)
+        self.is_mixed = self.has_coroutine and not all(kinds)
         self.looks_async = kinds[0] or kinds[-1]
-        # This becomes true for a plain wrapper once it has been seen to hand back an awaitable.
-        self.runs_on_loop = kinds[0]
+        names = _names_in(self._layers[: kinds.index(True)]) if self.is_mixed else set()
+        uses_loop, waits = bool(names & _USES_LOOP), bool(names & _WAITS)
+        self._only_waits = waits and not uses_loop
+        # This also becomes true once a plain wrapper has been seen to hand back an awaitable.
+        self.runs_on_loop = kinds[0] or (uses_loop and not waits)
 
     def wants_loop(self, error: BaseException) -> bool:
         """Whether the wrapper failed for want of a loop, before it had reached the function."""
-        if not self.is_mixed or not isinstance(error, RuntimeError):
+        if not self.is_mixed or self._only_waits or not isinstance(error, RuntimeError):
             return False
         reached = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
         innermost = getattr(self._layers[-1], "__code__", None)
-        return str(error).startswith(_NO_LOOP) and innermost not in reached
+        return any(words in str(error) for words in _NO_LOOP) and innermost not in reached
+
+
+def _names_in(wrappers: list[Function]) -> set[str]:
+    """The names that these plain functions use, and that the plain functions they refer to use."""
+    names: set[str] = set()
+    functions = [each for each in wrappers if isinstance(each, FunctionType)]
+    for function in functions:
+        names.update(function.__code__.co_names)
+        referred = [function.__globals__.get(name) for name in function.__code__.co_names]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                referred.append(cell.cell_contents)
+        for each in referred:
+            is_plain = type(each) is FunctionType and not inspect.iscoroutinefunction(each)
+            if is_plain and each not in functions and len(functions) < _MOST_HELPERS:
+                functions.append(each)  # type: ignore[arg-type]
+    return names

@@ -35,7 +35,8 @@ class EventLoop:
         """Call this on the main thread, after plugin code has run there."""
         # `get_event_loop` would make one, and asyncio has no public way of only asking.
         policy = asyncio.events._event_loop_policy  # type: ignore[attr-defined]
-        self._plugins_own = getattr(getattr(policy, "_local", None), "_loop", None)
+        if self._plugins_own is None or self._plugins_own.is_closed():
+            self._plugins_own = getattr(getattr(policy, "_local", None), "_loop", None)
         if threads_are_green() and self._loop is None:
             # gevent ties a loop to the thread that made it, so this one must make it and run it.
             wake_gevent()

@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import time
+from typing import NoReturn
 
 import msgspec
 
@@ -64,7 +65,10 @@ def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
     channel.set_inheritable(False)
     imports = birth.imports
     while True:
+        # A request or a program is best not run once more than there are workers.
+        libraries.effects.before_uncheckable = _give_up
         libraries.preload(imports)
+        libraries.effects.before_uncheckable = lambda: None
         _exit_unless_forks_are_like_cold_starts(libraries)
         gc.freeze()  # The collector would otherwise write to, and so copy, every shared page.
         data, fds, _, _ = socket.recv_fds(channel, 256 * 1024, 2)
@@ -86,9 +90,8 @@ def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
 
 def _exit_unless_forks_are_like_cold_starts(libraries: Libraries) -> None:
     if libraries.too_early:
-        atexit._run_exitfuncs()  # They remove the temporary files that the import has made.
-        os._exit(0)  # The fresh interpreter that is started in place of a fork will report it.
-    if not libraries.can_fork:
+        _give_up()
+    if not libraries.survives_fork:
         os._exit(messages.UNFORKABLE)
     if _native_threads() > 1:
         # Native threads are safe if their library stops them around a fork, as OpenBLAS does.
@@ -99,6 +102,12 @@ def _exit_unless_forks_are_like_cold_starts(libraries: Libraries) -> None:
             os._exit(messages.UNFORKABLE)
     if libraries.randomness.is_spent:
         os._exit(messages.UNSHAREABLE)
+
+
+def _give_up() -> NoReturn:
+    """An import is too early. The fresh interpreter that takes a fork's place will report it."""
+    atexit._run_exitfuncs()  # They remove the temporary files that the imports have made.
+    os._exit(0)
 
 
 def _fork_twice() -> bool:
