@@ -9,9 +9,16 @@ import queue
 import subprocess
 import threading
 
+import mcp.client.session
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from rig import GENSWAP, PATIENCE
+
+SESSION_SECONDS = 90
+
+# The SDK's client settles for the older protocol when a server takes ten seconds to start, which
+# a busy machine can cause. With this, the protocol that a test sees does not depend on speed.
+mcp.client.session.DISCOVER_TIMEOUT_SECONDS = SESSION_SECONDS
 
 
 @contextlib.asynccontextmanager
@@ -19,7 +26,10 @@ async def connect(rig, *words, front=(*GENSWAP, "mcp"), **options):
     command, *args = map(str, (*front, *words))
     server = StdioServerParameters(command=command, args=args, cwd=rig.folder, env=dict(os.environ))
     with open(rig.folder / "stderr", "a") as log:
-        async with asyncio.timeout(90), Client(stdio_client(server, log), **options) as client:
+        async with (
+            asyncio.timeout(SESSION_SECONDS),
+            Client(stdio_client(server, log), **options) as client,
+        ):
             yield client
 
 
