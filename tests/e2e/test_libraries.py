@@ -119,6 +119,19 @@ def test_a_new_file_that_an_import_would_now_find_is_a_change(rig, path):
     assert rig.deploy().started == []
 
 
+@pytest.mark.parametrize("folder", ["new", "listed"])
+def test_a_new_file_is_found_though_python_remembers_its_folder_as_empty(rig, folder):
+    write_shelf(rig, rig.folder / "libs", "old")
+    (listed := rig.folder / "listed").mkdir()
+    os.utime(listed, (0, 0))
+    # The name is put together in the call, so that no process can load the library earlier.
+    rig.plugin("app", "@plugin.tool\ndef word(): return __import__('shelf' + '.inner').inner.WORD")
+    client = rig.start(env={"PYTHONPATH": f"{rig.folder}/new:{listed}:{rig.folder}/libs"})
+    write_shelf(rig, rig.folder / folder, "new")
+    os.utime(listed, (0, 0))  # A coarse clock gives two changes the same time.
+    assert (client.call("app.word"), rig.deploy().started) == ("new", [])
+
+
 def test_an_editable_install_that_leads_to_another_checkout_is_a_change(rig):
     venv = rig.folder / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)

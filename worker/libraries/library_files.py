@@ -75,43 +75,57 @@ class LibraryFiles:
             return None
         self._finding.add(search)
         try:
-            spec = None
-            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                    break
-            self._note(name, path, spec)
+            spec = self._ask_the_others(name, path, target)
+            if overlooked := self._note(name, path, spec):
+                # Python remembers what each folder held, and a new process would not.
+                for place in overlooked:
+                    sys.path_importer_cache.pop(place, None)
+                spec = self._ask_the_others(name, path, target)
+                self._note(name, path, spec)
             return spec
         finally:
             self._finding.remove(search)
 
-    def _note(self, name: str, places: Sequence[str] | None, spec: ModuleSpec | None) -> None:
+    def _ask_the_others(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None
+    ) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                return spec
+        return None
+
+    def _note(self, name: str, places: Sequence[str] | None, spec: ModuleSpec | None) -> list[str]:
+        """Returns the places where the search has passed over a file that is there."""
         is_file = spec is not None and spec.has_location
         origin = getattr(spec.loader, "archive", spec.origin) if spec and is_file else None
+        overlooked = []
         # Looking for what might hide each submodule too would double the cost of every check.
         if (places is None or not is_file) and len(self._marks) < _MOST_MARKS:
-            for path in self._tried_before(origin, name, sys.path if places is None else places):
-                self._note_absence(path)
+            for place, path in self._tried_before(origin, name, places):
+                if self._is_noted(file := os.fsencode(path)):
+                    continue
+                if mark_of(file) is not None:
+                    overlooked.append(place)
+                else:
+                    self._refuse_if_damaged(path, None)
+                    self._record({file: None})
         if spec is not None and isinstance(origin, str) and not is_standard(origin):
             self._note_file(os.path.abspath(origin), spec.cached)
+        return overlooked
 
-    def _tried_before(self, origin: object, name: str, places: Iterable[str]) -> Iterator[str]:
-        """The files that Python would have preferred to `origin`, had they been there."""
+    def _tried_before(
+        self, origin: object, name: str, places: Iterable[str] | None
+    ) -> Iterator[tuple[str, str]]:
+        """Each place and file that Python would have preferred to `origin`, had it been there."""
         if name.partition(".")[0] in sys.stdlib_module_names:
             return
-        for place in places:
+        for place in sys.path if places is None else places:
             for ending in _ENDINGS:
                 path = f"{place}/{name.rpartition('.')[2]}{ending}"
                 if path == origin:
                     return
                 if path.startswith(self._places) and not is_standard(path):
-                    yield path
-
-    def _note_absence(self, path: str) -> None:
-        file = os.fsencode(path)
-        if self._is_noted(file) or mark_of(file) is not None:
-            return
-        self._refuse_if_damaged(path, None)
-        self._record({file: None})
+                    yield place, path
 
     def _note_file(self, path: str, bytecode: str | None) -> None:
         file = os.fsencode(path)
