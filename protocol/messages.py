@@ -65,6 +65,22 @@ class LogRecord(Struct, array_like=True):
     traceback: str
 
 
+class Imports(Struct, frozen=True, array_like=True):
+    """What a plugin and its helpers import of libraries, as far as that may be loaded ahead.
+
+    Each is `module` or `module:name`. A place reads as "app.py, line 3".
+    """
+
+    leading: tuple[str, ...] = ()  # These are imported before any of the plugin's code runs.
+    later: dict[str, list[str]] = {}  # These follow quiet statements. They are listed by place.
+    own: tuple[str, ...] = ()  # The bundle's packages that `preload` names, and so makes libraries.
+    barrier: str = ""  # The place of the first statement that is not quiet, if an import follows.
+    places: dict[str, str] = {}  # Where each top-level module is first imported.
+
+    def every(self) -> set[str]:
+        return set(self.leading).union(*self.later.values())
+
+
 class Birth(Struct):
     """The command-line argument of a template, or of a worker in a fresh interpreter."""
 

@@ -13,11 +13,13 @@ import msgspec
 from msgspec import Struct
 
 from ..errors import BundleInvalidError, DeployFailedError, did_you_mean
+from ..messages import Imports
 from ..text import sendable
 from . import config as configs
 from . import requirements
 from . import source as sources
 from .config import Config, PluginConfig
+from .imports import Walk
 from .source import Source
 from .tree import Files, Tree, hash_files
 
@@ -28,14 +30,14 @@ _BINDS_PLUGIN = re.compile(rb"(?m)^[ \t]*(plugin[ \t]*(:[^=\n]+)?=|from .*\bimpo
 
 
 class PluginSpec(Struct, frozen=True):
-    """One revision of one plugin. `imports` are `module` or `module:name`, in order."""
+    """One revision of one plugin."""
 
     name: str
     revision: str
     config: PluginConfig
     entry: str = ""  # Empty for a `command`.
     code: bytes | None = None
-    imports: tuple[str, ...] = ()
+    imports: Imports = Imports()
     requires: tuple[str, ...] = ()
     requires_python: str | None = None
     uv: dict[str, Any] = {}  # The `[tool.uv]` of its `# /// script` block.
@@ -194,14 +196,14 @@ class _Reading:
         revision = hashlib.sha256(described).hexdigest()[:16]
         if not entry:
             return PluginSpec(name, revision, table)
-        imports: list[str] = []
         try:
             source = self.source(entry)
         except SyntaxError:
-            source = Source(True, (), False, None, requirements.block_of(self._read(entry)))
+            source = Source(True, requirements.block_of(self._read(entry)))
+        imports = Imports()
         if table.preload is not False:
-            self._follow(entry, entries, {entry}, imports)
-            imports += [] if table.preload is True else table.preload
+            walk = Walk(self._tree.files, self.source, self._read, entries)
+            imports = walk.plan(entry, [] if table.preload is True else table.preload)
         script = self._script(entry, source.metadata)
         return PluginSpec(
             name,
@@ -209,7 +211,7 @@ class _Reading:
             table,
             entry,
             source.code,
-            tuple(dict.fromkeys(imports)),
+            imports,
             (*table.requires, *script.dependencies),
             script.requires_python,
             script.tool.uv,
@@ -221,34 +223,6 @@ class _Reading:
         except ValueError as error:
             problem = f"the `# /// script` block cannot be read: {error}."
             raise _invalid(self._tree, entry, problem) from None
-
-    def _follow(self, path: str, entries: dict[str, str], seen: set[str], found: list[str]) -> bool:
-        """Add a file's leading imports to `found`. False once any other statement would run."""
-        try:
-            source = self.source(path)
-        except SyntaxError:
-            return False  # The worker reports it, if the file is really imported.
-        for each in source.leading:
-            above = path.split("/")[: -each.level] if each.level else []
-            parts = above + [part for part in each.module.split(".") if part]
-            modules = ["/".join(parts[: count + 1]) for count in range(len(parts))]
-            modules += ["/".join([*parts, name]) for name in each.names]
-            ours = [
-                file
-                for module in modules
-                for file in (f"{module}/__init__.py", f"{module}.py")
-                if file in self._tree.files
-            ]
-            if not each.level and parts[0] in entries and len(ours) < 2:
-                ours = []  # A plugin's name: if it imports at all, it is the library of that name.
-            if not ours and not each.level and parts[0] not in ("genswap", "__future__"):
-                found += [each.module, *(f"{each.module}:{name}" for name in each.names)]
-            for file in ours:
-                if file not in seen:
-                    seen.add(file)
-                    if not self._follow(file, entries, seen, found):
-                        return False
-        return source.only_imports
 
 
 def _divide(files: Files, entries: dict[str, str]) -> tuple[dict[str, Files], Files]:

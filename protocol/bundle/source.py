@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import marshal
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.util import MAGIC_NUMBER
 
 from msgspec import Struct
 
 from .requirements import block_of
+from .statements import Summary, summarise, top_level
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -19,23 +21,37 @@ class Import(Struct, frozen=True):
     module: str
     names: tuple[str, ...] = ()
     level: int = 0  # The number of leading dots.
+    line: int = 0
+    is_certain: bool = True  # One in a `try` may not be reached.
 
 
-class Source(Struct, frozen=True):
+class Source(Struct):
     defines_plugin: bool
-    leading: tuple[Import, ...]  # The imports that run before any other statement.
-    only_imports: bool
-    code: bytes | None  # For a plugin: this Python's magic number, then the marshalled code.
     metadata: bytes  # The TOML of a PEP 723 block.
+    code: bytes | None = None  # For a plugin: this Python's magic number, then the marshalled code.
+    leading: tuple[Import, ...] = ()  # The imports that run before any other statement.
+    later: tuple[Import, ...] = ()  # The others at the top level.
+    only_imports: bool = False
+    _summaries: dict[bool, Summary] = {}
+
+    def summary(self, read: Callable[[], bytes], is_entry: bool) -> Summary:
+        """Few files need one, so it is made on demand.
+
+        No import follows the last of a plugin's entry file, so the rest of that file is left out.
+        """
+        if is_entry not in self._summaries:
+            last = max((it.line for it in self.later), default=0) if is_entry else sys.maxsize
+            body = [node for node in _parse(read(), "").body if node.lineno <= last]
+            self._summaries[is_entry] = summarise(body)
+        return self._summaries[is_entry]
 
 
 def analyse(data: bytes, path: str) -> Source:
     """Raises `SyntaxError` for what Python would refuse."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would land in the supervisor's own stderr.
-            module = ast.parse(data, path)
-            is_plugin = _binds_plugin(module.body)
+        module = _parse(data, path)
+        is_plugin = _binds_plugin(module.body)
+        with warnings.catch_warnings(action="ignore"):
             code = (
                 compile(module, path, "exec", dont_inherit=True, optimize=0) if is_plugin else None
             )
@@ -45,9 +61,13 @@ def analyse(data: bytes, path: str) -> Source:
         if isinstance(error, SyntaxError):
             raise
         raise SyntaxError(str(error) or "the file is nested too deeply") from None
-    leading, only_imports = _leading(module.body)
     compiled = MAGIC_NUMBER + marshal.dumps(code) if code else None
-    return Source(is_plugin, leading, only_imports, compiled, block_of(data))
+    return Source(is_plugin, block_of(data), compiled, *_imports(module.body))
+
+
+def _parse(data: bytes, path: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # They would land in the supervisor's stderr.
+        return ast.parse(data, path)
 
 
 def _binds_plugin(nodes: Iterable[ast.AST]) -> bool:
@@ -73,14 +93,19 @@ def _is_plugin(target: ast.expr) -> bool:
     return isinstance(target, ast.Name) and target.id == "plugin"
 
 
-def _leading(body: list[ast.stmt]) -> tuple[tuple[Import, ...], bool]:
-    imports: list[Import] = []
-    for node in body:
+def _imports(body: list[ast.stmt]) -> tuple[tuple[Import, ...], tuple[Import, ...], bool]:
+    """The leading ones, the later ones, and whether there is nothing else."""
+    leading: list[Import] = []
+    later: list[Import] = []
+    only_imports = True
+    for node, is_certain in top_level(body):
+        only_imports &= is_certain
+        found = leading if only_imports else later
         if isinstance(node, ast.Import):
-            imports += [Import(alias.name) for alias in node.names]
+            found += [Import(it.name, (), 0, node.lineno, is_certain) for it in node.names]
         elif isinstance(node, ast.ImportFrom):
             names = tuple(alias.name for alias in node.names if alias.name != "*")
-            imports.append(Import(node.module or "", names, node.level))
+            found.append(Import(node.module or "", names, node.level, node.lineno, is_certain))
         elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-            return tuple(imports), False
-    return tuple(imports), True
+            only_imports = False
+    return tuple(leading), tuple(later), only_imports

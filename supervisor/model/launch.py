@@ -73,13 +73,13 @@ class Launch(Struct, frozen=True):
 def launch_of(spec: PluginSpec, bundle: Bundle, python: str | None) -> Launch:
     standard = sys.stdlib_module_names
     shadowed = standard.intersection(bundle.helpers)
-    modules = [each for each in spec.imports if ":" not in each]
+    modules = [each for each in spec.imports.leading if ":" not in each]
     return Launch(
         python=python,
         env=tuple(sorted(spec.config.env.items())),
         is_warm=spec.config.preload is not False,
         libraries=tuple(each for each in modules if each.partition(".")[0] not in standard),
-        shadowed=(*sorted(shadowed), *spec.imports) if shadowed else (),
+        shadowed=(*sorted(shadowed), *spec.imports.leading) if shadowed else (),
         forked_command=tuple(spec.config.command or ()) if python else (),
     )
 

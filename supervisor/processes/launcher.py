@@ -89,7 +89,7 @@ class Launcher:
             code=spec.code,
             plugins=bundle.reserved,
             helpers=bundle.helpers,
-            imports=list(spec.imports),
+            imports=list(spec.imports.leading),
             command=spec.config.command,
             config=values.pack(spec.config.config),
             threads=spec.config.threads,
@@ -199,7 +199,7 @@ class Launcher:
         else:
             if isinstance(message, messages.Ready):
                 process.pool.learn(
-                    worker.seat.spec.imports, message.lazy_imports, process.early_import
+                    worker.seat.spec.imports.leading, message.lazy_imports, process.early_import
                 )
                 self.on_change()
             elif isinstance(message, messages.StartFailed):

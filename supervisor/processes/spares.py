@@ -137,7 +137,9 @@ class Spares:
     def _pool_of(self, seat: Seat) -> Pool:
         launch = seat.launch
         if launch not in self._pools:
-            self._pools[launch] = Pool(launch, seat.spec.imports, self._forks and launch.is_warm)
+            self._pools[launch] = Pool(
+                launch, seat.spec.imports.leading, self._forks and launch.is_warm
+            )
         return self._pools[launch]
 
     def _empty(self, pool: Pool) -> None:

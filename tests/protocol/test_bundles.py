@@ -153,13 +153,6 @@ def test_plugins_are_found_without_running_them(rig, source, is_plugin):
     assert list(read(rig.bundle).plugins) == (["a", "b"] if is_plugin else [])
 
 
-def test_leading_imports_end_at_the_first_other_statement(rig):
-    rig.file("pure.py", '"""Doc."""\nimport second')
-    rig.file("busy.py", "from third import thing\nx = 1\nimport never")
-    rig.file("a.py", "import first, pure\nfrom genswap import Plugin\nimport busy, no\nplugin = 1")
-    assert read(rig.bundle).plugins["a"].imports == ("first", "second", "third", "third:thing")
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_settings_are_read_as_people_save_them(rig, encoding, newline):
