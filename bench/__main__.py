@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import report
 
-SUITES = ("swap", "calls", "jobs", "hooks", "mcp", "production", "memory", "scale")
+SUITES = ("edits", "swap", "calls", "jobs", "hooks", "mcp", "production", "memory", "scale")
 
 
 def main():

@@ -14,6 +14,7 @@ from statistics import median, quantiles
 from . import calls, swap, swappers
 from .report import REPO, Table, hardware
 from .serving import ECHO, median_seconds, supervisor, wait_until, write_plugin
+from .workloads import HEAVY, TINY
 
 SOURCES = ("genswap", "protocol", "supervisor", "worker")
 
@@ -32,9 +33,9 @@ def export(revision, folder):
 
 
 @contextlib.contextmanager
-def swapping(folder, program, heavy):
+def swapping(folder, program, workload):
     """Gives a function that makes a few swaps under load, and returns their median."""
-    swapper = swappers.Genswap(folder, heavy, program)
+    swapper = swappers.Genswap(folder, workload, program)
     swapper.write(0)
     with swapper.start() as process:
         wait_until(swapper.connect())
@@ -62,10 +63,10 @@ def call_measures(client):
 
 def one_round(folder, programs, samples):
     """Add figures by measure and side. Every round has new processes, whose luck also varies."""
-    for name, heavy in (("tiny swap, ms", False), ("heavy swap, ms", True)):
+    for name, workload in (("tiny swap, ms", TINY), ("heavy swap, ms", HEAVY)):
         with contextlib.ExitStack() as stack:
             sides = {
-                side: stack.enter_context(swapping(folder / f"{side}-{heavy}", program, heavy))
+                side: stack.enter_context(swapping(folder / f"{side}-{name[0]}", program, workload))
                 for side, program in programs.items()
             }
             for side, measure in [*sides.items()] * 4:

@@ -14,6 +14,7 @@ import genswap
 from . import swappers
 from .report import Goals, Table, alternate, percentile
 from .serving import BIN, median_seconds, seconds, supervisor, versioned, wait_until, write_plugin
+from .workloads import HEAVY, TINY
 
 PAUSE = 0.4  # Any sooner, and gunicorn's master is still busy with the last swap.
 _versions = itertools.count(1)
@@ -90,25 +91,25 @@ def compare(systems, rounds, count):
     return results
 
 
-def systems(folder, heavy):
+def systems(folder, workload):
     found = {
-        "genswap": swappers.Genswap(folder / "genswap", heavy),
-        "granian": swappers.Granian(folder / "granian", heavy),
-        "gunicorn": swappers.Gunicorn(folder / "gunicorn", heavy),
-        "circus": swappers.Circus(folder / "circus", heavy),
-        "supervisord": swappers.Supervisord(folder / "supervisord", heavy),
+        "genswap": swappers.Genswap(folder / "genswap", workload),
+        "granian": swappers.Granian(folder / "granian", workload),
+        "gunicorn": swappers.Gunicorn(folder / "gunicorn", workload),
+        "circus": swappers.Circus(folder / "circus", workload),
+        "supervisord": swappers.Supervisord(folder / "supervisord", workload),
     }
-    if heavy:
-        found["granian, preloaded"] = swappers.Granian(folder / "granian-p", heavy, True)
-        found["gunicorn, preloaded"] = swappers.Gunicorn(folder / "gunicorn-p", heavy, True)
+    if workload.lasting:
+        found["granian, preloaded"] = swappers.Granian(folder / "granian-p", workload, True)
+        found["gunicorn, preloaded"] = swappers.Gunicorn(folder / "gunicorn-p", workload, True)
     return found
 
 
 def run(folder, quick):
     table = Table(["plugin", "system", "p50 ms", "p99 ms", "failed calls", "longest gap ms"])
     p50 = {}
-    for kind, rounds in (("tiny", 10), ("heavy", 3)):
-        results = compare(systems(folder / kind, kind == "heavy"), 1 if quick else rounds, 6)
+    for kind, workload, rounds in (("tiny", TINY, 10), ("heavy", HEAVY, 3)):
+        results = compare(systems(folder / kind, workload), 1 if quick else rounds, 6)
         p50[kind] = {name: median(each.swaps) * 1000 for name, each in results.items()}
         for name, each in results.items():
             figures = (p50[kind][name], percentile(each.swaps, 0.99) * 1000)
@@ -138,7 +139,7 @@ def run(folder, quick):
 
 
 def many_swaps(folder, count, goals):
-    swapper, result = swappers.Genswap(folder, False), Result()
+    swapper, result = swappers.Genswap(folder, TINY), Result()
     swapper.write(0)
     with swapper.start() as process:
         wait_until(swapper.connect())

@@ -19,8 +19,6 @@ import genswap
 
 from .serving import BIN, running, versioned, write_plugin
 
-HEAVY = "import numpy, httpx, pydantic\n"
-MODEL = "class Model(pydantic.BaseModel):\n    name: str\n"
 WSGI = """
 def app(environ, start_response):
     body = b"%d"
@@ -44,16 +42,21 @@ while True:
 
 
 class Genswap:
-    def __init__(self, folder, heavy, program=(BIN / "genswap",)):
-        self.folder, self.heavy, self.program = folder, heavy, program
+    def __init__(self, folder, workload, program=(BIN / "genswap",)):
+        self.folder, self.workload, self.program, self.edits = folder, workload, program, 0
+        workload.install(folder / "plugins", folder / "libraries")
+        if workload.settings:
+            (folder / "plugins/genswap.toml").write_text(workload.settings)
 
     def write(self, number):
-        source = MODEL * self.heavy + versioned(number)
-        write_plugin(self.folder / "plugins", "app", source, HEAVY * self.heavy)
+        head, self.edits = self.workload.head_after(self.edits), self.edits + 1
+        for name in ("app", *(f"other_{n}" for n in range(1, self.workload.plugins))):
+            write_plugin(self.folder / "plugins", name, versioned(number), head)
 
     def start(self):
         self._hook = None
-        return running([*self.program, "run", "plugins", "--state", "state"], self.folder)
+        command = [*self.program, "run", "plugins", "--state", "state"]
+        return running(command, self.folder, **_finding_libraries(self))
 
     def request(self, process):
         if self._hook is None:
@@ -70,18 +73,21 @@ class Genswap:
 class _Http:
     source = WSGI
 
-    def __init__(self, folder, heavy, preloaded=False):
-        self.folder, self.heavy, self.preloaded = folder, heavy, preloaded
+    def __init__(self, folder, workload, preloaded=False):
+        self.folder, self.workload, self.edits = folder, workload, 0
+        self.lasting = workload.lasting * preloaded
         self.path = str(folder / "app.sock")
-        self.python = sys.executable + ("" if heavy else " -S")
-        folder.mkdir(parents=True)
+        self.python = sys.executable + ("" if workload.head else " -S")
+        workload.install(folder, folder / "libraries")
 
     def write(self, number):
-        (self.folder / "app.py").write_text((HEAVY + MODEL) * self.heavy + self.source % number)
+        head, self.edits = self.workload.head_after(self.edits), self.edits + 1
+        (self.folder / "app.py").write_text(head + self.source % number)
 
     def start(self):
         # Python would take a same-second edit for its cached bytecode.
-        return running(self.command(), self.folder, PYTHONDONTWRITEBYTECODE="1")
+        variables = {"PYTHONDONTWRITEBYTECODE": "1", **_finding_libraries(self)}
+        return running(self.command(), self.folder, **variables)
 
     def request(self, process):
         process.send_signal(signal.SIGHUP)
@@ -104,18 +110,17 @@ class _Http:
 class Gunicorn(_Http):
     def command(self):
         # What the configuration imports stays in the master, and is forked.
-        config = (HEAVY + MODEL) * self.preloaded + "control_socket_disable = True\n"
+        config = self.lasting + "control_socket_disable = True\n"
         (self.folder / "config.py").write_text(config)
         return [BIN / "gunicorn", "-c", "config.py", "-b", f"unix:{self.path}", "app:app"]
 
 
 class Granian(_Http):
     def command(self):
-        program = (
-            HEAVY + MODEL
-        ) * self.preloaded + "from granian.cli import entrypoint\nentrypoint()"
+        program = self.lasting + "from granian.cli import entrypoint\nentrypoint()"
         # The old worker serves until the new one is up, and is gone before the next swap.
-        interval = "0.5" if self.heavy and not self.preloaded else "0.1"
+        interval = "0.5" if self.workload.head and not self.lasting else "0.1"
+        interval = "0.25" if "lib/__init__.py" in self.workload.files else interval
         options = ["--interface", "wsgi", "--uds", self.path, "--blocking-threads", "1"]
         return [sys.executable, "-c", program, *options, "--respawn-interval", interval, "app:app"]
 
@@ -174,6 +179,12 @@ class _UnixTransport(xmlrpc.client.Transport):
 
     def make_connection(self, host):
         return self._link
+
+
+def _finding_libraries(swapper):
+    return (
+        {"PYTHONPATH": str(swapper.folder / "libraries")} if swapper.workload.adds_imports else {}
+    )
 
 
 def _zmq_socket(endpoint):

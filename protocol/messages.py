@@ -81,13 +81,28 @@ class Imports(Struct, frozen=True, array_like=True):
         return set(self.leading).union(*self.later.values())
 
 
+class Step(Struct, frozen=True, array_like=True):
+    """An import that loads a library, and all that the plugin's statements had set before it."""
+
+    name: str
+    change: bytes = b""  # Only a worker reads this. See `worker/libraries/surroundings.py`.
+
+
+class SlowImport(Struct, array_like=True):
+    seconds: float
+    module: str  # The one that cost most.
+    module_seconds: float
+    is_own: bool  # Whether it is the bundle's own code, and was not to be loaded ahead.
+    cause: str  # What kept the libraries from being ready, as a clause, if that is known.
+
+
 class Birth(Struct):
     """The command-line argument of a template, or of a worker in a fresh interpreter."""
 
     supervisor: int
     supervisor_began_ns: int
     endpoint: str
-    imports: list[str]
+    ahead: int  # The descriptor of a file with an `Ahead`, which may hold secrets.
     channel: int  # A template's socket, or a worker's black box.
     token: str  # See `families.py`.
     is_template: bool
@@ -100,9 +115,7 @@ class Fork(Struct, tag=True):
 
 
 class Learn(Struct, tag=True):
-    """To a template: load these as well."""
-
-    imports: list[str]
+    """To a template, with a file attached that has a longer `Ahead`."""
 
 
 class _Message(Struct, tag=True, array_like=True, gc=False):
@@ -119,14 +132,28 @@ class Load(_Message):
     code: bytes | None  # The entry file, as `Source.code`.
     plugins: list[str]
     helpers: list[str]
-    imports: list[str]
+    imports: Imports
     command: list[str] | None
     config: bytes
     threads: int
     data_dir: str
     bytecode_dir: str
-    check_libraries: bool
+    # These two are on the monotonic clock. The libraries' files must be looked at after the first.
+    check_since: float | None = None
+    launched_at: float = 0
     may_fork: bool = False  # This is the very interpreter that `command` names.
+
+
+class Ahead(Struct):
+    """What a process is to load before its plugin is known."""
+
+    steps: tuple[Step, ...]
+    extras: list[str]  # Standard modules, and what the libraries load on demand.
+    bundle: Load | None  # Where to find any of the bundle's own packages that are among the steps.
+
+
+class Check(_Message):
+    """To a spare: a deploy has begun, so look at the libraries' files now."""
 
 
 class SetUp(_Message):
@@ -194,9 +221,10 @@ class Hello(_Message):
 
 
 class Outdated(_Message):
-    """This spare cannot run the plugin: `file` has changed, or else it has sent `TooEarly`."""
+    """This spare's libraries are not as a cold start would have them, for this `cause`."""
 
-    file: bytes | None
+    cause: str
+    has_changed_file: bool = False
 
 
 class TooEarly(_Message):
@@ -204,6 +232,13 @@ class TooEarly(_Message):
 
     library: str
     cause: str
+    lasts: bool = False  # A worker would not notice this, so no worker can show that it is over.
+
+    def explained(self) -> str:
+        library = self.library.replace(":", ".")
+        return (
+            f"importing {library} {self.cause}, so each worker does that and the imports after it"
+        )
 
 
 class LibrariesLoaded(_Message):
@@ -214,10 +249,14 @@ class LibrariesLoaded(_Message):
 
 class Loaded(_Message):
     handlers: list[Handler]
+    slow_import: SlowImport | None = None
 
 
 class Ready(_Message):
-    lazy_imports: list[str]
+    """`extras` and `steps` are for the next `Ahead`."""
+
+    extras: list[str]
+    steps: tuple[Step, ...] = ()
     has_cleanups: bool = True
 
 
@@ -286,7 +325,7 @@ class Echo(_Message):
     """The supervisor sends this back, which proves that it has read all that came before."""
 
 
-ToWorker = Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop | Echo
+ToWorker = Check | Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop | Echo
 FromWorker = (
     Hello
     | Outdated

@@ -105,9 +105,7 @@ class Assembly:
         )
         self.core = launcher.core = core = Core(ports, scope.child("core"), history)
         bundle = options.bundle
-        self.housekeeping = Housekeeping(
-            core, store, journal, launcher.spares, environments, bundle
-        )
+        self.housekeeping = Housekeeping(core, store, journal, launcher, environments, bundle)
         launcher.on_change = self.housekeeping.soon
 
         meter = Meter(core.workers.alive, self._chores)

@@ -6,9 +6,10 @@ from functools import partial
 
 from .core.core import Core
 from .model import warnings
-from .model.events import DeployEnded, DeployWarning, GenerationRetired
+from .model.events import DeployBegan, DeployEnded, DeployWarning, GenerationRetired
+from .model.seat import Seat
 from .processes.environments import Environments
-from .processes.spares import Spares
+from .processes.launcher import Launcher
 from .storage.journal import Journal
 from .storage.store import Store
 from .tables import deploy_tables
@@ -27,18 +28,19 @@ class Housekeeping:
         core: Core,
         store: Store,
         journal: Journal,
-        spares: Spares,
+        launcher: Launcher,
         environments: Environments,
         bundle: str | None,
     ) -> None:
         self._core = core
         self._store = store
         self._journal = journal
-        self._spares = spares
+        self._spares = launcher.spares
         self._environments = environments
         self._bundle = bundle
         self._timer: Timer | None = None
         self._skipped = 0
+        core.events.subscribe(DeployBegan, lambda _: launcher.expect_deploy(self._live_seats()))
         core.events.subscribe(DeployEnded, self._deploy_ended)
         core.events.subscribe(GenerationRetired, lambda _: self.soon())
 
@@ -56,13 +58,16 @@ class Housekeeping:
 
     def _run(self) -> None:
         self._timer = None
-        core, live = self._core, self._core.routing.live
+        core = self._core
         if core.deployer.queue or core.routing.stopping:
             return  # The end of the deploy calls us again.
-        seats = [seat for seat in live.seats.values() if not seat.builtin] if live else []
-        if self._spares.refill(seats, core.timers.now(), _LINGER):
+        if self._spares.refill(self._live_seats(), core.timers.now(), _LINGER):
             self.soon(_LINGER)
         self._tidy()
+
+    def _live_seats(self) -> list[Seat]:
+        live = self._core.routing.live
+        return [seat for seat in live.seats.values() if not seat.builtin] if live else []
 
     def _tidy(self) -> None:
         self._skipped = 0

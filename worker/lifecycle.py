@@ -10,25 +10,19 @@ from __future__ import annotations
 import contextvars
 import mmap
 import time
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from ..protocol import messages, values
-from . import stacks, standard_logging
+from . import stacks
 from .activity import Activity, Home
 from .ending import exit_work
 from .failures import Failures, summary
-from .libraries.lazy_imports import LazyImports
-from .libraries.preloading import Libraries
+from .importer import Importer
 from .lifetime import Lifetime
-from .loader import load_plugin, open_bundle
-from .plugin import Plugin
 from .runner import Runner, examine
 from .signatures.binding import Signature
 from .threads.event_loop import EventLoop
 from .threads.lanes import Lane, Pool
-
-if TYPE_CHECKING:
-    from .mcp.plugin import CommandPlugin
 
 _FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers need the rest.
 
@@ -57,17 +51,14 @@ class Worker:
     _home: Home
     _failures: Failures
     _event_loop: EventLoop
-    # And these with the import.
-    _lazy_imports: LazyImports
+    # And this with the import.
     _lifetime: Lifetime
 
-    def __init__(
-        self, link: Channel, pool: Pool, black_box: mmap.mmap, libraries: Libraries
-    ) -> None:
+    def __init__(self, link: Channel, pool: Pool, black_box: mmap.mmap, importer: Importer) -> None:
         self._link = link
         self._pool = pool
         self._black_box = black_box
-        self._libraries = libraries
+        self._importer = importer
         self._own_exit_work = exit_work()
         self._main = Lane()
         self._runner: Runner | None = None
@@ -75,7 +66,6 @@ class Worker:
         self._cleanups: list[Signature] = []
         self._is_set_up = False
         self._is_stopping = False
-        self._command: CommandPlugin | None = None
         self._will_flush = False
 
     @property
@@ -117,6 +107,8 @@ class Worker:
 
     def _obey(self, message: messages.ToWorker, runner: Runner | None) -> None:
         match message:
+            case messages.Check():
+                self._main.submit(self._importer.check_files)
             case messages.Load():
                 self._load = load = message
                 self._home = Home(
@@ -147,18 +139,11 @@ class Worker:
                 self._pool.submit_or_run(lambda: self._stop(message, deadline))
 
     def _import(self) -> None:
-        load, libraries = self._load, self._libraries
-        # A command runs in a child, so what its imports have begun here would be of no use to it.
-        if too_early := libraries.too_early if load.command else libraries.missed_in(load.folder):
-            self._link.send(too_early)
-            self._link.send(messages.Outdated(None))
-            return
-        if load.check_libraries and (file := libraries.changed_file()):
-            self._link.send(messages.Outdated(file))
-            return
+        load = self._load
+        self._importer.check(load)
         set_title(f"worker {load.plugin} {load.generation}" if load.generation else "spare")
         try:
-            plugin = self._load_plugin()
+            plugin = self._importer.load_plugin(load)
             handlers, signatures = examine(plugin)
             self._setups = [Signature(function) for function in plugin._setups]
             self._cleanups = [Signature(function) for function in plugin._cleanups]
@@ -172,21 +157,7 @@ class Worker:
             self._home, load.revision, signatures, self._failures, submit, spawn, self._reply
         )
         messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
-        self._link.send(messages.Loaded(handlers))
-
-    def _load_plugin(self) -> Plugin:
-        load = self._load
-        if load.command is not None:
-            from .mcp.plugin import CommandPlugin  # Other plugins' workers never need it.
-
-            standard_logging.release()  # A server's stderr reaches its agent as it was written.
-            self._lazy_imports = LazyImports(load.folder)
-            self._command = CommandPlugin(load, self._libraries, self._link.send)
-            return self._command.plugin
-        name = open_bundle(load)
-        self._libraries.preload(load.imports, load.helpers)
-        self._lazy_imports = LazyImports(load.folder)
-        return load_plugin(load, name)
+        self._link.send(messages.Loaded(handlers, self._importer.slow_import))
 
     def _set_up(self, order: messages.SetUp) -> None:
         if (runner := self._runner) is None:
@@ -209,15 +180,11 @@ class Worker:
         runner.context = self._lifetime.context
         if not any(each.coroutine for each in self._cleanups):
             self._lifetime.end_task()
-        lazy = self._lazy_imports.finish(self._load.imports)
-        if self._command is not None:
+        if (command := self._importer.command) is not None:
             # A server's tools are known only now that it is running.
-            self._link.send(messages.Loaded(runner.offer(self._command.plugin)))
-            lazy = self._command.imports
-        if self._libraries.too_early:
-            self._link.send(self._libraries.too_early)
+            self._link.send(messages.Loaded(runner.offer(command.plugin)))
         has_cleanups = bool(self._cleanups) or exit_work() > self._own_exit_work
-        self._link.send(messages.Ready(lazy, has_cleanups))
+        self._link.send(messages.Ready(*self._importer.finish(), has_cleanups))
         if runner.has_coroutines():
             self._event_loop.resume_plugins_own()
 

@@ -13,7 +13,7 @@ import importlib.util
 import marshal
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
@@ -23,10 +23,10 @@ from .libraries.library_files import LibraryFiles
 from .plugin import Plugin
 
 
-def open_bundle(load: Load) -> str:
+def open_bundle(load: Load, preloaded: Container[str]) -> str:
     """Make the helpers importable. Returns the name under which the plugin is to be loaded."""
     for helper in load.helpers:
-        if helper in sys.modules and helper != "__main__":
+        if helper in sys.modules and helper != "__main__" and helper not in preloaded:
             raise ImportError(
                 f"the helper {helper!r} has the name of a module that is already loaded, so "
                 f"`import {helper}` would not find it. Rename the helper."
@@ -42,6 +42,16 @@ def open_bundle(load: Load) -> str:
     sys.meta_path.insert(0, finder)
     sys.path.append(load.folder)  # For namespace packages, and for children.
     return name
+
+
+@contextlib.contextmanager
+def opened(load: Load) -> Iterator[None]:
+    """Make the helpers importable for a while, in a process that has no plugin yet."""
+    sys.meta_path.insert(0, finder := _Finder(load))
+    sys.path.append(load.folder)
+    yield
+    sys.meta_path.remove(finder)
+    sys.path[:] = [place for place in sys.path if place is not load.folder]
 
 
 def load_plugin(load: Load, name: str) -> Plugin:
@@ -106,6 +116,7 @@ class _Loader(SourceFileLoader):
         super().__init__(name, path)
         self._cache = cache
         self._compiled = compiled
+        self.code: CodeType | None = None  # For `own_packages.py`, which may move it again.
 
     def get_code(self, fullname: str) -> CodeType:
         compiled, magic = self._compiled, importlib.util.MAGIC_NUMBER
@@ -115,6 +126,7 @@ class _Loader(SourceFileLoader):
             code = self._from_cache()
         # As importlib does for a .pyc that has moved.
         _imp._fix_co_filename(code, self.path)  # type: ignore[attr-defined]
+        self.code = code
         return code
 
     def _from_cache(self) -> CodeType:

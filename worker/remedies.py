@@ -54,7 +54,7 @@ def remedy_for(error: BaseException, load: Load, phase: str, said: str) -> str |
             f"If the old worker holds that port or lock, {first}set `exclusive = true` {_TABLE}, "
             "so that it lets go first."
         )
-    if load.imports and _FORKED.search(said):
+    if load.imports.every() and _FORKED.search(said):
         return (
             "If a library must be imported by the process that uses it, set `preload = false` "
             f"{_TABLE}."

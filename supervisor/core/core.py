@@ -66,7 +66,7 @@ class Core:
             case messages.Request() | messages.Progress() | messages.Withdraw():
                 self._nested.receive(worker, message)
             case messages.Loaded():
-                self.workers.loaded(worker, message.handlers)
+                self.workers.loaded(worker, message)
             case messages.Ready():
                 self.workers.ready(worker, message.has_cleanups)
             case messages.StartFailed():

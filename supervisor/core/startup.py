@@ -40,7 +40,7 @@ async def start_up(
         is_new = known is None or known != await _identify(ports.store, bundle)
         if is_new:
             try:
-                await deployer.perform(Order(bundle, replaces=last_live))
+                await deployer.perform(Order(bundle, at_start=True, replaces=last_live))
             except GenswapError as error:
                 failure = error
         # This comes afterwards, so that a start which is killed half way does not count as a run.

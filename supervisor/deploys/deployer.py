@@ -280,6 +280,8 @@ class Deployer:
         """Its warnings go to the log too, unless it is a dry run's."""
         dropped = new.copy.dropped if prepared else []
         said = warnings.left_out(order.left_out) + warnings.written(dropped)
+        if prepared and order.kind in ("deploy", "rollback") and not order.at_start:
+            said += warnings.slow_starts(prepared.workers)
         for warning in () if order.dry_run else said:
             self._ports.events.publish(DeployWarning(new.id, warning))
         names = new.copy.bundle.plugins

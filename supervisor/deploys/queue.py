@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from ..model.events import DeployEnded
+from ..model.events import DeployBegan, DeployEnded
 from ..model.ports import Ports
 from ..tasks.promises import Promise, kept
 from ..tasks.scopes import Scope
@@ -32,6 +32,7 @@ class DeployQueue:
 
         async def wait_and_work() -> T:
             await place
+            self._events.publish(DeployBegan())
             return await work()
 
         done = self._scope.run(wait_and_work())

@@ -24,6 +24,10 @@ class CallEnded(Event):
     outcome: Outcome
 
 
+class DeployBegan(Event):
+    """A deploy has come to the front of the queue."""
+
+
 class DeployEnded(Event):
     """A deploy has left the queue, for good or ill, and the next one has not begun."""
 

@@ -37,14 +37,13 @@ class Copy(Protocol):
 class Launch(Struct, frozen=True):
     """All that is settled about a process before it is told which plugin it runs.
 
-    Plugins whose launches are equal can use each other's spares, so this is also the key of a
-    template. Whatever makes one process unfit for another plugin must be a field here.
+    Plugins whose launches are equal can use each other's spares, if they import the same
+    libraries. Whatever else makes one process unfit for another plugin must be a field here.
     """
 
     python: str | None  # None stands for the supervisor's own interpreter.
     env: tuple[tuple[str, str], ...]
     is_warm: bool  # Whether anything may be imported ahead of the plugin.
-    libraries: tuple[str, ...]  # The installed modules that the plugin imports first.
     # A helper may have the name of a standard module, which must then stay unloaded. Such a
     # plugin shares only with those that have the same helpers and the very same imports.
     shadowed: tuple[str, ...]
@@ -71,14 +70,11 @@ class Launch(Struct, frozen=True):
 
 
 def launch_of(spec: PluginSpec, bundle: Bundle, python: str | None) -> Launch:
-    standard = sys.stdlib_module_names
-    shadowed = standard.intersection(bundle.helpers)
-    modules = [each for each in spec.imports.leading if ":" not in each]
+    shadowed = sys.stdlib_module_names.intersection(bundle.helpers)
     return Launch(
         python=python,
         env=tuple(sorted(spec.config.env.items())),
         is_warm=spec.config.preload is not False,
-        libraries=tuple(each for each in modules if each.partition(".")[0] not in standard),
         shadowed=(*sorted(shadowed), *spec.imports.leading) if shadowed else (),
         forked_command=tuple(spec.config.command or ()) if python else (),
     )

@@ -23,6 +23,7 @@ class Order(Struct):
     left_out: list[str] = []  # The source's `.env` files, as found by whoever has read it.
     # Only a start gives the last two kinds, and they leave no entry in the history.
     kind: Literal["deploy", "rollback", "resume", "builtins"] = "deploy"
+    at_start: bool = False  # Every start is cold, so this one needs no explaining.
     replaces: str | None = None  # At a start, this is the stored generation that was live.
     expect: str | None = None
     dry_run: bool = False

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...protocol.bundle.reader import PluginSpec
-from ...protocol.messages import Handler
+from ...protocol.messages import Handler, SlowImport
 from ..tasks.promises import Promise, every, kept
 from ..tasks.scopes import Scope
 from ..tasks.timers import Timer
@@ -97,6 +97,7 @@ class Worker:
         self.start_timer: Timer | None = None
         self.launched_at = self.ready_at = 0.0
         self.handlers: list[Handler] = []
+        self.slow_import: SlowImport | None = None
         self.has_cleanups = True
 
         # The rest is the dispatcher's account of what it has given to this worker.

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...protocol.bundle.imports import top_of
+from ...protocol.bundle.reader import PluginSpec
+from ...protocol.messages import SlowImport
+from .seat import Worker
+
 _MOST_NAMED = 5
 
 
@@ -24,6 +29,46 @@ def written(files: Sequence[str]) -> list[str]:
         f"A plugin wrote {_listed(files)} beside its source, and new workers do not get what it "
         "wrote there. Keep such files in `ctx.data_dir`."
     ]
+
+
+def slow_starts(workers: Sequence[Worker]) -> list[str]:
+    slow = {it.seat.name: (it.seat.spec, it.slow_import) for it in workers if it.slow_import}
+    return [
+        f"{spec.name} took {it.seconds * 1000:,.0f} ms to import, of which "
+        f"{it.module_seconds * 1000:,.0f} ms went to {_named(spec, it)}. {_why_not_ready(spec, it)}"
+        for spec, it in slow.values()
+    ]
+
+
+def _named(spec: PluginSpec, slow: SlowImport) -> str:
+    if slow.is_own and slow.module == spec.name:
+        return spec.entry
+    place = spec.imports.places.get(top_of(slow.module))
+    return f"{slow.module} ({place})" if place else slow.module
+
+
+def _why_not_ready(spec: PluginSpec, slow: SlowImport) -> str:
+    imports, top = spec.imports, top_of(slow.module)
+    setting = f'`preload = ["{top if slow.is_own else slow.module}"]` in [plugins.{spec.name}]'
+    planned = {each.replace(":", ".") for each in imports.every()}
+    if slow.is_own and top == spec.name:
+        return "A plugin's own code is never loaded ahead. Move slow work into a preloaded helper."
+    if spec.config.preload is False:
+        return "It was not ready, since `preload = false` has nothing loaded ahead."
+    if slow.is_own:
+        return f"It was not ready, since it is the bundle's own code. {setting} loads it ahead."
+    if slow.module not in planned and imports.barrier:
+        return (
+            f"It was not ready, since it is imported after {imports.barrier}, which may change "
+            f"what an import does. Import it before that line, or set {setting}."
+        )
+    if top not in map(top_of, planned):
+        return (
+            "It was not ready, since no `import` statement at the top level names it. Add one, or "
+            f"set {setting}."
+        )
+    cause = slow.cause or "its libraries are new, or the deploy came too soon after another"
+    return f"It was not ready, since {cause}."
 
 
 def _listed(files: Sequence[str]) -> str:

@@ -49,7 +49,7 @@ class Children:
         output: Output,
         on_exit: OnExit,
         token: str = "",
-        keep_fd: int | None = None,
+        keep_fds: Sequence[int] = (),
     ) -> int:
         """Start a session leader, out of the reach of the terminal's Ctrl-C."""
         popen = subprocess.Popen(
@@ -58,7 +58,7 @@ class Children:
             stdin=subprocess.DEVNULL,
             stdout=output.writer,
             stderr=output.writer,
-            pass_fds=() if keep_fd is None else (keep_fd,),
+            pass_fds=keep_fds,
             start_new_session=True,
         )
         output.handed_over()

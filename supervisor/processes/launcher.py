@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Callable
 
 import zmq
+from msgspec.structs import replace
 
 from ...protocol import messages, values
 from ...protocol.files import Marks
@@ -15,7 +17,8 @@ from ...protocol.shortages import shortage_in
 from ..core.core import Core
 from ..model.events import Events, LibrariesChanged
 from ..model.launch import Launch
-from ..model.seat import Worker
+from ..model.seat import Seat, Worker
+from ..model.states import SeatState
 from ..system.bursts import Bursts
 from ..system.descriptors import Descriptors
 from ..system.router_socket import Peer, RouterSocket
@@ -50,6 +53,7 @@ class Launcher:
         self._events = events
         self._environments = environments
         self._bursts = bursts
+        self._deploy_began = 0.0
         self._due: dict[Process, None] = {}
         self._data = state.folder("data")
         self._bytecode = state.folder("bytecode")
@@ -67,17 +71,8 @@ class Launcher:
             socket, state.workers_endpoint, bursts, self._receive, self._gone
         )
 
-    def launch(self, worker: Worker, check_libraries: bool = True) -> None:
-        seat = worker.seat
-        try:
-            process = self.spares.take(seat)
-        except OSError as error:
-            self._timers.after(0, self._never_started, worker, _why_not_started(error))
-            return
-        process.worker, worker.pid = worker, process.pid
-        process.checks_libraries = check_libraries
-        self._processes[worker] = process
-        process.output.log_to(self._events, plugin=seat.name, generation=worker.generation)
+    def launch(self, worker: Worker) -> None:
+        seat, now = worker.seat, time.monotonic()
         spec, bundle = seat.spec, seat.copy.bundle
         load = messages.Load(
             plugin=seat.name,
@@ -89,16 +84,26 @@ class Launcher:
             code=spec.code,
             plugins=bundle.reserved,
             helpers=bundle.helpers,
-            imports=list(spec.imports.leading),
+            imports=spec.imports,
             command=spec.config.command,
             config=values.pack(spec.config.config),
             threads=spec.config.threads,
             data_dir=f"{self._data}/{seat.name}",
             bytecode_dir=self._bytecode,
-            check_libraries=check_libraries,
-            may_fork=process.pool.survives_fork and bool(seat.launch.forked_command),
+            check_since=self._deploy_began if seat.state is SeatState.STARTING else now,
+            launched_at=now,
         )
-        self.send(worker, load)
+        self._give_process(worker, load)
+
+    def expect_deploy(self, seats: list[Seat]) -> None:
+        """While the bundle is read, the likeliest spare can look at its libraries' files."""
+        self._deploy_began = time.monotonic()
+        pools = [pool for pool in self.spares.pools.settle(seats) if pool.steps and pool.spares]
+        if pools:
+            spare = max(pools, key=lambda pool: pool.taken_at).spares[0]
+            spare.unsent.append(messages.Check())
+            self._flush_soon(spare)
+            self._flush()
 
     def discard_spares(self, launch: Launch) -> None:
         self.spares.discard(launch)
@@ -135,6 +140,20 @@ class Launcher:
     def close(self) -> None:
         self._due.clear()
         self._router.close()
+
+    def _give_process(self, worker: Worker, load: messages.Load, detour: str = "") -> None:
+        seat = worker.seat
+        try:
+            process = self.spares.take(seat, load, is_last_resort=bool(detour))
+        except OSError as error:
+            self._timers.after(0, self._never_started, worker, _why_not_started(error))
+            return
+        process.worker, worker.pid = worker, process.pid
+        process.load, process.detour = load, detour
+        self._processes[worker] = process
+        process.output.log_to(self._events, plugin=seat.name, generation=worker.generation)
+        may_fork = process.pool.survives_fork and bool(seat.launch.forked_command)
+        self.send(worker, replace(load, may_fork=may_fork))
 
     def _flush_soon(self, process: Process) -> None:
         self._due[process] = None
@@ -195,13 +214,13 @@ class Launcher:
         elif isinstance(message, messages.Echo):
             self.send(worker, message)
         elif isinstance(message, messages.Outdated):
-            self._start_over(worker, process, message.file)
+            self._start_over(worker, process, message)
         else:
             if isinstance(message, messages.Ready):
-                process.pool.learn(
-                    worker.seat.spec.imports.leading, message.lazy_imports, process.early_import
-                )
+                self.spares.pools.note(worker.seat, process, message)
                 self.on_change()
+            elif isinstance(message, messages.Loaded) and (slow := message.slow_import):
+                slow.cause = slow.cause or process.detour or process.pool.lasting_obstacle()
             elif isinstance(message, messages.StartFailed):
                 self._environments.doubt(worker.seat)
             self.core.receive(worker, message)
@@ -220,20 +239,20 @@ class Launcher:
             process.worker.pid = pid
             self._flush_soon(process)
 
-    def _start_over(self, worker: Worker, process: Process, changed: bytes | None) -> None:
+    def _start_over(self, worker: Worker, process: Process, refusal: messages.Outdated) -> None:
         """The spare's libraries are not as a cold start would have them, so find another."""
-        if changed is not None:
-            cause = f"{os.fsdecode(changed)} has changed since its libraries were loaded"
-            self._events.publish(LibrariesChanged(worker.seat.name, cause))
-        if process.unwanted:
+        if refusal.has_changed_file:
+            self._events.publish(LibrariesChanged(worker.seat.name, refusal.cause))
+        if process.unwanted or (load := process.load) is None:
             return
         process.worker = None
         del self._processes[worker]
         self.spares.kill(process)
-        if changed is not None:
+        if refusal.has_changed_file:
             self.spares.close(process.pool)
-        # An import may itself change a file that it reads, so one change is all that we heed.
-        self.launch(worker, check_libraries=process.checks_libraries and changed is None)
+            # An import may itself change a file that it reads, so one change is all that we heed.
+            load = replace(load, check_since=None)
+        self._give_process(worker, load, refusal.cause)
         if process.set_up is not None:
             self.send(worker, process.set_up)
 

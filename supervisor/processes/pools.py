@@ -1,7 +1,7 @@
 """The records of prepared processes.
 
-Plugins with an equal `Launch` share a pool. A pool has one spare and, on Linux, a template from
-which the next spare is forked.
+Plugins with an equal `Launch` and the same libraries share a pool. A pool has spares and, on Linux,
+a template from which they are forked.
 """
 
 from __future__ import annotations
@@ -13,8 +13,12 @@ import time
 from collections.abc import Iterable
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from ...protocol import messages
+from ...protocol.bundle.imports import is_standard
 from ...protocol.files import Marks
+from ...protocol.messages import Ahead, Step, TooEarly
 from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.router_socket import Peer
@@ -29,19 +33,20 @@ class Process:
     def __init__(self, token: str, pool: Pool, output: Output) -> None:
         self.token = token
         self.pool = pool
+        self.steps = pool.steps  # What it was told to load.
         self.output = output
-        self.black_box = _black_box()
+        self.black_box = _nameless_file(messages.RUNS_TAKEN.pack(-1))
         self.ordered_at = time.monotonic()
         self.start_error: OSError | None = None
         self.pid: int | None = None
         self.peer: Peer | None = None  # This is set once it has said hello.
         self.worker: Worker | None = None
         self.unsent: list[messages.ToWorker] = []
-        # This is kept to be sent to another process, should this one's libraries prove outdated.
+        # These are kept to be sent to another process, should this one's libraries not fit.
+        self.load: messages.Load | None = None
         self.set_up: messages.SetUp | None = None
         self.libraries: Marks = {}  # What it has loaded.
-        self.checks_libraries = True
-        self.early_import: str | None = None  # It has reported this one as `TooEarly`.
+        self.detour = ""  # Why the process that its worker had first would not do.
         self.unwanted = False
         self.has_exited = False
 
@@ -60,45 +65,83 @@ class Process:
 
 
 class Pool:
-    def __init__(self, launch: Launch, imports: tuple[str, ...], forks: bool) -> None:
+    def __init__(self, launch: Launch, forks: bool) -> None:
         self.launch = launch
-        self.imports = dict.fromkeys(imports)  # What its spares load. It grows as the pool learns.
+        # These three say what its spares load. The first two grow as the pool learns.
+        self.steps: tuple[Step, ...] = ()
+        self.extras: dict[str, None] = {}
+        self.bundle: messages.Load | None = None
+        self.has_learned = False  # If so, its template and its spares are behind.
+        self.held_back: dict[str, TooEarly] = {}  # What any of its processes has found, by import.
+        # These two are for `pool_choice.py`.
+        self.leading: list[str] = []  # The leading libraries of the plugin that it is modelled on.
+        self.origin: object = None  # What it was made from, until a worker has taught it better.
+
         self.survives_fork = forks  # This is false once its libraries have proved unfit for any.
         self.uses_template = forks  # This is false also if several forks would share something.
-        self.held_back: set[str] = set()  # The imports that any process has found `TooEarly`.
         self.template: tuple[int, socket.socket] | None = None
-        self.spare: Process | None = None
-        self.has_learned = False
+        self.spares: list[Process] = []
+        self.taken_at = 0.0
         self.unused_since: float | None = None
 
-    def learn(self, leading: Iterable[str], lazy: Iterable[str], too_early: str | None) -> None:
-        """Have later spares load what a worker has, up to the import that was `too_early` in it.
+    @property
+    def libraries(self) -> list[str]:
+        return libraries_among(step.name for step in self.steps)
 
-        Each worker watches its leading imports, so one that only filled a cache is learned from the
-        next. Lazy imports are not watched, so for them the earlier findings stand.
-        """
-        imports = [*leading, *takewhile(lambda each: each not in self.held_back, lazy)]
-        new = [
-            it
-            for it in takewhile(lambda each: each != too_early, imports)
-            if it not in self.imports
-        ]
-        if new and self.launch.is_warm and len(self.imports) + len(new) < _MOST_LEARNED:
-            self.imports.update(dict.fromkeys(new))
+    def is_for(self, leading: list[str]) -> bool:
+        """Whether it loads nothing that depends on what a plugin does after those imports."""
+        return self.leading == leading and set(leading).issuperset(self.libraries)
+
+    def ahead(self) -> int:
+        """A file that says what to load. The caller must close it."""
+        bundle = self.bundle and replace(self.bundle, code=None, config=b"")
+        return _nameless_file(messages.encode(Ahead(self.steps, list(self.extras), bundle)))
+
+    def allowed(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        """Each worker watches its steps, so one that only filled a cache is learned again."""
+        barred = {name for name, finding in self.held_back.items() if finding.lasts}
+        return tuple(takewhile(lambda step: step.name not in barred, steps))
+
+    def lasting_obstacle(self) -> str:
+        return next((it.explained() for it in self.held_back.values() if it.lasts), "")
+
+    def learn_steps(self, steps: tuple[Step, ...]) -> None:
+        if steps != self.steps:
+            self.has_learned |= not set(self.steps).issuperset(steps)
+            # What was only tried as a step has been loaded all the same, and still is to be.
+            tried = (step.name for step in self.steps if step not in steps)
+            self.extras |= dict.fromkeys(it for it in tried if not libraries_among([it]))
+            self.steps = steps
+
+    def learn_extras(self, extras: Iterable[str]) -> None:
+        """Most of these are not watched by a worker, so for them the earlier findings stand."""
+        allowed = takewhile(lambda each: each not in self.held_back, extras)
+        new = [each for each in allowed if each not in self.extras]
+        if new and self.launch.is_warm and len(self.extras) + len(new) < _MOST_LEARNED:
+            self.extras |= dict.fromkeys(new)
             self.has_learned = True
 
     def unlearn(self, first: str) -> bool:
         """Forget an import and all after it, which may depend on it. False if it was not known."""
-        was_known = first in self.imports
-        self.imports = dict.fromkeys(takewhile(first.__ne__, self.imports))
+        steps = tuple(takewhile(lambda step: step.name != first, self.steps))
+        if steps != self.steps:
+            self.steps, self.extras = steps, {}
+            return True
+        was_known = first in self.extras
+        self.extras = dict.fromkeys(takewhile(first.__ne__, self.extras))
         return was_known
 
 
-def _black_box() -> int:
+def libraries_among(imports: Iterable[str]) -> list[str]:
+    """Only a worker can tell whether a `module:name` loads anything, so those are left out."""
+    return [each for each in imports if ":" not in each and not is_standard(each)]
+
+
+def _nameless_file(content: bytes) -> int:
     if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("genswap-black-box")
+        fd = os.memfd_create("genswap")
     else:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
-    os.write(fd, messages.RUNS_TAKEN.pack(-1))
+    os.write(fd, content)
     return fd

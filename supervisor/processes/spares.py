@@ -1,4 +1,4 @@
-"""Keeps a process ready for each launch that is in use, so that a swap starts nothing.
+"""Keeps processes ready in each pool that is in use, so that a swap starts nothing.
 
 A spare is forked from its pool's template. Where forking is unsafe or fails, it is a fresh
 interpreter instead, and nothing else changes.
@@ -23,7 +23,12 @@ from ..system.descriptors import Descriptors
 from .booting import boot_command, check_version, programs_beside
 from .children import Children
 from .output import Output
+from .pool_choice import Pools
 from .pools import Pool, Process
+
+# Each pool has one spare. Those that several plugins share have so many more between them, since
+# one edit may change all those plugins.
+_MOST_MORE_SPARES = 15
 
 
 class Spares:
@@ -41,54 +46,54 @@ class Spares:
         self._events = events
         self._on_exit = on_exit
         self._began_ns = time.time_ns()
-        self._forks = children.adopts and os.environ.get("GENSWAP_FORK") != "0"
         self._tokens = map(str, children.tokens[1:])
-        self._pools: dict[Launch, Pool] = {}
+        self.pools = Pools(forks=children.adopts and os.environ.get("GENSWAP_FORK") != "0")
         self.processes: dict[str, Process] = {}
         children.on_suspended = self._suspended
 
-    def take(self, seat: Seat) -> Process:
+    def take(self, seat: Seat, load: messages.Load, is_last_resort: bool) -> Process:
         if seat.spec.config.command:
             check_version()  # Its worker loads more of our code than a spare has.
-        pool = self._pool_of(seat)
-        spare, pool.spare = pool.spare, None
-        return spare or self._make(pool)
+        pool = self.pools.choose(seat, load, is_last_resort)
+        self._catch_up(pool)
+        pool.taken_at = time.monotonic()
+        return pool.spares.pop(0) if pool.spares else self._make(pool)
 
     def hold_back(self, process: Process, finding: messages.TooEarly) -> None:
         """Leave an import to each worker of this process's pool."""
         pool, library = process.pool, finding.library
-        process.early_import = library
         if library not in pool.held_back:
-            pool.held_back.add(library)
             self._events.note("info", "loaded_cold", library=library, cause=finding.cause)
+        if finding.lasts or library not in pool.held_back:
+            pool.held_back[library] = finding
         if pool.unlearn(library):
             self._empty(pool)
 
     def refill(self, seats: list[Seat], now: float, linger: float) -> bool:
-        """Give these seats' pools a spare each, and close the rest. True if one still lingers."""
-        used = dict.fromkeys(map(self._pool_of, seats))
-        for pool in used:
+        """Give these seats' pools their spares, and close the rest. True if one still lingers."""
+        used, more = self.pools.settle(seats), _MOST_MORE_SPARES
+        for pool, count in used.most_common():
             pool.unused_since = None
-            if pool.has_learned:
-                pool.has_learned = False
-                self._tell_template(pool, messages.Learn(list(pool.imports)))
-                self._drop_spare(pool)
-            if pool.spare is None:
-                with contextlib.suppress(OSError):  # The deploy that needs it will report this.
-                    pool.spare = self._make(pool)
-        for pool in [pool for pool in self._pools.values() if pool not in used]:
+            self._catch_up(pool)
+            # A fresh interpreter shares no memory, so one of those must do.
+            wanted = 1 + (min(count - 1, more) if pool.uses_template else 0)
+            more -= wanted - 1
+            self._drop_spares(pool, keep=wanted)
+            with contextlib.suppress(OSError):  # The deploy that needs it will report this.
+                while len(pool.spares) < (1 if self._descriptors.is_tight() else wanted):
+                    pool.spares.append(self._make(pool))
+        for pool in [pool for pool in self.pools.open if pool not in used]:
             pool.unused_since = pool.unused_since or now
             if now - pool.unused_since >= linger:
                 self.close(pool)
-        return len(self._pools) > len(used)
+        return len(self.pools.open) > len(used)
 
     def discard(self, launch: Launch) -> None:
-        if launch in self._pools:
-            self.close(self._pools[launch])
+        for pool in [pool for pool in self.pools.open if pool.launch == launch]:
+            self.close(pool)
 
     def close(self, pool: Pool) -> None:
-        if self._pools.get(pool.launch) is pool:
-            del self._pools[pool.launch]
+        self.pools.remove(pool)
         self._empty(pool)
 
     def greeted(self, process: Process, pid: int) -> None:
@@ -124,34 +129,38 @@ class Spares:
 
     def _suspended(self, pid: int) -> None:
         """A template or a spare holds nothing of value, so one that has been stopped is ended."""
-        for pool in list(self._pools.values()):
+        for pool in self.pools.open:
             if pool.template is not None and pool.template[0] == pid:
                 self._children.kill(pid)
-            elif pool.spare is not None and pool.spare.pid == pid:
-                self._drop_spare(pool)
+            elif any(spare.pid == pid for spare in pool.spares):
+                self._drop_spares(pool)
         # A fork's pid is not known before its hello. Its death then leads to `_never_forked`.
         process = self.processes.get(families.token_of(pid) or "")
         if process is not None and process.pid is None:
             os.kill(pid, signal.SIGKILL)
 
-    def _pool_of(self, seat: Seat) -> Pool:
-        launch = seat.launch
-        if launch not in self._pools:
-            self._pools[launch] = Pool(
-                launch, seat.spec.imports.leading, self._forks and launch.is_warm
-            )
-        return self._pools[launch]
+    def _catch_up(self, pool: Pool) -> None:
+        """Have a template load what its pool has learned. The spares lack that, and so must go."""
+        if pool.has_learned:
+            pool.has_learned = False
+            self._drop_spares(pool)
+            try:
+                with open(pool.ahead(), "rb") as ahead:
+                    is_told = self._tell_template(pool, messages.Learn(), [ahead.fileno()])
+            except OSError:
+                is_told = False
+            if not is_told:
+                self._empty(pool)
 
     def _empty(self, pool: Pool) -> None:
-        self._drop_spare(pool)
+        self._drop_spares(pool)
         template, pool.template = pool.template, None
         if template is not None:
             self._children.kill(template[0])
 
-    def _drop_spare(self, pool: Pool) -> None:
-        spare, pool.spare = pool.spare, None
-        if spare is not None:
-            self.kill(spare)
+    def _drop_spares(self, pool: Pool, keep: int = 0) -> None:
+        while len(pool.spares) > keep:
+            self.kill(pool.spares.pop())
 
     def _make(self, pool: Pool) -> Process:
         process = Process(next(self._tokens), pool, self._capture())
@@ -190,6 +199,7 @@ class Spares:
         self._exited(process, -9)
 
     def _start_fresh(self, process: Process) -> None:
+        process.steps = process.pool.steps
         process.pid = self._boot(
             process.pool,
             process.token,
@@ -212,7 +222,7 @@ class Spares:
             pool.template = None
             if code in (messages.UNFORKABLE, messages.UNSHAREABLE):
                 pool.uses_template, pool.survives_fork = False, code == messages.UNSHAREABLE
-                self._events.note("info", "forking_unsafe", libraries=list(pool.launch.libraries))
+                self._events.note("info", "forking_unsafe", libraries=pool.libraries)
 
         with theirs:
             try:
@@ -239,15 +249,16 @@ class Spares:
         """Start a fresh interpreter: a worker's process or, with no `token`, a template."""
         launch = pool.launch
         family = token or str(self._children.tokens[0])
-        imports = list(pool.imports)
-        birth = messages.Birth(
-            os.getpid(), self._began_ns, self._endpoint, imports, fd, family, token is None
-        )
-        command = boot_command(launch.interpreter, msgspec.json.encode(birth).decode())
         environment = launch.environment(os.environ, programs_beside(launch.python))
         # Other processes can read only the variables that a process was started with.
         environment[families.VARIABLE] = family
-        return self._children.spawn(command, environment, output, on_exit, token or "", keep_fd=fd)
+        with open(pool.ahead(), "rb") as file:
+            fds = (file.fileno(), fd)
+            birth = messages.Birth(
+                os.getpid(), self._began_ns, self._endpoint, *fds, family, token is None
+            )
+            command = boot_command(launch.interpreter, msgspec.json.encode(birth).decode())
+            return self._children.spawn(command, environment, output, on_exit, token or "", fds)
 
     def _capture(self) -> Output:
         output = Output(self._children.loop)
@@ -255,8 +266,8 @@ class Spares:
         return output
 
     def _exited(self, process: Process, code: int) -> None:
-        if process.pool.spare is process:
-            process.pool.spare = None
+        if process in process.pool.spares:
+            process.pool.spares.remove(process)
         if not process.has_exited:
             process.has_exited = True
             self._on_exit(process, code)

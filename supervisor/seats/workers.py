@@ -53,8 +53,8 @@ class Workers:
             self._launcher.send(worker, messages.SetUp(generation.settings, worker.start_time_left))
             self._run_start_clock(worker)
 
-    def loaded(self, worker: Worker, handlers: list[messages.Handler]) -> None:
-        worker.handlers = handlers
+    def loaded(self, worker: Worker, message: messages.Loaded) -> None:
+        worker.handlers, worker.slow_import = message.handlers, message.slow_import
         if worker.state is WorkerState.IMPORTING:
             # The import and the setup share one `start_timeout`, whatever lies between them.
             worker.start_time_left -= self._timers.now() - worker.launched_at

@@ -66,5 +66,6 @@ def test_a_library_cannot_tell_a_plugin_from_a_script(rig, mock_url, path):
     draws = [each.pop("fresh", []) for each in (expected, *results.values())]
     assert results == dict.fromkeys(results, expected)
     assert all(len(set(each)) == len(draws) for each in zip(*draws, strict=True))
-    assert [each for each in rig.log() if each["event"] in TROUBLE] == []
+    trouble = [each for each in rig.log() if each["event"] in TROUBLE]
+    assert [each for each in trouble if "ms to import" not in str(each)] == []
     assert [each for each in rig.log("output") if "Traceback" in each["text"]] == []

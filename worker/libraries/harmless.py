@@ -11,6 +11,7 @@ from types import FrameType
 _HARMLESS = (
     # These look at the machine or at what is installed, and change nothing that lasts.
     "ctypes.util",
+    "genswap.worker.loader",
     "importlib.metadata",
     "importlib_metadata",
     "pkg_resources",

@@ -1,7 +1,7 @@
 """Notes what libraries import by themselves while a plugin starts, for the next template.
 
-What the bundle's own `import` statements bring in is left out, and so is whatever is imported once
-the plugin has changed its surroundings: there, the moment of the import may matter.
+What the bundle's own `import` statements bring in is left out. So is whatever is imported in other
+surroundings than the plugin's last library was, since that is where the template would load it.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType, ModuleType
-from typing import Any
 
+from ...protocol.bundle.imports import top_of
 from ..threads.real import threads_are_green
+from .modules import from_folder
 
 
 class LazyImports:
@@ -29,15 +30,19 @@ class LazyImports:
         if not is_asked_for(self._folder) and surroundings() == self._surroundings:
             self._names.append(name)
 
+    def follow_new_surroundings(self) -> None:
+        if (now := surroundings()) != self._surroundings:
+            self._names, self._surroundings = [], now
+
     def finish(self, preloaded: Iterable[str]) -> list[str]:
         sys.meta_path.remove(self)
-        libraries = {each.partition(":")[0].partition(".")[0] for each in preloaded}
+        libraries = set(map(top_of, preloaded))
         return [
             name
             for name in self._names
             if ((top := name.partition(".")[0]) in libraries or top in sys.stdlib_module_names)
             and name in sys.modules
-            and not str(_attributes(sys.modules[name]).get("__file__")).startswith(self._folder)
+            and not from_folder([name], self._folder)
         ]
 
 
@@ -58,11 +63,3 @@ def is_asked_for(folder: str) -> bool:
     while frame and not frame.f_code.co_filename.startswith(folder):
         callee, frame = frame.f_code.co_filename, frame.f_back
     return "importlib" in callee
-
-
-def _attributes(module: object) -> dict[str, Any]:
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes

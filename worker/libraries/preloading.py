@@ -1,31 +1,34 @@
-"""Loads libraries, and finds out how far ahead of a plugin that may be done.
+"""Loads libraries before a plugin is known. How far ahead that may be depends on the import:
 
 in a template, for all its forks    if nothing below applies
 in a spare, for one worker          the import holds a native thread, a descriptor or shared
                                     memory, or has drawn something at random
-in the worker itself                the import is too early: see `effects.py`
+in the worker itself                the import is too early: see `watcher.py`
+
+What is loaded ahead is what an earlier worker loaded, step by step. `follower.py` sees to it that
+the next plugin takes the same steps.
 """
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable
-from importlib.machinery import NamespaceLoader
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from ...protocol.messages import TooEarly
-from ...protocol.text import sendable
+from ...protocol.bundle.imports import is_standard, top_of
+from ...protocol.messages import Ahead, Load, Step, TooEarly
 from ..threads.real import threads_are_green
-from .effects import Effects
-from .inputs import Inputs
+from . import surroundings
+from .costs import Costs
 from .library_files import LibraryFiles
+from .modules import is_step
+from .own_packages import OwnPackages
 from .randomness import Randomness
-
-# Importing these is an act in itself.
-_NEVER = frozenset({"this", "antigravity", "__main__", "__hello__", "readline"})
+from .watcher import Taken, Watcher
 
 
 def _exercise_pydantic(pydantic: Any) -> None:
@@ -42,30 +45,42 @@ _FIRST_USES: dict[str, Callable[[Any], None]] = {"pydantic": _exercise_pydantic}
 
 
 class Libraries:
-    def __init__(self, supervisor_began_ns: int) -> None:
+    def __init__(
+        self, supervisor_began_ns: int, opened: Callable[[Load], AbstractContextManager[None]]
+    ) -> None:
+        """Within `opened`, the helpers of a bundle can be imported."""
+        self._opened = opened
         self.files = LibraryFiles(supervisor_began_ns)
         self.randomness = Randomness()
-        self._inputs = Inputs()
-        self.effects = Effects(self._inputs, self.randomness.note_draw)
-        self._tried: set[str] = set()
-        self._sought_by: dict[str, str] = {}  # For each of `Inputs.sought`, the first to seek it.
-        self.too_early: TooEarly | None = None  # This tells of the first such import.
+        self.watcher = Watcher(self.randomness.note_draw)
+        self.own = OwnPackages()
+        self.costs = Costs()
+        self.ahead: list[Taken] = []
+        self.extras: dict[str, bytes] = {}  # Other modules, each with the change that it has seen.
         self.survives_fork = True
+        self._checked_at = 0.0
+        self._changed: bytes | None = None
 
-    def preload(self, imports: Iterable[str], helpers: Collection[str] = ()) -> None:
-        """Each is `module` or `module:name`. A failure is left for the plugin to meet itself."""
-        new = [each for each in imports if each not in self._tried]
-        self._tried.update(new)
-        if all(map(_is_standard, new)):  # These are known, and need no watching.
-            for each in new:
-                _import(each)
+    def preload(self, ahead: Ahead) -> None:
+        """Load what is not loaded yet. A failure is left for the plugin to meet itself."""
+        watcher = self.watcher
+        wanted = (*(step.name for step in ahead.steps), *ahead.extras)
+        new = [each for each in wanted if each not in watcher.tried]
+        if all(map(is_standard, new)):
+            watcher.try_extras(new)
             return
-        held = _holdings()
-        with self.randomness.watch():
-            for each in new:
-                self._import_and_watch(each, helpers)
-            self.exercise()
-        self.files.also_check(self._inputs.read)
+        held, start = _holdings(), surroundings.look()
+        with self.randomness.watch(), self.costs.watch():
+            change = self._take_steps(ahead)
+            with self._as_part_of_last_step(change):
+                watcher.try_extras(ahead.extras, change)
+                self.exercise()
+        surroundings.put_back(start, change, [each.effect for each in self.ahead])
+        if watcher.too_early is None and (kind := self.own.find_paths()):
+            first = next(it.step.name for it in self.ahead if it.modules & self.own.modules.keys())
+            cause = f"keeps a path of the bundle in a {kind}, where it cannot be replaced"
+            watcher.too_early = TooEarly(first, cause, lasts=True)
+        self.files.also_check(watcher.inputs.read)
         # A forked thread is lost with its locks held, and the other two would be shared.
         holds_more = any(now > before for now, before in zip(_holdings(), held, strict=True))
         self.survives_fork &= not (holds_more or threads_are_green())
@@ -76,47 +91,53 @@ class Libraries:
                 with contextlib.suppress(Exception):
                     use(sys.modules[name])
 
-    def changed_file(self) -> bytes | None:
-        """A file that the libraries have used or looked for, and which is no longer as it was."""
-        return self.files.first_changed() or self._inputs.first_that_moved()
+    def changed_file(self, since: float) -> bytes | None:
+        """A file that the libraries have used or looked for, and which is no longer as it was.
 
-    def missed_in(self, folder: str) -> TooEarly | None:
-        """The first import that would have found something in `folder`, were that on `sys.path`."""
-        names = set[str]()
-        if self._sought_by:
-            with contextlib.suppress(OSError):
-                names = {name.removesuffix(".py") for name in os.listdir(folder)}
-        name = next((name for name in self._sought_by if name in names), None)
-        return TooEarly(self._sought_by[name], f"looks for {sendable(name)}") if name else None
+        A look that began after `since` on the monotonic clock is not repeated.
+        """
+        if self._changed is None and self._checked_at <= since:
+            self._checked_at = time.monotonic()
+            self._changed = self.files.first_changed() or self.watcher.inputs.first_that_moved()
+        return self._changed
 
-    def _import_and_watch(self, each: str, helpers: Collection[str]) -> None:
-        before, was_green = set(sys.modules), threads_are_green()
-        with self.effects.watch():
-            _import(each)
-        # A namespace package takes in every folder of its name on `sys.path`.
-        namespaces = filter(_is_namespace, sys.modules.keys() - before)
-        for name in (*self._inputs.sought, *namespaces):
-            self._sought_by.setdefault(name.removesuffix(".py"), each)
-        causes = [self.effects.objection, threads_are_green() > was_green and "patches threading"]
-        causes += [f"imports the helper {name}" for name in helpers if name in sys.modules]
-        if self.too_early is None and (cause := next(filter(None, causes), None)):
-            self.too_early = TooEarly(each, sendable(str(cause)))
+    def _take_steps(self, ahead: Ahead) -> bytes:
+        """Returns the change under which the last was taken."""
+        earlier = {each.step.name: each for each in self.ahead}
+        self.ahead, change = [], b""
+        for step in ahead.steps:
+            surroundings.repeat(step.change, change)
+            change = step.change
+            if step.name in earlier:
+                surroundings.redo(earlier[step.name].effect)
+                self.ahead.append(earlier[step.name])
+            elif is_step(step.name):
+                self.ahead.append(self._take(step, ahead.bundle))
+            else:
+                with self._as_part_of_last_step(change):
+                    self.watcher.try_extras([step.name], change)
+        return change
 
+    def _take(self, step: Step, bundle: Load | None) -> Taken:
+        if bundle is None or top_of(step.name) not in bundle.imports.own:
+            taken = self.watcher.take(step)
+        else:
+            self.own.move_to(bundle.folder)
+            with self._opened(bundle):
+                taken = self.watcher.take(step, bundle)
+                self.own.take_note(taken.modules, self.watcher.inputs)
+        # Neither is needed again, and both may hold paths of the bundle.
+        taken.error = None
+        taken.effect.pop(surroundings.PATH, None)
+        return taken
 
-def _import(each: str) -> None:
-    module, _, name = each.partition(":")
-    if module not in _NEVER:
-        with contextlib.suppress(Exception, SystemExit):
-            __import__(module, fromlist=[name] if name else [])
-
-
-def _is_namespace(name: str) -> bool:
-    loader = inspect.getattr_static(sys.modules[name], "__loader__", None)  # It may be a lazy one.
-    return "." not in name and type(loader) is NamespaceLoader
-
-
-def _is_standard(each: str) -> bool:
-    return each.partition(":")[0].partition(".")[0] in sys.stdlib_module_names
+    @contextlib.contextmanager
+    def _as_part_of_last_step(self, change: bytes) -> Iterator[None]:
+        before, start = set(sys.modules), surroundings.look()
+        yield
+        self.extras |= dict.fromkeys(sys.modules.keys() - before, change)
+        if self.ahead:
+            self.ahead[-1].effect |= surroundings.difference(start, surroundings.look())
 
 
 def _holdings() -> tuple[int, int, int]:

@@ -7,9 +7,10 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 Listener = Callable[..., object]
+_Function = TypeVar("_Function", bound=Listener)
 
 
 class Tap:
@@ -48,6 +49,12 @@ def replaced(owner: object, name: str, stand_in: object) -> Iterator[None]:
     finally:
         if getattr(owner, name) is stand_in:  # Otherwise a library has patched it too.
             setattr(owner, name, original)
+
+
+def as_part_of_importlib(function: _Function) -> _Function:
+    """Have warnings and tracebacks pass over a stand-in, as they do over importlib's own frames."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
 
 
 @contextlib.contextmanager

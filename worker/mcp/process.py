@@ -57,7 +57,7 @@ def start(command: list[str], libraries: Libraries, warm: bool) -> Process:
 
 def _may_fork(program: PythonCommand, libraries: Libraries) -> bool:
     """Whether the libraries would be, in a fork, as a new interpreter would have loaded them."""
-    return libraries.survives_fork and not libraries.missed_in(home_of(program))
+    return libraries.survives_fork and not libraries.watcher.missed_in(home_of(program))
 
 
 def _wait(pid: int) -> int:

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 
 from ...protocol import messages, values
 from ...protocol.outcomes import CleanupReason
+from ..importer import Importer
 from ..libraries.preloading import Libraries
 from ..lifecycle import Worker
 from ..threads.lanes import Pool
@@ -45,13 +46,12 @@ _LOAD = messages.Load(
     code=MAGIC_NUMBER + marshal.dumps(compile(_SOURCE, _NAME, "exec", dont_inherit=True)),
     plugins=[_NAME],
     helpers=[],
-    imports=[],
+    imports=messages.Imports(),
     command=None,
     config=values.EMPTY_MAP,
     threads=2,
     data_dir=f"/{_NAME}/data",
     bytecode_dir="",
-    check_libraries=True,
 )
 _RUN = messages.Run(1, 1, "", "simple", values.pack({"name": ""}), "", 1, 1)
 _STOP = messages.Stop(CleanupReason.SWAP, 0, "", values.EMPTY_MAP)
@@ -63,11 +63,13 @@ class Rehearsal:
     def __init__(self, pool: Pool, libraries: Libraries) -> None:
         self._libraries = libraries
         self._script: SimpleQueue[list[values.Packed]] = SimpleQueue()
-        self.worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), libraries)
+        importer = Importer(libraries, self.send, is_rehearsal=True)
+        self.worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), importer)
 
     def perform(self) -> None:
         finders, places = sys.meta_path[:], sys.path[:]
         self._libraries.exercise()
+        self._libraries.changed_file(since=0)
         self._say(_LOAD, messages.SetUp(values.EMPTY_MAP, 1))
         self.worker.serve()
         sys.meta_path[:], sys.path[:] = finders, places

@@ -10,6 +10,7 @@ import traceback
 
 from ...protocol import messages
 from ..ending import wind_up
+from ..importer import Importer
 from ..libraries.preloading import Libraries
 from ..lifecycle import Worker, set_title
 from ..link import Link
@@ -26,7 +27,8 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     faulthandler.register(signal.SIGUSR2, black_box_fd)
     wake_gevent()
     link, pool = Link(endpoint, token), Pool()
-    worker = Worker(link, pool, mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size), libraries)
+    black_box = mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size)
+    worker = Worker(link, pool, black_box, Importer(libraries, link.send))
     rehearsal = Rehearsal(pool, libraries)
 
     def listen() -> None:
@@ -37,8 +39,8 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     rehearsal.perform()
     link.greet()
     libraries.files.report_to(link.send)
-    if libraries.too_early:
-        link.send(libraries.too_early)
+    if too_early := libraries.watcher.too_early:
+        link.send(too_early)
     rehearsal.release_listener()  # Only now, since two threads on one ZeroMQ socket abort it.
     pid = os.getpid()
     try:

@@ -19,8 +19,8 @@ from typing import NoReturn
 import msgspec
 
 from ...protocol import allocator, families, messages
-from ...protocol.messages import Birth, Fork, Learn
-from .. import standard_logging
+from ...protocol.messages import Ahead, Birth, Fork, Learn
+from .. import loader, standard_logging
 from ..libraries.preloading import Libraries
 from ..lifecycle import set_title
 from . import spare
@@ -44,7 +44,7 @@ def main(argument: str) -> None:
     die_with_supervisor()
     families.mark(birth.token)
     allocator.keep_freed_pages()
-    libraries = Libraries(birth.supervisor_began_ns)
+    libraries = Libraries(birth.supervisor_began_ns, loader.opened)
     standard_logging.capture()
     if birth.is_template:
         token, black_box = _serve_forks(birth, libraries)
@@ -54,7 +54,7 @@ def main(argument: str) -> None:
         standard_logging.capture()
     else:
         token, black_box = birth.token, birth.channel
-        libraries.preload(birth.imports)
+        libraries.preload(_read_ahead(birth.ahead))
     spare.serve(birth.endpoint, token, black_box, libraries)
 
 
@@ -63,33 +63,42 @@ def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
     set_title("template")
     channel = socket.socket(fileno=birth.channel)
     channel.set_inheritable(False)
-    imports = birth.imports
+    _learn(libraries, birth.ahead)
     while True:
-        # A request or a program is best not run once more than there are workers.
-        libraries.effects.before_uncheckable = _give_up
-        libraries.preload(imports)
-        libraries.effects.before_uncheckable = lambda: None
-        _exit_unless_forks_are_like_cold_starts(libraries)
         gc.freeze()  # The collector would otherwise write to, and so copy, every shared page.
-        data, fds, _, _ = socket.recv_fds(channel, 256 * 1024, 2)
+        data, fds, _, _ = socket.recv_fds(channel, 1024, 2)
         if not data:
             os._exit(0)
-        request = _decode(data)
-        imports = request.imports if isinstance(request, Learn) else []
-        if isinstance(request, Fork):
-            output, black_box = fds
-            if _fork_twice():
-                channel.close()
-                os.dup2(output, 1)
-                os.dup2(output, 2)
-                os.close(output)
-                return request.token, black_box
+        if isinstance(request := _decode(data), Learn):
+            _learn(libraries, *fds)
+            continue
+        output, black_box = fds
+        if _fork_twice():
+            channel.close()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
             os.close(output)
-            os.close(black_box)
+            return request.token, black_box
+        os.close(output)
+        os.close(black_box)
+
+
+def _learn(libraries: Libraries, ahead: int) -> None:
+    # A request or a program is best not run once more than there are workers.
+    libraries.watcher.effects.before_uncheckable = _give_up
+    libraries.preload(_read_ahead(ahead))
+    libraries.watcher.effects.before_uncheckable = lambda: None
+    _exit_unless_forks_are_like_cold_starts(libraries)
+
+
+def _read_ahead(fd: int) -> Ahead:
+    with open(fd, "rb") as file:
+        file.seek(0)
+        return msgspec.msgpack.decode(file.read(), type=Ahead)
 
 
 def _exit_unless_forks_are_like_cold_starts(libraries: Libraries) -> None:
-    if libraries.too_early:
+    if libraries.watcher.too_early:
         _give_up()
     if not libraries.survives_fork:
         os._exit(messages.UNFORKABLE)

@@ -1,0 +1,99 @@
+"""Imports a plugin in a spare, or refuses it if the spare's warm start would show."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from ..protocol import messages
+from ..protocol.bundle.imports import top_of
+from ..protocol.text import sendable
+from . import loader, standard_logging
+from .libraries.follower import Follower
+from .libraries.modules import from_folder
+from .libraries.preloading import Libraries
+from .plugin import Plugin
+
+if TYPE_CHECKING:
+    from .mcp.plugin import CommandPlugin
+
+
+class Importer:
+    _follower: Follower
+
+    def __init__(
+        self,
+        libraries: Libraries,
+        send: Callable[[messages.FromWorker], None],
+        is_rehearsal: bool = False,
+    ) -> None:
+        self._libraries = libraries
+        self._send = send
+        self._is_rehearsal = is_rehearsal  # Its dummy plugin takes none of the steps.
+        self.command: CommandPlugin | None = None
+        self.slow_import: messages.SlowImport | None = None
+
+    def check_files(self) -> None:
+        self._libraries.changed_file(since=time.monotonic())
+
+    def check(self, load: messages.Load) -> None:
+        """Returns only if all is well that can be told before the plugin runs."""
+        libraries, watcher = self._libraries, self._libraries.watcher
+        # A command runs in a child, so what its imports have begun here would be of no use to it.
+        if too_early := watcher.too_early if load.command else watcher.missed_in(load.folder):
+            self._send(too_early)
+            self._start_over(too_early.explained())
+        if load.check_since is not None and (file := libraries.changed_file(load.check_since)):
+            cause = f"{os.fsdecode(file)} has changed since its libraries were loaded"
+            self._start_over(cause, has_changed_file=True)
+        own = libraries.own
+        if own.modules and own.folder != load.folder and not self._is_rehearsal:
+            if watcher.too_early:
+                self._start_over(watcher.too_early.explained())
+            if file := own.first_changed(load.folder):
+                self._start_over(f"{os.fsdecode(file)} has changed", has_changed_file=True)
+            own.move_to(load.folder)
+
+    def load_plugin(self, load: messages.Load) -> Plugin:
+        libraries = self._libraries
+        if load.command is not None:
+            from .mcp.plugin import CommandPlugin  # Other plugins' workers never need it.
+
+            standard_logging.release()  # A server's stderr reaches its agent as it was written.
+            self.command = CommandPlugin(load, libraries, self._send)
+            return self.command.plugin
+        name = loader.open_bundle(load, libraries.own.modules)
+        ahead = [] if self._is_rehearsal else libraries.ahead
+        self._follower = Follower(load, libraries, ahead, self._start_over)
+        helpers = set(load.helpers).difference(load.imports.own)
+        with libraries.costs.watch(name, helpers), self._follower.follow():
+            plugin = loader.load_plugin(load, name)
+        if slowest := libraries.costs.slowest(since=load.launched_at):
+            self.slow_import = self._explain(load, name, *slowest)
+        return plugin
+
+    def finish(self) -> tuple[list[str], tuple[messages.Step, ...]]:
+        """The extras and the steps that the next spare may load. Call this after the setups."""
+        if too_early := self._libraries.watcher.too_early:
+            self._send(too_early)
+        if self.command is not None:
+            return self.command.imports, ()
+        return self._follower.extras(), tuple(self._follower.steps)
+
+    def _explain(
+        self, load: messages.Load, name: str, seconds: float, module: str, module_seconds: float
+    ) -> messages.SlowImport:
+        is_own = bool(from_folder([module], load.folder)) and top_of(module) not in load.imports.own
+        was_step = any(step.name.replace(":", ".") == module for step in self._follower.steps)
+        cause = "" if was_step else sendable(self._follower.obstacle)
+        module = load.plugin if module == name else sendable(module)
+        return messages.SlowImport(seconds, module, module_seconds, is_own, cause)
+
+    def _start_over(self, cause: str, has_changed_file: bool = False) -> NoReturn:
+        """The supervisor kills this process. An exception would not do: a plugin may catch it."""
+        self._send(messages.Outdated(sendable(cause), has_changed_file))
+        while True:
+            SimpleQueue[None]().get()

@@ -1,0 +1,193 @@
+"""Follows a plugin's imports as it starts, and compares them with the steps that were taken ahead.
+
+A spare's libraries are as a cold start would have them only if the plugin imports the same ones, in
+the same order and in the same surroundings. Otherwise it starts over in another process. Only quiet
+statements have run by then. The steps that it does take are what the next spare will take ahead.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import glob
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ...protocol.bundle.imports import Walk, is_standard, place_of, top_of
+from ...protocol.bundle.source import analyse
+from ...protocol.messages import Load, Step
+from . import surroundings
+from .lazy_imports import LazyImports
+from .modules import is_loaded, is_step
+from .preloading import Libraries
+from .taps import as_part_of_importlib, replaced
+from .watcher import Taken
+
+
+class Follower:
+    def __init__(
+        self,
+        load: Load,
+        libraries: Libraries,
+        ahead: list[Taken],
+        start_over: Callable[[str], NoReturn],
+    ) -> None:
+        """`start_over` gets the cause, as a clause."""
+        self._load = load
+        self._libraries = libraries
+        self._watcher = libraries.watcher
+        self._pending = deque(ahead)
+        self._start_over = start_over
+        self._unreached = load.imports.every()
+        self._last_seen: surroundings.Surroundings | None = None
+        self._changes: surroundings.Surroundings = {}  # All that the plugin's statements have set.
+        self._change = b""  # The same, as it is described for other processes.
+        self._is_importing = False
+        self._extras: list[str] = []
+        self._lazy_imports: LazyImports | None = None
+        self.steps: list[Step] = []
+        self.obstacle = ""  # Why no more steps may be taken ahead, as a clause.
+
+    @contextlib.contextmanager
+    def follow(self) -> Iterator[None]:
+        """Import the plugin in this block."""
+        imports = self._load.imports
+        self._require_reachable()
+        for each in imports.leading:
+            self._reach(each)  # If it fails, the plugin's own statement is to raise the error.
+        self._require_reachable()
+        self._lazy_imports = LazyImports(self._load.folder)
+        with contextlib.ExitStack() as stack:
+            if imports.later:
+                self._last_seen = surroundings.look()
+                stack.enter_context(replaced(builtins, "__import__", self._hook()))
+            yield
+        self._unreached.clear()
+        self._require_reachable()
+
+    def extras(self) -> list[str]:
+        """What else the next spare may load. Call this once, when the plugin is set up."""
+        assert self._lazy_imports is not None
+        lazy = self._lazy_imports.finish(step.name for step in self.steps)
+        return list(filter(is_standard, self._extras)) if self.obstacle else self._extras + lazy
+
+    def _hook(self) -> Callable[..., object]:
+        real = builtins.__import__
+
+        @as_part_of_importlib
+        def reach_and_import(name: str, *args: Any, **kwargs: Any) -> object:
+            if self._unreached and not self._is_importing:
+                frame = sys._getframe(1)
+                path = frame.f_code.co_filename.removeprefix(f"{self._load.folder}/")
+                entries = self._load.imports.later.get(place_of(path, frame.f_lineno), ())
+                self._reach_later([it for it in entries if it.partition(":")[0] == name])
+            return real(name, *args, **kwargs)
+
+        return reach_and_import
+
+    def _reach_later(self, entries: list[str]) -> None:
+        if self._unreached.isdisjoint(entries) or (self.obstacle and not self._pending):
+            return
+        assert self._last_seen is not None and self._lazy_imports is not None
+        self._is_importing, steps = True, len(self.steps)
+        try:
+            self._note_changes(surroundings.difference(self._last_seen, surroundings.look()))
+            for each in entries:
+                if error := self._reach(each):
+                    raise error
+        finally:
+            self._is_importing, self._last_seen = False, surroundings.look()
+            if len(self.steps) > steps:
+                self._lazy_imports.follow_new_surroundings()
+
+    def _note_changes(self, changes: surroundings.Surroundings) -> None:
+        if changes:
+            self._changes |= changes
+            try:
+                self._change = surroundings.describe(self._changes, self._load.folder)
+            except surroundings.UnrepeatableError as error:
+                self.obstacle = self.obstacle or f"the plugin {error} before importing it"
+                if self._pending:
+                    self._start_over(self.obstacle)
+
+    def _reach(self, each: str) -> BaseException | None:
+        """The plugin has come to this import. Returns the error, if it was run and has failed."""
+        if each not in self._unreached:
+            return None
+        self._unreached.remove(each)
+        taken = None
+        if self._pending and self._pending[0].step.name == each:
+            taken = self._pending.popleft()
+            self._require_change(taken.step.change, each)
+            surroundings.redo(taken.effect)
+        elif is_step(each):
+            taken = self._take_new_step(each)
+        else:
+            self._pass_by(each)
+        if (early := self._watcher.too_early) and early.library == each:
+            self.obstacle = self.obstacle or early.explained()
+        if taken and not self.obstacle:
+            self.steps.append(taken.step)
+        return taken.error if taken else None
+
+    def _take_new_step(self, each: str) -> Taken:
+        """Those that are pending have run before this one, so it must be nothing to them."""
+        is_moved = {surroundings.PATH, surroundings.FOLDER} & self._changes.keys()
+        if self._pending and (is_moved or not _is_self_contained(each)):
+            self._start_over(f"{_spelled(each)} is new, and comes before other libraries")
+        taken = self._watcher.take(Step(each, self._change), self._load)
+        if self._pending and (taken.effect or self._watcher.too_early):
+            self._start_over(f"{_spelled(each)} is new, and sets something for other libraries")
+        return taken
+
+    def _pass_by(self, each: str) -> None:
+        """No step is needed, though perhaps only because something was loaded ahead."""
+        if not is_standard(each):
+            module = _spelled(each)
+            self._require_change(self._libraries.extras.get(module, self._change), each)
+            for taken in self._pending:
+                if taken.step.name == each:
+                    self._start_over("the plugin's imports are in a new order")
+                if module in taken.modules:
+                    self._require_change(taken.step.change, each)
+        if is_standard(each) or not is_loaded(each):
+            self._watcher.try_extras([each], self._change)
+            self._extras.append(each)
+
+    def _require_change(self, change: bytes, each: str) -> None:
+        # An import that proves too early may not have met the same things ahead of the plugin.
+        if change != self._change or (change and self._watcher.too_early):
+            self._start_over(f"what the plugin sets before importing {_spelled(each)} has changed")
+
+    def _require_reachable(self) -> None:
+        for taken in self._pending:
+            if taken.step.name not in self._unreached:
+                self._start_over(f"the plugin no longer imports {_spelled(taken.step.name)} there")
+
+
+def _spelled(each: str) -> str:
+    return each.replace(":", ".")
+
+
+def _is_self_contained(each: str) -> bool:
+    top = top_of(each)
+    spec = PathFinder.find_spec(top)
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        return False
+    root = os.path.dirname(str(spec.origin).removesuffix("/__init__.py"))
+    files = {f"{top}.py"}
+    if spec.submodule_search_locations:
+        files = set(glob.glob(f"{top}/**/*.py", root_dir=root, recursive=True))
+
+    def read(path: str) -> bytes:
+        return Path(root, path).read_bytes()
+
+    walk = Walk(files, lambda path: analyse(read(path), path), read)
+    with contextlib.suppress(OSError):
+        return walk.is_self_contained(_spelled(each))
+    return False

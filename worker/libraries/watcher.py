@@ -1,0 +1,116 @@
+"""Imports one library, and sees what it loads, what it sets, and whether it is too early.
+
+The same is done in a template, in a spare and in a worker, so that all come to the same verdict.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ...protocol.bundle.imports import is_standard, top_of
+from ...protocol.messages import Load, Step, TooEarly
+from ...protocol.text import sendable
+from ..threads.real import threads_are_green
+from . import surroundings
+from .effects import Effects
+from .inputs import Inputs
+from .modules import from_folder, is_loaded, is_namespace
+from .taps import tapped
+
+# Importing these is an act in itself.
+_NEVER = frozenset({"this", "antigravity", "__main__", "__hello__", "readline"})
+
+
+@dataclass
+class Taken:
+    """A step that this process has taken, and what came of it."""
+
+    step: Step
+    modules: set[str] = field(default_factory=set)
+    effect: surroundings.Surroundings = field(default_factory=dict)
+    error: BaseException | None = None
+
+
+class Watcher:
+    def __init__(self, on_random_draw: Callable[[], None]) -> None:
+        self.inputs = Inputs()
+        self.effects = Effects(self.inputs, on_random_draw)
+        self.tried: set[str] = set()
+        self.too_early: TooEarly | None = None  # This tells of the first such import.
+        self._sought_by: dict[str, str] = {}  # For each of `Inputs.sought`, the first to seek it.
+
+    def take(self, step: Step, bundle: Load | None = None) -> Taken:
+        """`bundle` is given if its helpers can be imported."""
+        taken, before, start = Taken(step), set(sys.modules), surroundings.look()
+        settings = surroundings.settings_in(step.change)
+        with self._objections(settings) as causes:
+            taken.error = self._try(step.name)
+        taken.modules = sys.modules.keys() - before
+        taken.effect = surroundings.difference(start, surroundings.look())
+        causes += [
+            f"changes {surroundings.name_of(key)}, which the plugin has set"
+            for key in settings.intersection(taken.effect)
+        ]
+        own = sorted(from_folder(taken.modules, bundle.folder)) if bundle else []
+        if bundle and top_of(step.name) not in bundle.imports.own:
+            causes += [f"imports the helper {name}" for name in own]
+        if causes and self.too_early is None:
+            self.too_early = TooEarly(step.name, sendable(causes[0]))
+        # A namespace package takes in every folder of its name on `sys.path`.
+        namespaces = (it for it in taken.modules.difference(own) if is_namespace(it))
+        for name in (*self.inputs.sought, *(it for it in namespaces if "." not in it)):
+            self._sought_by.setdefault(name.removesuffix(".py"), step.name)
+        return taken
+
+    def try_extras(self, imports: Iterable[str], change: bytes = b"") -> None:
+        """For imports that are no steps. A failure is left for the plugin to meet itself."""
+        for each in imports:
+            if each in self.tried:
+                pass
+            elif is_standard(each) or is_loaded(each):  # These are known, and need no watching.
+                self._try(each)
+            else:
+                self.take(Step(each, change))
+
+    def missed_in(self, folder: str) -> TooEarly | None:
+        """The first import that would have found something in `folder`, were that on `sys.path`."""
+        names = set[str]()
+        if self._sought_by:
+            with contextlib.suppress(OSError):
+                names = {name.removesuffix(".py") for name in os.listdir(folder)}
+        name = next((name for name in self._sought_by if name in names), None)
+        return (
+            TooEarly(self._sought_by[name], f"looks for {sendable(name)}", True) if name else None
+        )
+
+    def _try(self, each: str) -> BaseException | None:
+        self.tried.add(each)
+        module, _, name = each.partition(":")
+        try:
+            if module not in _NEVER:
+                __import__(module, fromlist=[name] if name else [])
+        except (Exception, SystemExit) as error:
+            return error
+        return None
+
+    @contextlib.contextmanager
+    def _objections(self, settings: set[surroundings.Key]) -> Iterator[list[str]]:
+        """Collects what the block does that each worker must do for itself."""
+        causes: list[str] = []
+        was_green = threads_are_green()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.effects.watch())
+            if any(kind == "logger" for kind, _ in settings):
+                # A record that is logged ahead would miss the handlers that the plugin sets up.
+                cause = "logs after the plugin has set up logging"
+                stack.enter_context(
+                    tapped(logging, "_logRecordFactory", lambda _: causes.append(cause))
+                )
+            yield causes
+        causes += filter(None, [self.effects.objection])
+        causes += ["patches threading"] if threads_are_green() > was_green else []
