@@ -18,7 +18,7 @@ from msgspec import Struct
 # What a quiet statement may use. A `*` stands for all that a module has.
 _QUIET = {
     **dict.fromkeys(("abc", "base64", "collections", "configparser", "copy", "dataclasses"), "*"),
-    **dict.fromkeys(("datetime", "enum", "fractions", "functools", "genswap", "hashlib"), "*"),
+    **dict.fromkeys(("datetime", "enum", "fractions", "functools", "hashlib"), "*"),
     **dict.fromkeys(("itertools", "json", "math", "pathlib", "re", "string", "textwrap"), "*"),
     **dict.fromkeys(("tomllib", "typing", "typing_extensions", "uuid"), "*"),
     "asyncio": "Event Lock Queue Semaphore",
@@ -26,6 +26,7 @@ _QUIET = {
     "contextvars": "ContextVar",
     "decimal": "Decimal",
     "dotenv": "dotenv_values find_dotenv load_dotenv",
+    "genswap": "Abort AsyncContext Context Deny Plugin",
     "logging": "CRITICAL DEBUG ERROR INFO NOTSET WARN WARNING FileHandler Filter Formatter Handler "
     "Logger NullHandler StreamHandler basicConfig debug error getLogger info root warning",
     "os": "chdir cpu_count environ fspath getcwd getenv getpid name path pathsep sep",
@@ -186,6 +187,8 @@ def _is_loud(node: ast.AST) -> bool:
             return any(it.name.partition(".")[0] not in stdlib_module_names for it in names)
         case ast.ImportFrom(module=module, level=level):
             return level > 0 or (module or "").partition(".")[0] not in stdlib_module_names
+        case ast.Call(func=ast.Attribute(attr="replace"), args=[_]):
+            return True  # That of a string takes two arguments.
         case ast.Call(func=ast.Name(id="open")):
             return _may_write(node.args[1:2], node.keywords)
         case ast.Call(func=ast.Attribute(attr="open")):

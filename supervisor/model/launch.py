@@ -44,6 +44,7 @@ class Launch(Struct, frozen=True):
     python: str | None  # None stands for the supervisor's own interpreter.
     env: tuple[tuple[str, str], ...]
     is_warm: bool  # Whether anything may be imported ahead of the plugin.
+    own_packages: tuple[str, ...]  # These names lead to the bundle, and not to libraries.
     # A helper may have the name of a standard module, which must then stay unloaded. Such a
     # plugin shares only with those that have the same helpers and the very same imports.
     shadowed: tuple[str, ...]
@@ -75,6 +76,7 @@ def launch_of(spec: PluginSpec, bundle: Bundle, python: str | None) -> Launch:
         python=python,
         env=tuple(sorted(spec.config.env.items())),
         is_warm=spec.config.preload is not False,
+        own_packages=spec.imports.own,
         shadowed=(*sorted(shadowed), *spec.imports.leading) if shadowed else (),
         forked_command=tuple(spec.config.command or ()) if python else (),
     )

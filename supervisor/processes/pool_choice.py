@@ -44,14 +44,14 @@ class Pools:
             pools = [pool for pool in pools if pool.origin == origin]
         else:
             leading, every = libraries_among(imports.leading), imports.every()
+            if home is not None and set(seat.copy.changed) - {load.entry}:
+                home.try_again()  # An edit of another file may have removed the obstacle.
             if home is not None and _is_crowded(home, load) and set(leading) - set(home.libraries):
                 home = None  # One new template costs less than an import in each of many workers.
             pools = [
                 pool
                 for pool in pools
-                if every.issuperset(pool.libraries)
-                and (pool.bundle is None or pool.bundle.imports.own == imports.own)
-                and (pool is home or pool.is_for(leading))
+                if every.issuperset(pool.libraries) and (pool is home or pool.is_for(leading))
             ]
         if pools:
             return max(pools, key=lambda pool: (len(pool.libraries), pool is home))

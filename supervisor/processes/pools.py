@@ -102,6 +102,9 @@ class Pool:
         barred = {name for name, finding in self.held_back.items() if finding.lasts}
         return tuple(takewhile(lambda step: step.name not in barred, steps))
 
+    def try_again(self) -> None:
+        self.held_back = {name: it for name, it in self.held_back.items() if not it.lasts}
+
     def lasting_obstacle(self) -> str:
         return next((it.explained() for it in self.held_back.values() if it.lasts), "")
 

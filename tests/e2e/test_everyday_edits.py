@@ -349,18 +349,32 @@ def test_one_that_keeps_a_path_out_of_reach_is_loaded_by_each_worker(rig, own, k
         rig.file("late.txt", word)
         assert own.deploy().look("open(*lib.LATE).read()") == word
     assert "keeps a path" in rig.logged("loaded_cold")["cause"]
+    rig.file("lib/__init__.py", OWN)
+    assert own.deploy().deploy().is_warm("lib")
 
 
 def test_more_of_an_own_package_can_be_imported_and_it_sees_what_the_plugin_sets(rig, own):
     rig.file("lib/more.py", LIBRARY)
     rig.file("lib/most.py", LIBRARY)
     head = "import os\nos.environ['WORD'] = '{}'\nfrom lib import more"
-    own.start(head.format("one")).deploy()
+    first_copy = os.path.dirname(own.start(head.format("one")).look("__file__"))
+    own.deploy()
+    until(lambda: not os.path.exists(first_copy))
     for _ in range(2):
         own.deploy(head.format("one") + ", most")
         assert own.look("most.WORD, os.path.dirname(__file__) in most.__file__") == ["one", True]
     assert own.is_warm("lib.most")
     assert own.deploy(head.format("two")).look("more.WORD") == "two"
+
+
+def test_it_sees_what_the_plugin_has_done_to_a_helper_that_both_import(rig, own):
+    rig.file("helper.py", "OPTIONS = {}")
+    rig.file("lib/part.py", "import helper\nWORD = helper.OPTIONS.get('word')")
+    assert own.start("x = 1\nimport lib").deploy().is_warm("lib")
+    for word in ("one", "two"):
+        own.deploy(f"import helper\nhelper.OPTIONS['word'] = {word!r}\nimport lib")
+        assert own.look("lib.part.WORD") == word
+    assert "the helper helper" in rig.logged("loaded_cold")["cause"]
 
 
 def test_a_folder_of_modules_and_a_single_helper_can_be_preloaded_too(rig, app):

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from ...protocol.bundle.imports import Walk, is_standard, place_of, top_of
 from ...protocol.bundle.source import analyse
-from ...protocol.messages import Load, Step
+from ...protocol.messages import Load, Step, TooEarly
 from . import surroundings
 from .lazy_imports import LazyImports
 from .modules import is_loaded, is_step
@@ -47,7 +47,10 @@ class Follower:
         self._last_seen: surroundings.Surroundings | None = None
         self._changes: surroundings.Surroundings = {}  # All that the plugin's statements have set.
         self._change = b""  # The same, as it is described for other processes.
-        self._is_importing = False
+        self._importing = ""  # The later import that is under way, if any.
+        self._helpers = set(load.helpers).difference(load.imports.own)
+        self._helpers_run: set[str] = set()  # Those that the plugin had imported itself by then.
+        self._helpers_of_steps = self._helpers & libraries.own.modules.keys()
         self._extras: list[str] = []
         self._lazy_imports: LazyImports | None = None
         self.steps: list[Step] = []
@@ -81,7 +84,10 @@ class Follower:
 
         @as_part_of_importlib
         def reach_and_import(name: str, *args: Any, **kwargs: Any) -> object:
-            if self._unreached and not self._is_importing:
+            if self._importing:
+                self._note_if_helper_has_run(name)
+            elif self._unreached:
+                self._require_helper_not_run(name)
                 frame = sys._getframe(1)
                 path = frame.f_code.co_filename.removeprefix(f"{self._load.folder}/")
                 entries = self._load.imports.later.get(place_of(path, frame.f_lineno), ())
@@ -90,18 +96,31 @@ class Follower:
 
         return reach_and_import
 
+    def _note_if_helper_has_run(self, name: str) -> None:
+        """Ahead of the plugin, this import would find that helper as nobody has used it."""
+        if (top := top_of(name)) in self._helpers_run and self._watcher.too_early is None:
+            cause = f"imports the helper {top}, which the plugin has used but `preload` lacks"
+            self._watcher.too_early = TooEarly(self._importing, cause)
+
+    def _require_helper_not_run(self, name: str) -> None:
+        top = top_of(name)
+        if top in self._helpers and any(top in taken.modules for taken in self._pending):
+            self._start_over(f"the plugin now imports {top} before the package that uses it")
+
     def _reach_later(self, entries: list[str]) -> None:
         if self._unreached.isdisjoint(entries) or (self.obstacle and not self._pending):
             return
         assert self._last_seen is not None and self._lazy_imports is not None
-        self._is_importing, steps = True, len(self.steps)
+        steps, self._importing = len(self.steps), entries[0]
+        self._helpers_run = (self._helpers & sys.modules.keys()) - self._helpers_of_steps
         try:
             self._note_changes(surroundings.difference(self._last_seen, surroundings.look()))
             for each in entries:
+                self._importing = each
                 if error := self._reach(each):
                     raise error
         finally:
-            self._is_importing, self._last_seen = False, surroundings.look()
+            self._importing, self._last_seen = "", surroundings.look()
             if len(self.steps) > steps:
                 self._lazy_imports.follow_new_surroundings()
 
@@ -141,6 +160,7 @@ class Follower:
         if self._pending and (is_moved or not _is_self_contained(each)):
             self._start_over(f"{_spelled(each)} is new, and comes before other libraries")
         taken = self._watcher.take(Step(each, self._change), self._load)
+        self._helpers_of_steps |= self._helpers & taken.modules
         if self._pending and (taken.effect or self._watcher.too_early):
             self._start_over(f"{_spelled(each)} is new, and sets something for other libraries")
         return taken

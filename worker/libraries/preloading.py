@@ -69,6 +69,8 @@ class Libraries:
         if all(map(is_standard, new)):
             watcher.try_extras(new)
             return
+        if ahead.bundle is not None:  # The copy that the earlier steps used may be gone by now.
+            self.own.move_to(ahead.bundle.folder)
         held, start = _holdings(), surroundings.look()
         with self.randomness.watch(), self.costs.watch():
             change = self._take_steps(ahead)
@@ -122,7 +124,6 @@ class Libraries:
         if bundle is None or top_of(step.name) not in bundle.imports.own:
             taken = self.watcher.take(step)
         else:
-            self.own.move_to(bundle.folder)
             with self._opened(bundle):
                 taken = self.watcher.take(step, bundle)
                 self.own.take_note(taken.modules, self.watcher.inputs)
