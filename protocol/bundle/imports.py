@@ -40,6 +40,7 @@ class Walk:
         self._places: dict[str, str] = {}
         # Statements are judged only if an import follows. These are the stretches still to judge.
         self._unjudged: list[tuple[str, int, int]] = []
+        self._summaries: dict[str, Summary] = {}
         self._quiet: set[tuple[str, Use]] = set()
 
     def plan(self, entry: str, preload: Sequence[str]) -> Imports:
@@ -50,6 +51,8 @@ class Walk:
             self._follow(entry)
         except _BarrierError as found:
             barrier = str(found)
+        except (SyntaxError, RecursionError):
+            pass  # If the plugin does come to that file, its worker reports it.
         # What comes later sees what the plugin has set by then, even if `preload` names it too.
         later = {each for entries in self._later.values() for each in entries}
         leading = dict.fromkeys([*self._leading, *(it for it in preload if it not in later)])
@@ -63,7 +66,7 @@ class Walk:
             for file in files:
                 self._follow(file)
             self._judge()
-        except _BarrierError:
+        except (_BarrierError, SyntaxError, RecursionError):
             return False
         return bool(files) and all(map(is_standard, self._places))
 
@@ -71,10 +74,7 @@ class Walk:
         if path in self._seen:
             return
         self._seen.add(path)
-        try:
-            source = self._source(path)
-        except SyntaxError:
-            raise _BarrierError(path) from None  # The worker reports it, if it gets that far.
+        source = self._source(path)
         for each in source.leading:
             self._import(path, each, is_certain)
         self._is_leading &= source.only_imports
@@ -156,7 +156,10 @@ class Walk:
         yield from resolve(summary.origins, name, rest)
 
     def _summary(self, path: str) -> Summary:
-        return self._source(path).summary(lambda: self._read(path), path == self._entry)
+        if path not in self._summaries:
+            source = self._source(path)
+            self._summaries[path] = source.summary(lambda: self._read(path), path == self._entry)
+        return self._summaries[path]
 
 
 def is_standard(each: str) -> bool:

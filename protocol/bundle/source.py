@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
+import functools
 import marshal
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from importlib.util import MAGIC_NUMBER
@@ -32,18 +32,19 @@ class Source(Struct):
     leading: tuple[Import, ...] = ()  # The imports that run before any other statement.
     later: tuple[Import, ...] = ()  # The others at the top level.
     only_imports: bool = False
-    _summaries: dict[bool, Summary] = {}
+    prelude_lines: int = 0  # So many lines hold all the statements that have an import.
+    _summary: Summary | None = None
 
     def summary(self, read: Callable[[], bytes], is_entry: bool) -> Summary:
         """Few files need one, so it is made on demand.
 
         No import follows the last of a plugin's entry file, so the rest of that file is left out.
+        Most edits are in that rest, and then the summary is not made again.
         """
-        if is_entry not in self._summaries:
-            last = max((it.line for it in self.later), default=0) if is_entry else sys.maxsize
-            body = [node for node in _parse(read(), "").body if node.lineno <= last]
-            self._summaries[is_entry] = summarise(body)
-        return self._summaries[is_entry]
+        if is_entry:
+            return _summarise_prelude(b"".join(read().splitlines(True)[: self.prelude_lines]))
+        self._summary = self._summary or summarise(_parse(read(), "").body)
+        return self._summary
 
 
 def analyse(data: bytes, path: str) -> Source:
@@ -62,7 +63,15 @@ def analyse(data: bytes, path: str) -> Source:
             raise
         raise SyntaxError(str(error) or "the file is nested too deeply") from None
     compiled = MAGIC_NUMBER + marshal.dumps(code) if code else None
-    return Source(is_plugin, block_of(data), compiled, *_imports(module.body))
+    leading, later, only_imports = _imports(module.body)
+    ends = (it.end_lineno or 0 for it in module.body if later and it.lineno <= later[-1].line)
+    prelude_lines = max(ends, default=0)
+    return Source(is_plugin, block_of(data), compiled, leading, later, only_imports, prelude_lines)
+
+
+@functools.lru_cache(maxsize=256)
+def _summarise_prelude(data: bytes) -> Summary:
+    return summarise(_parse(data, "").body)
 
 
 def _parse(data: bytes, path: str) -> ast.Module:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import glob
 import os
 import sys
@@ -207,7 +208,7 @@ def _is_self_contained(each: str) -> bool:
     def read(path: str) -> bytes:
         return Path(root, path).read_bytes()
 
-    walk = Walk(files, lambda path: analyse(read(path), path), read)
+    walk = Walk(files, functools.cache(lambda path: analyse(read(path), path)), read)
     with contextlib.suppress(OSError):
         return walk.is_self_contained(_spelled(each))
     return False

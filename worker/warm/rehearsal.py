@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from ...protocol import messages, values
 from ...protocol.outcomes import CleanupReason
 from ..importer import Importer
+from ..libraries import surroundings
 from ..libraries.preloading import Libraries
 from ..lifecycle import Worker
 from ..threads.lanes import Pool
@@ -70,6 +71,8 @@ class Rehearsal:
         finders, places = sys.meta_path[:], sys.path[:]
         self._libraries.exercise()
         self._libraries.changed_file(since=0)
+        if self._libraries.ahead:
+            surroundings.look()
         self._say(_LOAD, messages.SetUp(values.EMPTY_MAP, 1))
         self.worker.serve()
         sys.meta_path[:], sys.path[:] = finders, places
