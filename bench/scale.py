@@ -37,7 +37,7 @@ def sizes(folder, goals, quick):
             ("one", 1, 0),
             ("ten", 10, 0),
             ("hundred", 100, 0),
-            ("files", 1, 1999),
+            ("files", 1, 19_999),
         ):
             bundle = folder / name / "plugins"
             for number in range(plugins):
@@ -67,7 +67,7 @@ def sizes(folder, goals, quick):
             },
             5 if quick else 15,
         )
-    for name, what in (("hundred", "1 plugin of 100"), ("files", "1 file of 2,000")):
+    for name, what in (("hundred", "1 plugin of 100"), ("files", "1 file of 20,000")):
         allowed = 2 * got["one"] + median_seconds(
             lambda name=name: stat_all(folder / name / "plugins"), 9
         )

@@ -19,12 +19,15 @@ from . import config as configs
 from . import requirements
 from . import source as sources
 from .config import Config, PluginConfig
+from .division import Division
 from .imports import Walk
+from .listing import Files, Selection
 from .source import Source
-from .tree import Files, Tree, hash_files
+from .tree import Tree
 
 Read = Callable[[str], bytes]  # The contents at a relative path.
 _DEFAULTS = PluginConfig()
+_TOP_LEVEL = re.compile(r"[^/]+(/__init__)?\.py")
 # For a file whose syntax is newer than ours, only its text can tell whether it is a plugin.
 _BINDS_PLUGIN = re.compile(rb"(?m)^[ \t]*(plugin[ \t]*(:[^=\n]+)?=|from .*\bimport .*\bplugin\b)")
 
@@ -59,34 +62,33 @@ class BundleReader:
         self._sources: dict[str, Source] = {}
         self._specs: dict[tuple[object, ...], PluginSpec] = {}
         self._config = ("", Config())
-        self._shared: tuple[Files, str] = ({}, hash_files({}))
+        self._modules = Selection(_names_a_module)
+        self._division = Division()
 
     def read(self, tree: Tree, read: Read, live: Collection[str] = ()) -> Bundle:
         """`live` has the entry files of the live plugins, which must not be half-saved."""
         config = self._read_config(tree, read)
-        reading = _Reading(tree, read, self._sources)
+        reading = _Reading(tree, read, self._sources, self._modules.of(tree.files))
         entries, helpers = reading.sort_modules(config, live)
-        own, shared = _divide(tree.files, entries)
+        self._division.follow(tree.files, entries.values())
+        names = set(entries)
         for name, table in config.plugins.items():
             if table.command and name not in entries:
-                own[name] = {}
+                names.add(name)
             elif table.command:
                 raise _invalid(tree, configs.FILE, f"{name!r} is both a file and a `command`.")
             elif table.enabled and name not in entries:
                 problem = f"[plugins.{name}] names no plugin.{did_you_mean(name, entries)}"
                 raise _invalid(tree, configs.FILE, problem, "Correct or remove the table.")
-        if shared != self._shared[0]:
-            self._shared = (shared, hash_files(shared))
-        shared_hash = self._shared[1]
+        shared_hash = self._division.shared.hash()
         specs: dict[tuple[object, ...], PluginSpec] = {}
         plugins = {}
-        for name in sorted(own):
+        for name in sorted(names):
             table = config.plugins.get(name, _DEFAULTS)
             if table.enabled:
-                key = (name, shared_hash, self._config[0], *own[name].items())
-                spec = self._specs.get(key) or reading.spec(
-                    name, table, entries, hash_files(own[name]) + shared_hash
-                )
+                files_hash = self._division.own(entries.get(name, "")).hash() + shared_hash
+                key = (name, files_hash, self._config[0])
+                spec = self._specs.get(key) or reading.spec(name, table, entries, files_hash)
                 specs[key] = plugins[name] = spec
         self._specs, self._sources = specs, reading.keep()
         return Bundle(tree.generation, tree.root, config, plugins, sorted(entries), helpers)
@@ -104,10 +106,11 @@ class BundleReader:
 class _Reading:
     """The Python files of one tree, each parsed at most once."""
 
-    def __init__(self, tree: Tree, read: Read, cache: dict[str, Source]) -> None:
+    def __init__(self, tree: Tree, read: Read, cache: dict[str, Source], modules: Files) -> None:
         self._tree = tree
         self._read = read
         self._cache = cache
+        self._modules = modules
 
     def keep(self) -> dict[str, Source]:
         """The cache, once it is rid of what this tree does not need."""
@@ -128,9 +131,7 @@ class _Reading:
         """The entry file of each plugin by name, and the names of the helpers."""
         entries: dict[str, str] = {}
         helpers, folders = [], set()
-        for path in self._tree.files:
-            if not path.endswith(".py"):
-                continue
+        for path in self._modules:
             name = path.removesuffix("/__init__.py") if "/" in path else path[:-3]
             if "/" in name:
                 folders.add(name.partition("/")[0])
@@ -180,7 +181,7 @@ class _Reading:
         return not requirements.suits_us(script.requires_python)
 
     def _has_other_python(self, config: Config) -> bool:
-        tops = (it for it in self._tree.files if re.fullmatch(r"[^/]+(/__init__)?\.py", it))
+        tops = filter(_TOP_LEVEL.fullmatch, self._modules)
         return any(it.python for it in config.plugins.values()) or any(
             map(self._needs_other_python, tops)
         )
@@ -225,15 +226,11 @@ class _Reading:
             raise _invalid(self._tree, entry, problem) from None
 
 
-def _divide(files: Files, entries: dict[str, str]) -> tuple[dict[str, Files], Files]:
-    """Each plugin's own files, and the shared ones."""
-    own: dict[str, Files] = {name: {} for name in entries}
-    by_top = {entry.partition("/")[0]: own[name] for name, entry in entries.items()}
-    shared: Files = {}
-    for path, file in files.items():
-        by_top.get(path.partition("/")[0], shared)[path] = file
-    shared.pop(configs.FILE, None)
-    return own, shared
+def _names_a_module(path: str) -> bool:
+    """Whether a file makes a top-level module, or a folder with the name of a standard one."""
+    return path.endswith(".py") and (
+        _TOP_LEVEL.fullmatch(path) is not None or path.partition("/")[0] in sys.stdlib_module_names
+    )
 
 
 def _invalid(tree: Tree, file: str, problem: str, remedy: str | None = None) -> BundleInvalidError:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import itertools
+import operator
 import os
 import stat
 import unicodedata
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
@@ -15,6 +18,10 @@ from ..errors import BundleInvalidError
 from ..shortages import shortage_in
 from . import config, manifest, patterns
 from .exclusion import Exclusion, has_dot_name, is_settings_file
+from .listing import File as File
+from .listing import Files as Files
+from .listing import Listing
+from .listing import hash_files as hash_files
 
 MAX_FILES = 20_000
 MAX_BYTES = 512 * 1024 * 1024
@@ -27,15 +34,16 @@ _MARKS = frozenset({"pyvenv.cfg", "conda-meta", places.WARDEN_LOCK})
 _LEFT_OUT_ENDINGS = (".pyc", "~", ".swp")
 
 
-class File(Struct, frozen=True, array_like=True, gc=False):
-    digest: str  # SHA-256, in hex.
-    size: int
-    executable: bool
-
-
-Files = dict[str, File]  # By relative path.
 Excluded = patterns.Matches | None
 Signature = tuple[int, int, int, int]
+# This is what changes whenever a file does. No program can set a ctime back.
+signature: Callable[[os.stat_result], Signature] = operator.attrgetter(
+    "st_ctime_ns", "st_mtime_ns", "st_ino", "st_size"
+)
+_size_in = operator.itemgetter(3)
+# The signatures of the files that count, by the prefix of their folder and then by name.
+_Seen = dict[str, dict[str, Signature]]
+_UNSETTLED = (0, 0, 0, -1)  # No file has this one, so the next scan reads that file again.
 
 
 class Tree(Struct):
@@ -46,24 +54,6 @@ class Tree(Struct):
     files: Files
     contents: dict[str, bytes]
     left_out: list[str] = []  # The `.env` files that it has, and of which `exclude` says nothing.
-
-
-def hash_files(files: Files) -> str:
-    """16 hex digits over paths, run bits and contents."""
-    lines = [f"{path}\0{'-x'[file.executable]}{file.digest}\n" for path, file in files.items()]
-    if not all(map(str.isascii, lines)):
-        # macOS may hand back an accented name decomposed, and the ID must not depend on that.
-        lines = [unicodedata.normalize("NFC", line) for line in lines]
-    lines.sort()
-    return hashlib.sha256("".join(lines).encode()).hexdigest()[:16]
-
-
-def differences(old: Files, new: Files) -> list[str]:
-    """The paths that were changed or added, then those that were removed."""
-    changed = [
-        path for path, file in new.items() if (was := old.get(path)) is not file and was != file
-    ]
-    return changed + [path for path in old if path not in new]
 
 
 def watched(tree: Tree) -> Files:
@@ -92,11 +82,6 @@ def is_marked(names: list[str]) -> bool:
     return not _MARKS.isdisjoint(names)
 
 
-def signature(status: os.stat_result) -> Signature:
-    """What changes whenever a file does. No program can set a ctime back."""
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
-
-
 def check_limits(root: str, count: int, size: int) -> None:
     if count > MAX_FILES or size > MAX_BYTES:
         limit = f"{MAX_FILES:,} files" if count > MAX_FILES else "512 MiB"
@@ -108,10 +93,12 @@ def check_limits(root: str, count: int, size: int) -> None:
 
 
 class Scanner:
-    """Reads folders, and hashes again only the files that changed since its last read."""
+    """Reads folders. A file that is as it was at the last read costs a stat and no more."""
 
     def __init__(self) -> None:
-        self._hashed: dict[str, tuple[Signature, File]] = {}
+        self._files = Listing()
+        self._seen: _Seen = {}
+        self._seen_under: Excluded = None
         self._exclusion: tuple[bytes, Exclusion | None] = (b"", None)
 
     def scan(self, path: str, now_ns: int, ignored: Excluded = None) -> Tree:
@@ -125,11 +112,13 @@ class Scanner:
                 raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
             exclusion = None if ignored else self._read_exclusion(root)
             excluded = exclusion.excludes if exclusion else ignored
-            found, settings_files = _find(root, excluded, exclusion)
+            # What counted under other patterns must be judged again.
+            is_alike = excluded is self._seen_under and not ignored
+            found = _find(root, excluded, exclusion, self._seen if is_alike else {})
             if ignored:
-                found = {path: each for path, each in found.items() if each is not _BROKEN_LINK}
+                found.others = {at: it for at, it in found.others.items() if it is not _BROKEN_LINK}
             tree = self._hash(root, found, now_ns)
-            tree.left_out = sorted(settings_files)
+            self._seen_under = excluded
         except OSError as error:
             culprit, shortage = error.filename or path, shortage_in(error.strerror or "")
             raise BundleInvalidError(
@@ -149,29 +138,36 @@ class Scanner:
             self._exclusion = (data, exclusion_of(config.parse(data, path), path))
         return self._exclusion[1]
 
-    def _hash(self, root: str, found: dict[str, os.stat_result], now_ns: int) -> Tree:
-        files: Files = {}
+    def _hash(self, root: str, found: _Found, now_ns: int) -> Tree:
+        written: Files = {}
         contents: dict[str, bytes] = {}
-        hashed = {}
+        news: _Seen = {}
         room = MOST_IN_MEMORY
-        for relative, status in found.items():
-            seen = signature(status)
-            known = self._hashed.get(relative)
-            if known is not None and known[0] == seen:
-                hashed[relative] = known
-                files[relative] = known[1]
+        for relative, status in found.others.items():
+            name = relative.rpartition("/")[2]
+            prefix = relative.removesuffix(name)
+            news.setdefault(prefix, {})[name] = signature(status)
+            if self._seen.get(prefix, {}).get(name) == news[prefix][name]:
                 continue
             file, data = _hash_file(root, relative, status)
-            files[relative] = file
+            written[relative] = file
             if data is not None and len(data) <= room:
                 contents[file.digest] = data
                 room -= len(data)
             # A second write within one tick of the file system's clock would go unseen.
             tick_ns = 50_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
-            if now_ns - status.st_ctime_ns > tick_ns:
-                hashed[relative] = (seen, file)
-        self._hashed = hashed
-        return Tree(root, hash_files(files), files, contents)
+            if now_ns - status.st_ctime_ns <= tick_ns:
+                news[prefix][name] = _UNSETTLED
+        seen = found.same | {prefix: found.same[prefix] | each for prefix, each in news.items()}
+        removed = [
+            prefix + name
+            for prefix, before in self._seen.items()
+            if before is not (now := seen.get(prefix, {}))
+            for name in itertools.filterfalse(now.__contains__, before)
+        ]
+        files = self._files.updated(written, removed)
+        self._files, self._seen = files, seen
+        return Tree(root, files.hash(), files, contents, sorted(found.settings_files))
 
 
 def check_manifest(tree: Tree) -> None:
@@ -184,27 +180,34 @@ def digests(files: Files) -> dict[str, str]:
     return {unicodedata.normalize("NFC", path): file.digest for path, file in files.items()}
 
 
-def _find(
-    root: str, excluded: Excluded, dots: Exclusion | None
-) -> tuple[dict[str, os.stat_result], list[str]]:
-    """Every file that counts, by relative path, and the `.env` files left out. None is opened."""
-    found: dict[str, os.stat_result] = {}
-    settings_files = []
-    size = folder_count = 0
+class _Found(Struct):
+    same: _Seen = {}  # The files that are as they were.
+    others: dict[str, os.stat_result] = {}  # The rest of those that count, by relative path.
+    settings_files: list[str] = []  # The `.env` files that are left out.
+
+
+def _find(root: str, excluded: Excluded, dots: Exclusion | None, seen: _Seen) -> _Found:
+    """Every file that counts. None is opened."""
+    found = _Found()
+    size = same_count = folder_count = 0
     folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
     while folders:
         prefix, above = folders.pop()
         is_in_dot_folder = has_dot_name(prefix)
-        for name, status in _entries(root, prefix, dots):
+        same, entries = _list(root, prefix, dots, seen.get(prefix, {}))
+        found.same[prefix] = same
+        same_count += len(same)
+        size += sum(map(_size_in, same.values()))
+        for name, status in entries:
             relative = prefix + name
             if stat.S_ISREG(status.st_mode):
                 if excluded and relative != config.FILE and excluded(relative):
                     continue
                 if (name[0] != "." and not is_in_dot_folder) or (dots and dots.brings_in(relative)):
-                    found[relative] = status
+                    found.others[relative] = status
                     size += status.st_size
                 elif is_settings_file(name):
-                    settings_files.append(relative)
+                    found.settings_files.append(relative)
             elif stat.S_ISDIR(status.st_mode):
                 identity = _identity(status)
                 if excluded and excluded(f"{relative}/"):
@@ -214,28 +217,57 @@ def _find(
                 folders.append((f"{relative}/", (*above, identity)))
                 folder_count += 1
         # Links can multiply folders without adding one file.
-        check_limits(root, max(len(found), folder_count), size)
-    return found, settings_files
+        check_limits(root, max(same_count + len(found.others), folder_count), size)
+    return found
 
 
-def _entries(root: str, prefix: str, dots: Exclusion | None) -> list[tuple[str, os.stat_result]]:
-    folder = f"{root}/{prefix}"
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # Spares each stat the walk down the path.
-    entries = []
+def _list(
+    root: str, prefix: str, dots: Exclusion | None, seen: dict[str, Signature]
+) -> tuple[dict[str, Signature], list[tuple[str, os.stat_result]]]:
+    """The files of one folder that are as they were `seen`, and its other entries."""
+    # The descriptor spares each stat the walk down the path.
+    fd = os.open(f"{root}/{prefix}", os.O_RDONLY | os.O_DIRECTORY)
     try:
         names = os.listdir(fd)
-        for name in () if prefix and is_marked(names) else names:
-            is_asked_for = name[0] != "." or (dots and dots.enters(f"{prefix}{name}/"))
-            try:
-                if is_never_included(name):
-                    pass
-                elif is_asked_for or (is_settings_file(name) and os.path.isfile(folder + name)):
-                    entries.append((name, os.stat(name, dir_fd=fd)))
-            except FileNotFoundError:
-                if os.path.islink(folder + name):  # Otherwise it was an editor's passing file.
-                    entries.append((name, _BROKEN_LINK))
+        if prefix and is_marked(names):
+            return {}, []
+        others = [name for name in names if name not in seen]
+        if len(names) - len(others) < len(seen):
+            seen = {name: seen[name] for name in names if name in seen}
+        if changed := _changed(fd, seen):
+            seen = seen.copy()
+            for name in changed:
+                del seen[name]
+        return seen, _entries(f"{root}/{prefix}", fd, prefix, others + changed, dots)
     finally:
         os.close(fd)
+
+
+def _changed(fd: int, seen: dict[str, Signature]) -> list[str]:
+    """Nearly all the time of a large deploy is spent here, so the loop does nothing but stat."""
+    try:
+        now = [signature(os.stat(name, dir_fd=fd)) for name in seen]
+    except OSError:
+        return list(seen)  # The closer look at each tells what that means.
+    if now == (before := list(seen.values())):
+        return []
+    return list(itertools.compress(seen, map(operator.ne, before, now)))
+
+
+def _entries(
+    folder: str, fd: int, prefix: str, names: Iterable[str], dots: Exclusion | None
+) -> list[tuple[str, os.stat_result]]:
+    entries = []
+    for name in names:
+        is_asked_for = name[0] != "." or (dots and dots.enters(f"{prefix}{name}/"))
+        try:
+            if is_never_included(name):
+                pass
+            elif is_asked_for or (is_settings_file(name) and os.path.isfile(folder + name)):
+                entries.append((name, os.stat(name, dir_fd=fd)))
+        except FileNotFoundError:
+            if os.path.islink(folder + name):  # Otherwise it was an editor's passing file.
+                entries.append((name, _BROKEN_LINK))
     return entries
 
 

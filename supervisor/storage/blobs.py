@@ -13,7 +13,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import BinaryIO
 
-from ...protocol.bundle.tree import MOST_IN_MEMORY, SMALL_BYTES, File, Files, Tree
+from ...protocol.bundle.listing import File, Files, changes
+from ...protocol.bundle.tree import MOST_IN_MEMORY, SMALL_BYTES, Tree
 from ...protocol.errors import BundleInvalidError, StorageFailedError
 from ...protocol.files import replacing
 from ..system.state_folder import StateFolder
@@ -46,11 +47,18 @@ class Blobs:
             if (file.digest not in small and file.digest not in large) or file.digest in damaged
         }
 
-    def take_in(self, tree: Tree, drafts: Drafts | None) -> dict[str, bytes]:
-        """Store a tree's new files. The last few small ones are returned for the commit instead."""
+    def has_small(self, digest: str) -> bool:
+        return digest in self._small and digest not in self.damaged
+
+    def take_in(self, tree: Tree, drafts: Drafts | None, stored: Files) -> dict[str, bytes]:
+        """Store a tree's new files. The last few small ones are returned for the commit instead.
+
+        `stored` is a list whose files have all been taken in, and have not been pruned.
+        """
         unstored: dict[str, bytes] = {}
         size = 0
-        for file, path in {file: path for path, file in self.missing(tree.files).items()}.items():
+        missing = self.missing(tree.files if self.damaged else changes(stored, tree.files)[0])
+        for file, path in {file: path for path, file in missing.items()}.items():
             content: Content | None = tree.contents.get(file.digest)
             if content is None:
                 sources = drafts(file.digest) if drafts else [f"{tree.root}/{path}"]

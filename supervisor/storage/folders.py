@@ -1,7 +1,6 @@
 """A folder that workers run from. It is only a cache of the journal, and is never synced.
 
-A folder is brought from one generation to another by writing just the difference. So a spare one,
-kept equal to the live generation, makes a deploy cost what changed and not what there is.
+A folder is brought from one list of files to another by writing just the difference.
 """
 
 from __future__ import annotations
@@ -10,12 +9,18 @@ import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
-from ...protocol.bundle.tree import File, Files, Signature, signature
+from ...protocol.bundle.listing import File, Files, changes
+from ...protocol.bundle.tree import Signature, signature
+from .tripwires import Tripwire, Tripwires
 
 # This gives each path with the bytes of a small file, or with where to copy a large one from.
 Fetch = Callable[[Files], Iterable[tuple[str, bytes | str]]]
+
+_MOST_WRITTEN = 1000  # The look for what plugins have written ends when it has found so many.
+_FEWEST_WIRED = 200  # To stat fewer files than this is too quick to be worth a tripwire.
+_MOST_SUSPECT_FOLDERS = 32
 
 
 class Folder:
@@ -23,70 +28,110 @@ class Folder:
         self.path = path
         self._files: Files = {}
         self._written: dict[str, Signature] = {}
-        os.makedirs(path, exist_ok=True)
+        self._due: set[str] = set()  # Those of the files that are not written.
+        self._wire: Tripwire | None = None
+        self._wired_inode = 0
 
     def move(self, path: str) -> None:
         os.rename(self.path, path)
         self.path = path
 
     def remove(self) -> None:
+        self._lift_wire()
         shutil.rmtree(self.path, ignore_errors=True)
 
     def sync(self, files: Files, fetch: Fetch) -> None:
-        have = self._files
-        new = {
-            path: file
-            for path, file in files.items()
-            if (was := have.get(path)) is not file and was != file
-        }
-        gone = [path for path in have if path not in files]
-        for path in gone:
-            self._unlink(path)
+        written, removed = changes(self._files, files)
+        if not self._written:
+            os.makedirs(self.path, exist_ok=True)
+        for path in (*written, *removed):
+            self._forget(path)  # Some process may have the old one mapped, so none is overwritten.
+        for path in removed:
+            self._due.remove(path)
             self._prune_parents(path)
-        for path, content in fetch(new):
-            if path in have:
-                self._unlink(path)  # Some process may have the old one mapped.
-            self._write(path, new[path], content)
+        self._files = files
+        for path, content in fetch({path: files[path] for path in sorted(self._due)}):
+            self._write(path, files[path], content)
+        self._due = set()  # An emptied set would keep its size.
 
-    def changed(self) -> list[str]:
+    def changed(self, among: Collection[str] | None = None) -> list[str]:
         """The files that somebody has changed or deleted."""
+        written = self._written if among is None else {it: self._written[it] for it in among}
+        try:
+            fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)  # Spares each stat the walk.
+        except OSError:
+            return list(self._written)
         found = []
-        for path, written in self._written.items():
-            try:
-                if signature(os.lstat(f"{self.path}/{path}")) != written:
+        try:
+            for path, was in written.items():
+                try:
+                    if signature(os.lstat(path, dir_fd=fd)) != was:
+                        found.append(path)
+                except OSError:
                     found.append(path)
-            except OSError:
-                found.append(path)
+        finally:
+            os.close(fd)
         return found
 
     def forget_changed(self) -> None:
         """Have the next `sync` write them again."""
-        for path in self.changed():
-            self._unlink(path)
+        for path in self.changed(self._lift_wire()):
+            self._forget(path)
 
-    def foreign(self) -> Iterator[str]:
-        """The files and links that are no part of the generation."""
-        folders = [""]
+    def written_by_plugins(self) -> Iterator[str]:
+        made = (path for path in self._walk([]) if "__pycache__/" not in path)
+        changed = (path for path in self.changed() if self._differs(path))
+        return itertools.islice(itertools.chain(made, changed), _MOST_WRITTEN)
+
+    def clean(self, tripwires: Tripwires) -> list[str]:
+        """Undo what plugins wrote here, before others get this folder. Returns those files.
+
+        The next `forget_changed` looks only at what has been touched since.
+        """
+        self._lift_wire()
+        folders: list[str] = []
+        foreign = list(self._walk(folders))
+        for path in foreign:
+            os.unlink(f"{self.path}/{path}")
+        for prefix in folders[:0:-1]:
+            with contextlib.suppress(OSError):
+                os.rmdir(f"{self.path}/{prefix}")  # This succeeds only if it is empty.
+                folders.remove(prefix)
+        # The wire comes before the look, so that no change falls between the two.
+        if len(self._written) >= _FEWEST_WIRED:
+            self._wired_inode = os.lstat(self.path).st_ino
+            self._wire = tripwires.lay(self.path, folders)
+        changed = self.changed()
+        lost = [path for path in foreign if "__pycache__/" not in path]
+        lost += filter(self._differs, changed)
+        for path in changed:
+            self._forget(path)
+        return lost[:_MOST_WRITTEN]
+
+    def _lift_wire(self) -> list[str] | None:
+        """The files that may have changed since it was laid, or None for all."""
+        wire, self._wire = self._wire, None
+        if wire is None or (suspects := wire.owner.lift(wire)) is None:
+            return None
+        folders = tuple(path for path in suspects if path.endswith("/"))
+        if len(folders) > _MOST_SUSPECT_FOLDERS:
+            return None
+        below = [path for path in self._written if path.startswith(folders)] if folders else []
+        with contextlib.suppress(OSError):
+            if os.lstat(self.path).st_ino == self._wired_inode:
+                return [*filter(self._written.__contains__, suspects), *below]
+        return None
+
+    def _walk(self, folders: list[str]) -> Iterator[str]:
+        """The files and links that are no part of the list. It fills in `folders`, top down."""
+        folders.append("")
         for prefix in folders:
             with contextlib.suppress(OSError), os.scandir(f"{self.path}/{prefix}") as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(f"{prefix}{entry.name}/")
-                    elif prefix + entry.name not in self._files:
+                    elif prefix + entry.name not in self._written:
                         yield prefix + entry.name
-
-    def written_by_plugins(self) -> Iterator[str]:
-        made = (path for path in self.foreign() if "__pycache__/" not in path)
-        changed = (path for path in self.changed() if self._differs(path))
-        return itertools.chain(made, changed)
-
-    def remove_foreign(self) -> None:
-        """Delete what a plugin left here, before another generation gets this folder."""
-        for path in list(self.foreign()):
-            os.unlink(f"{self.path}/{path}")
-        for folder, _, _ in list(os.walk(self.path, topdown=False))[:-1]:
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)  # This succeeds only if it is empty.
 
     def _differs(self, path: str) -> bool:
         """A file that is gone, or only has another mode or link, has nothing in it to be lost."""
@@ -112,12 +157,13 @@ class Folder:
             self._written[path] = signature(os.fstat(fd))
         finally:
             os.close(fd)
-        self._files[path] = file
+        self._due.remove(path)
 
-    def _unlink(self, path: str) -> None:
-        del self._files[path], self._written[path]
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.unlink(f"{self.path}/{path}")
+    def _forget(self, path: str) -> None:
+        self._due.add(path)
+        if self._written.pop(path, None) is not None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(f"{self.path}/{path}")
 
     def _prune_parents(self, path: str) -> None:
         with contextlib.suppress(OSError):

@@ -10,13 +10,14 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from sqlite3 import Connection
 
 from ...protocol.bundle import tree as trees
+from ...protocol.bundle.listing import Files, Listing, as_listing, changes
 from ...protocol.bundle.reader import Bundle, BundleReader
-from ...protocol.bundle.tree import Files, Scanner, Tree
+from ...protocol.bundle.tree import Scanner, Tree
 from ...protocol.errors import GenswapError, StorageFailedError
 from ...protocol.results import Finding
 from ...protocol.text import sendable
@@ -26,28 +27,29 @@ from ..model.orders import Order
 from ..system.side_thread import SideThread
 from ..system.state_folder import StateFolder
 from ..tables import deploy_tables
-from ..tables.deploy_tables import Contents
+from ..tables.deploy_tables import Base, Contents
 from ..tasks.promises import Promise
 from .blobs import REDEPLOY, Blobs
 from .folders import Fetch, Folder
 from .journal import Journal
+from .spare_folders import SpareFolders
 from .uploads import Uploader, Uploads, check_dot_files, check_listing
 
 # A deploy waits for a look at so many files. The log tells of the others after it.
 _MOST_FILES_AT_DEPLOY = 200
-_MOST_WRITTEN = 1000  # The look for what plugins have written ends when it has found so many.
+_LONGEST_WHOLE_LIST = 128  # A longer list of files is stored as a difference.
 
 
 class StoredCopy:
     """A `Copy`, with what the store needs to commit it and to mend it."""
 
     def __init__(
-        self, bundle: Bundle, files: Files, on_disk: Folder, unstored: dict[str, bytes]
+        self, bundle: Bundle, contents: Contents, on_disk: Folder, unstored: dict[str, bytes]
     ) -> None:
         self.bundle = bundle
         self.folder = on_disk.path
         self.on_disk = on_disk
-        self.contents = _contents(bundle, files)
+        self.contents = contents
         self.changed: list[str] = []
         self.dropped: list[str] = []
         self.unstored = unstored  # Small files that the journal does not have yet.
@@ -68,7 +70,7 @@ class Store:
         self._root = state.folder("generations")
         self._serials = itertools.count(1)
         self._copies: list[StoredCopy] = []
-        self._spare: Folder | None = None
+        self._spares = SpareFolders(self._root)
 
     def identify(self, path: str) -> Promise[str]:
         return self._thread.submit(lambda: self._read(Order(path)).generation)
@@ -141,8 +143,10 @@ class Store:
         """
 
         def work() -> list[str]:
-            lost = _written_in([it for it in self._copies if it not in used], only_untold=True)
-            prune_environments(self._tidy(keep, used, live))
+            self._state.check()  # Or we might be pruning another supervisor's files.
+            self._uploads.drop_stale()
+            lost = self._prune_copies(used, live)
+            prune_environments(self._prune_contents(keep))
             return lost
 
         return self._thread.submit(work)
@@ -151,30 +155,55 @@ class Store:
         tree = self._read(order)
         order.left_out = order.left_out or tree.left_out
         drafts = self._uploads.paths if order.files is not None else None
+        before = live.contents.files if isinstance(live, StoredCopy) else Listing()
         if live is not None and live.bundle.generation == tree.generation and not order.force:
             if self._blobs.damaged and order.generation is None:
-                self._blobs.store(self._blobs.take_in(tree, drafts))
+                self._mend(live, self._blobs.take_in(tree, drafts, before))
             return live
-        unstored = self._blobs.take_in(tree, drafts) if order.generation is None else {}
+        if order.files is not None:
+            tree.files = before.following(tree.files)
+        unstored = self._blobs.take_in(tree, drafts, before) if order.generation is None else {}
         fetch = self._fetcher(tree.root, tree.contents | unstored)
         bundle = self._read_bundle(tree, fetch, self._live_entries(order, live))
         if order.files is not None:
             check_dot_files(order.files, bundle.config)
-        folder = self._take_folder(f"{self._root}/{tree.generation}.{next(self._serials)}")
+        folder = self._spares.take("", f"{self._root}/{tree.generation}.{next(self._serials)}")
         try:
             folder.sync(tree.files, fetch)
         except BaseException:
             folder.remove()
             raise
-        copy = StoredCopy(bundle, tree.files, folder, unstored)
-        if isinstance(live, StoredCopy):
-            copy.changed = trees.differences(live.contents.files, tree.files)[:10]
+        files = as_listing(tree.files)
+        contents = Contents(files, _environments(bundle), self._base_for(files, unstored))
+        copy = StoredCopy(bundle, contents, folder, unstored)
+        if live is not None:
+            written, removed = changes(before, files)
+            copy.changed = [*sorted(written), *sorted(removed)][:10]
         kept = () if order.force else {spec.revision for spec in bundle.plugins.values()}
         left = {it for key, it in homes.items() if key not in kept and isinstance(it, StoredCopy)}
         if sum(len(each.contents.files) for each in left) <= _MOST_FILES_AT_DEPLOY:
             copy.dropped = _written_in(left)
         self._copies.append(copy)
         return copy
+
+    def _base_for(self, files: Listing, unstored: dict[str, bytes]) -> Base | None:
+        """If the journal lacks that list, it is added to `unstored`."""
+        if len(files) <= _LONGEST_WHOLE_LIST:
+            return None
+        for each in list(self._stored.values()):
+            base = each.base
+            if base and base.files is files.base and self._blobs.has_small(base.digest):
+                return base
+        base, data = deploy_tables.as_base(files.base)
+        unstored[base.digest] = data
+        return base
+
+    def _mend(self, live: Copy, unstored: dict[str, bytes]) -> None:
+        stored = self._stored.get(live.bundle.generation)
+        if stored and stored.base and not self._blobs.has_small(stored.base.digest):
+            base, data = deploy_tables.as_base(stored.base.files)
+            unstored[base.digest] = data
+        self._blobs.store(unstored)
 
     def _fetcher(self, root: str, at_hand: dict[str, bytes]) -> Fetch:
         return partial(self._blobs.fetch, at_hand=at_hand, root=root)
@@ -226,7 +255,8 @@ class Store:
                 f"The journal's list of the files of generation {generation} is damaged.", REDEPLOY
             )
         bundle = self._read_bundle(tree, self._fetcher(tree.root, tree.contents))
-        contents = self._stored[generation] = _contents(bundle, tree.files)
+        contents = Contents(as_listing(tree.files), _environments(bundle))
+        self._stored[generation] = contents
         add = partial(deploy_tables.add_generation, id=generation, contents=contents, blobs={})
         self._journal.wait_for(add, writes=True)
 
@@ -234,6 +264,8 @@ class Store:
         listed = self._journal.wait_for(deploy_tables.generations)
         unchecked = {it.digest: it for each in listed.values() for it in each.files.values()}
         damaged, found = set(self._blobs.check(unchecked)), []
+        # No later generation may be stored as its difference from a damaged list.
+        self._blobs.damaged |= _bases(list(self._stored.values())) - _bases(listed.values())
         for id in ids:
             files = listed[id].files if id in listed else None
             paths = [path for path, file in (files or {}).items() if file.digest in damaged]
@@ -250,36 +282,34 @@ class Store:
                 found.append(Finding("files", False, message, remedy))
         return found or [Finding("files", True, "The stored generations are whole.")]
 
-    def _take_folder(self, path: str) -> Folder:
-        spare, self._spare = self._spare, None
-        if spare is not None:
-            with contextlib.suppress(FileNotFoundError):
-                spare.move(path)
-                spare.forget_changed()
-                return spare
-        return Folder(path)
-
     def _repair(self, copy: StoredCopy) -> None:
         copy.on_disk.forget_changed()
         copy.on_disk.sync(copy.contents.files, self._fetcher(copy.bundle.root, copy.unstored))
 
-    def _tidy(self, keep: list[str], used: Collection[Copy], live: Copy | None) -> set[str]:
-        self._state.check()  # Or we might be pruning another supervisor's files.
-        self._uploads.drop_stale()
-        unused = [copy.on_disk for copy in self._copies if copy not in used]
+    def _prune_copies(self, used: Collection[Copy], live: Copy | None) -> list[str]:
+        unused = [copy for copy in self._copies if copy not in used]
         self._copies = [copy for copy in self._copies if copy in used]
-        spare, self._spare = self._spare, None
-        recycled = unused.pop() if spare is None and unused else None
-        for folder in unused:
-            folder.remove()
+        lost: set[str] = set()
+        for copy in reversed(unused):
+            if "" in self._spares:
+                lost |= set(copy.on_disk.written_by_plugins()) - copy.warned_of
+                copy.on_disk.remove()
+            else:
+                lost |= set(self._spares.recycle("", copy.on_disk)) - copy.warned_of
         if isinstance(live, StoredCopy):
-            self._spare = self._make_spare(spare, recycled, live)
-        elif leftover := spare or recycled:
-            leftover.remove()
-        dropped = [id for id in self._stored if id not in keep]
-        needed = [each for id, each in self._stored.items() if id in keep]
+            fetch = self._fetcher(live.bundle.root, live.unstored)
+            self._spares.refill({"": live.contents.files}, fetch)
+        else:
+            self._spares.keep_only(())
+        return sorted(map(sendable, lost))
+
+    def _prune_contents(self, keep: list[str]) -> set[str]:
+        """Returns the keys of the environments that are still needed."""
+        stored = dict(self._stored)
+        dropped = [id for id in stored if id not in keep]
+        needed = [each for id, each in stored.items() if id in keep]
         needed += [copy.contents for copy in self._copies]
-        digests = {file.digest for each in needed for file in each.files.values()}
+        digests = _digests([each.files for each in needed]) | _bases(needed)
         self._blobs.prune(digests, dropped)
         for id in dropped:
             del self._stored[id]
@@ -288,31 +318,30 @@ class Store:
                 os.unlink(f"{bytecode}/{name}")
         return {key for each in needed for key in each.environments}
 
-    def _make_spare(
-        self, spare: Folder | None, recycled: Folder | None, live: StoredCopy
-    ) -> Folder | None:
-        folder = spare or recycled or Folder(f"{self._root}/.spare")
-        try:
-            if folder is recycled:
-                folder.move(f"{self._root}/.spare")
-                folder.remove_foreign()
-                folder.forget_changed()
-            folder.sync(live.contents.files, self._fetcher(live.bundle.root, live.unstored))
-        except (OSError, StorageFailedError):
-            folder.remove()  # A deploy can do without a spare, and pruning may yet make room.
-            return None
-        return folder
-
 
 def _written_in(copies: Collection[StoredCopy], only_untold: bool = False) -> list[str]:
     found: set[str] = set()
     for copy in copies:
-        written = set(itertools.islice(copy.on_disk.written_by_plugins(), _MOST_WRITTEN))
+        written = set(copy.on_disk.written_by_plugins())
         found |= written - copy.warned_of if only_untold else written
         copy.warned_of |= written
     return sorted(map(sendable, found))
 
 
-def _contents(bundle: Bundle, files: Files) -> Contents:
-    keys = map(environment_key, bundle.plugins.values())
-    return Contents(files, [key for key in keys if key is not None])
+def _environments(bundle: Bundle) -> list[str]:
+    return [key for key in map(environment_key, bundle.plugins.values()) if key is not None]
+
+
+def _bases(contents: Iterable[Contents]) -> set[str]:
+    return {each.base.digest for each in contents if each.base}
+
+
+def _digests(lists: list[Listing]) -> set[str]:
+    """Of the lists that have one base, only the first is gone through in full."""
+    digests: set[str] = set()
+    firsts: dict[int, Listing] = {}
+    for files in lists:
+        first = firsts.setdefault(id(files.base), files)
+        new = files if first is files else changes(first, files)[0]
+        digests.update([file.digest for file in new.values()])
+    return digests

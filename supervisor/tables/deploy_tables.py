@@ -3,21 +3,45 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections.abc import Iterable, Mapping
 from sqlite3 import Connection
 
 import msgspec
 
-from ...protocol.bundle.tree import Files, hash_files
+from ...protocol.bundle.listing import Files, Listing, changes
 from ...protocol.wire import UNREADABLE
 from ..model.history import Entry
+
+
+class Base(msgspec.Struct):
+    """A list of files that is stored as a blob, and so is checked and pruned as any other is."""
+
+    files: Listing
+    digest: str
+
+
+_NO_BASE = Base(Listing(), "")
 
 
 class Contents(msgspec.Struct):
     """What a stored generation needs: its files, and the keys of its plugins' environments."""
 
+    files: Listing
+    environments: list[str]
+    base: Base | None = None  # A long list is stored as its difference from this one.
+
+
+class _Row(msgspec.Struct, omit_defaults=True):
     files: Files
     environments: list[str]
+    base: str = ""
+    removed: list[str] = []
+
+
+def as_base(files: Listing) -> tuple[Base, bytes]:
+    data = msgspec.msgpack.encode(files)
+    return Base(files, hashlib.sha256(data).hexdigest()), data
 
 
 def add(db: Connection, entry: Entry) -> None:
@@ -35,8 +59,10 @@ def entries(db: Connection) -> list[Entry]:
 
 
 def add_generation(db: Connection, id: str, contents: Contents, blobs: Mapping[str, bytes]) -> None:
-    row = (id, msgspec.msgpack.encode(contents))
-    db.execute("INSERT OR REPLACE INTO generations VALUES (?, ?)", row)
+    base = contents.base or _NO_BASE
+    written, removed = changes(base.files, contents.files)
+    row = msgspec.msgpack.encode(_Row(written, contents.environments, base.digest, removed))
+    db.execute("INSERT OR REPLACE INTO generations VALUES (?, ?)", (id, row))
     add_blobs(db, blobs)
 
 
@@ -46,13 +72,23 @@ def add_blobs(db: Connection, blobs: Mapping[str, bytes]) -> None:
 
 def generations(db: Connection) -> dict[str, Contents]:
     """Any whose list of files does not hash to its ID is left out."""
-    found = {}
-    for id, data in db.execute("SELECT id, CAST(contents AS BLOB) FROM generations"):
-        with contextlib.suppress(*UNREADABLE):
-            contents = msgspec.msgpack.decode(data, type=Contents)
-            if hash_files(contents.files) == id:
-                found[id] = contents
+    found, bases = {}, {"": _NO_BASE}
+    for id, data in db.execute("SELECT id, CAST(contents AS BLOB) FROM generations").fetchall():
+        with contextlib.suppress(ValueError, *UNREADABLE):
+            row = msgspec.msgpack.decode(data, type=_Row)
+            if row.base not in bases:
+                bases[row.base] = _read_base(db, row.base)
+            files = bases[row.base].files.updated(row.files, row.removed)
+            if files.hash() == id:
+                found[id] = Contents(files, row.environments, bases[row.base] if row.base else None)
     return found
+
+
+def _read_base(db: Connection, digest: str) -> Base:
+    data = blobs(db, [digest]).get(digest, b"")
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise ValueError("the list is damaged or gone")
+    return Base(Listing(msgspec.msgpack.decode(data, type=Files)), digest)
 
 
 def blob_digests(db: Connection) -> set[str]:
