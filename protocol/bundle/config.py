@@ -29,6 +29,7 @@ class PluginConfig(Struct, frozen=True, omit_defaults=True):
     order: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
     threads: Annotated[int, Meta(ge=1, le=1024)] = 16
     preload: bool | list[str] = True
+    uses: list[str] | None = None  # None stands for all the shared files.
     enabled: bool = True
     exclusive: bool = False
     handover_timeout: Seconds | None = None

@@ -20,13 +20,15 @@ from . import requirements
 from . import source as sources
 from .config import Config, PluginConfig
 from .division import Division
-from .imports import Walk
+from .imports import Walk, top_of
 from .listing import Files, Selection
 from .source import Source
 from .tree import Tree
+from .uses import Part, Uses, named_paths
 
 Read = Callable[[str], bytes]  # The contents at a relative path.
 _DEFAULTS = PluginConfig()
+_WRITE_PATTERNS = 'Write paths from the top of the bundle as in .gitignore, such as "lib/".'
 _TOP_LEVEL = re.compile(r"[^/]+(/__init__)?\.py")
 # For a file whose syntax is newer than ours, only its text can tell whether it is a plugin.
 _BINDS_PLUGIN = re.compile(rb"(?m)^[ \t]*(plugin[ \t]*(:[^=\n]+)?=|from .*\bimport .*\bplugin\b)")
@@ -52,7 +54,8 @@ class Bundle(Struct, frozen=True):
     config: Config
     plugins: dict[str, PluginSpec]
     reserved: list[str]  # Plugins, enabled or not: none can be imported.
-    helpers: list[str]  # The top-level modules that all plugins share.
+    helpers: list[str]  # The shared top-level modules, even those that `uses` hides from a plugin.
+    parts: dict[str, Part] = {}  # The files of each plugin that has `uses`.
 
 
 class BundleReader:
@@ -60,7 +63,8 @@ class BundleReader:
 
     def __init__(self) -> None:
         self._sources: dict[str, Source] = {}
-        self._specs: dict[tuple[object, ...], PluginSpec] = {}
+        self._specs: dict[tuple[str, str, str, str], PluginSpec] = {}
+        self._uses: dict[str, Uses] = {}
         self._config = ("", Config())
         self._modules = Selection(_names_a_module)
         self._division = Division()
@@ -81,17 +85,35 @@ class BundleReader:
                 problem = f"[plugins.{name}] names no plugin.{did_you_mean(name, entries)}"
                 raise _invalid(tree, configs.FILE, problem, "Correct or remove the table.")
         shared_hash = self._division.shared.hash()
-        specs: dict[tuple[object, ...], PluginSpec] = {}
-        plugins = {}
+        specs, plugins, parts = {}, {}, {}
         for name in sorted(names):
             table = config.plugins.get(name, _DEFAULTS)
-            if table.enabled:
-                files_hash = self._division.own(entries.get(name, "")).hash() + shared_hash
-                key = (name, files_hash, self._config[0])
-                spec = self._specs.get(key) or reading.spec(name, table, entries, files_hash)
-                specs[key] = plugins[name] = spec
+            if not table.enabled:
+                continue
+            files_hash = self._division.own(entries.get(name, "")).hash() + shared_hash
+            part = None
+            if table.uses is not None:
+                part = parts[name] = self._part(tree, reading, name, table, entries.get(name, ""))
+            # Even with `uses`, the shared files decide which imports are those of libraries.
+            key = (name, files_hash, self._config[0], part.files.hash() if part else "")
+            spec = self._specs.get(key) or reading.spec(name, table, entries, files_hash, part)
+            specs[key] = plugins[name] = spec
         self._specs, self._sources = specs, reading.keep()
-        return Bundle(tree.generation, tree.root, config, plugins, sorted(entries), helpers)
+        self._uses = {name: self._uses[name] for name in parts}
+        return Bundle(tree.generation, tree.root, config, plugins, sorted(entries), helpers, parts)
+
+    def _part(
+        self, tree: Tree, reading: _Reading, name: str, table: PluginConfig, entry: str
+    ) -> Part:
+        uv = reading.script(entry).tool.uv if entry else {}
+        said = (tuple(table.uses or ()), named_paths(entry, table.command or (), uv))
+        if name not in self._uses or self._uses[name].said != said:
+            try:
+                self._uses[name] = Uses(*said)
+            except ValueError as error:
+                problem = f"`plugins.{name}.uses`: {error}."
+                raise _invalid(tree, configs.FILE, problem, _WRITE_PATTERNS) from None
+        return self._uses[name].part(tree.files, self._division.shared, self._division.own(entry))
 
     def _read_config(self, tree: Tree, read: Read) -> Config:
         file = tree.files.get(configs.FILE)
@@ -111,6 +133,7 @@ class _Reading:
         self._read = read
         self._cache = cache
         self._modules = modules
+        self._shadowing: list[str] = []  # The helpers that have the name of a standard module.
 
     def keep(self) -> dict[str, Source]:
         """The cache, once it is rid of what this tree does not need."""
@@ -151,7 +174,9 @@ class _Reading:
                 helpers.append(name)
         # A folder of modules with no __init__.py would lose to a standard one, in silence.
         clashes = (folders & sys.stdlib_module_names) - {*entries, *helpers, "test"}
-        return entries, helpers + sorted(clashes)
+        helpers += sorted(clashes)
+        self._shadowing = sorted(sys.stdlib_module_names.intersection(helpers))
+        return entries, helpers
 
     def _is_plugin(self, name: str, path: str, config: Config) -> bool:
         try:
@@ -187,36 +212,73 @@ class _Reading:
         )
 
     def spec(
-        self, name: str, table: PluginConfig, entries: dict[str, str], files_hash: str
+        self,
+        name: str,
+        table: PluginConfig,
+        entries: dict[str, str],
+        files_hash: str,
+        part: Part | None,
     ) -> PluginSpec:
         entry = entries.get(name, "")
         if "." in name or "/" in name or not name or not name.isprintable():
             problem = f"{name!r} cannot be a plugin's name, which holds no dot or slash."
             raise _invalid(self._tree, entry or configs.FILE, problem, "Rename it.")
+        imports, hidden = self._follow(entry, table, entries, part) if entry else (Imports(), "")
+        if part is not None:
+            # A hidden helper that takes an import away from a library may fail the plugin. That
+            # must show at this deploy, and not at the supervisor's next start.
+            files_hash = " ".join([part.files.hash(), hidden, *self._shadowing])
         described = files_hash.encode() + msgspec.msgpack.encode((name, table), order="sorted")
         revision = hashlib.sha256(described).hexdigest()[:16]
         if not entry:
             return PluginSpec(name, revision, table)
-        try:
-            source = self.source(entry)
-        except SyntaxError:
-            source = Source(True, requirements.block_of(self._read(entry)))
-        imports = Imports()
-        if table.preload is not False:
-            walk = Walk(self._tree.files, self.source, self._read, entries)
-            imports = walk.plan(entry, [] if table.preload is True else table.preload)
-        script = self._script(entry, source.metadata)
+        script = self.script(entry)
         return PluginSpec(
             name,
             revision,
             table,
             entry,
-            source.code,
+            self._entry_source(entry).code,
             imports,
             (*table.requires, *script.dependencies),
             script.requires_python,
             script.tool.uv,
         )
+
+    def script(self, entry: str) -> requirements.Script:
+        return self._script(entry, self._entry_source(entry).metadata)
+
+    def _entry_source(self, entry: str) -> Source:
+        try:
+            return self.source(entry)
+        except SyntaxError:
+            return Source(True, requirements.block_of(self._read(entry)))
+
+    def _follow(
+        self, entry: str, table: PluginConfig, entries: dict[str, str], part: Part | None
+    ) -> tuple[Imports, str]:
+        """What may be imported ahead, and the file that `uses` hides if the imports reach one."""
+        hidden = ""
+
+        def is_hidden(path: str) -> bool:
+            return part is not None and path in self._tree.files and path not in part.files
+
+        def source(path: str) -> Source:
+            nonlocal hidden
+            if is_hidden(path):
+                hidden = path
+                raise SyntaxError  # The walk ends here, as at any file that cannot be imported.
+            return self.source(path)
+
+        def can_preload(module: str) -> bool:
+            return not any(is_hidden(top_of(module) + end) for end in (".py", "/__init__.py"))
+
+        if table.preload is False and part is None:
+            return Imports(), ""
+        preload = table.preload if isinstance(table.preload, list) else []
+        walk = Walk(self._tree.files, source, self._read, entries)
+        imports = walk.plan(entry, list(filter(can_preload, preload)))
+        return Imports() if table.preload is False else imports, hidden
 
     def _script(self, entry: str, block: bytes) -> requirements.Script:
         try:

@@ -282,11 +282,13 @@ class Deployer:
         said = warnings.left_out(order.left_out) + warnings.written(dropped)
         if prepared and order.kind in ("deploy", "rollback") and not order.at_start:
             said += warnings.slow_starts(prepared.workers)
+        started = [seat.name for seat in prepared.fresh] if prepared else []
+        parts = new.copy.bundle.parts
+        said += [it for name in started if name in parts for it in parts[name].warnings(name)]
         for warning in () if order.dry_run else said:
             self._ports.events.publish(DeployWarning(new.id, warning))
         names = new.copy.bundle.plugins
         before = old.copy.bundle.plugins if old else {}
-        started = [seat.name for seat in prepared.fresh] if prepared else []
         return Receipt(
             generation=new.id,
             previous=old.id if old else None,

@@ -160,22 +160,26 @@ class Preparer:
         # A rejected worker of the same plugin may still hold a port or a lock.
         rejected = [w for w in self._workers.alive if w.seat.is_rejected and w.seat.name in specs]
         await every(worker.exited for worker in rejected)
+        if parts := [generation.copy.part_for(name) for name in bundle.parts if name in specs]:
+            await every(map(self._ports.store.repair, parts))
         for name, spec in specs.items():
-            python = await self._ports.environments.interpreter(spec, generation.copy, order.report)
+            copy = _copy_for(name, generation)
+            python = await self._ports.environments.interpreter(spec, copy, order.report)
             launches[name] = launch_of(spec, bundle, python)
         return launches
 
     def _add_seats(
         self, generation: Generation, launches: dict[str, Launch], builtin: bool
     ) -> list[Seat]:
-        copy, fresh = generation.copy, {}
+        plugins, fresh = generation.copy.bundle.plugins, {}
         for name, launch in launches.items():
             scope = self._seats_scope.child(f"seat of {name}")
-            seat = fresh[name] = Seat(copy.bundle.plugins[name], copy, launch, builtin, scope)
+            copy = _copy_for(name, generation)
+            seat = fresh[name] = Seat(plugins[name], copy, launch, builtin, scope)
             seat.served = Served(generation.id, generation.settings)
         seats = generation.seats | fresh
         # The bundle's plugins keep their order, and the built-in ones follow.
-        generation.seats = {name: seats[name] for name in copy.bundle.plugins} | seats
+        generation.seats = {name: seats[name] for name in plugins} | seats
         return list(fresh.values())
 
     def _begin_setups(self, generation: Generation, seat: Seat) -> None:
@@ -217,6 +221,11 @@ class Preparer:
         if (error := ended.value.error) is not None:
             raise _settings_failure(error.message, error.details)
         generation.set_settings(bytes(ended.value.value))
+
+
+def _copy_for(plugin: str, generation: Generation) -> Copy:
+    whole = generation.copy
+    return whole.part_for(plugin) if plugin in whole.bundle.parts else whole
 
 
 def _settings_failure(cause: str, details: dict[str, Any]) -> GenswapError:

@@ -33,6 +33,9 @@ class Copy(Protocol):
     def dropped(self) -> list[str]:
         """What the workers that it replaces wrote beside their source, unless it is large."""
 
+    def part_for(self, plugin: str) -> Copy:
+        """The copy for a plugin with `uses`. It has no folder until the store's `repair`."""
+
 
 class Launch(Struct, frozen=True):
     """All that is settled about a process before it is told which plugin it runs.

@@ -53,7 +53,6 @@ class SpareFolders:
             self._spares.pop(name).remove()
 
     def refill(self, wanted: Mapping[str, Files], fetch: Fetch) -> None:
-        self.keep_only(wanted)
         for name, files in wanted.items():
             # A deploy can do without a spare, and pruning may yet make room.
             with contextlib.suppress(OSError, StorageFailedError):

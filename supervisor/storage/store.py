@@ -30,7 +30,8 @@ from ..tables import deploy_tables
 from ..tables.deploy_tables import Base, Contents
 from ..tasks.promises import Promise
 from .blobs import REDEPLOY, Blobs
-from .folders import Fetch, Folder
+from .copies import StoredCopy
+from .folders import Fetch
 from .journal import Journal
 from .spare_folders import SpareFolders
 from .uploads import Uploader, Uploads, check_dot_files, check_listing
@@ -38,22 +39,6 @@ from .uploads import Uploader, Uploads, check_dot_files, check_listing
 # A deploy waits for a look at so many files. The log tells of the others after it.
 _MOST_FILES_AT_DEPLOY = 200
 _LONGEST_WHOLE_LIST = 128  # A longer list of files is stored as a difference.
-
-
-class StoredCopy:
-    """A `Copy`, with what the store needs to commit it and to mend it."""
-
-    def __init__(
-        self, bundle: Bundle, contents: Contents, on_disk: Folder, unstored: dict[str, bytes]
-    ) -> None:
-        self.bundle = bundle
-        self.folder = on_disk.path
-        self.on_disk = on_disk
-        self.contents = contents
-        self.changed: list[str] = []
-        self.dropped: list[str] = []
-        self.unstored = unstored  # Small files that the journal does not have yet.
-        self.warned_of: set[str] = set()  # The plugins' own files that a receipt has named.
 
 
 class Store:
@@ -93,7 +78,7 @@ class Store:
 
     def written_and_untold(self) -> Promise[list[str]]:
         """For a stop, after which no copy is used again."""
-        return self._thread.submit(lambda: _written_in(self._copies, only_untold=True))
+        return self._thread.submit(lambda: _sorted(map(_untold_in, self._copies)))
 
     def record(self, entry: Entry, copy: Copy) -> Promise[None]:
         assert isinstance(copy, StoredCopy)
@@ -107,7 +92,7 @@ class Store:
             if promise.error is None:
                 self._stored[entry.generation] = contents
                 self._blobs.note_stored(unstored)
-                copy.unstored = {}
+                copy.note_stored()
 
         stored = self._journal.write(transaction)
         stored.then(committed)
@@ -167,24 +152,29 @@ class Store:
         bundle = self._read_bundle(tree, fetch, self._live_entries(order, live))
         if order.files is not None:
             check_dot_files(order.files, bundle.config)
-        folder = self._spares.take("", f"{self._root}/{tree.generation}.{next(self._serials)}")
-        try:
-            folder.sync(tree.files, fetch)
-        except BaseException:
-            folder.remove()
-            raise
         files = as_listing(tree.files)
         contents = Contents(files, _environments(bundle), self._base_for(files, unstored))
+        folder = f"{self._root}/{tree.generation}.{next(self._serials)}"
         copy = StoredCopy(bundle, contents, folder, unstored)
+        self._place(copy, fetch)
         if live is not None:
             written, removed = changes(before, files)
             copy.changed = [*sorted(written), *sorted(removed)][:10]
         kept = () if order.force else {spec.revision for spec in bundle.plugins.values()}
         left = {it for key, it in homes.items() if key not in kept and isinstance(it, StoredCopy)}
         if sum(len(each.contents.files) for each in left) <= _MOST_FILES_AT_DEPLOY:
-            copy.dropped = _written_in(left)
-        self._copies.append(copy)
+            copy.dropped = _sorted(map(_written_in, left))
         return copy
+
+    def _place(self, copy: StoredCopy, fetch: Fetch) -> None:
+        copy.on_disk = self._spares.take(copy.plugin, copy.folder)
+        try:
+            copy.on_disk.sync(copy.contents.files, fetch)
+        except BaseException:
+            copy.on_disk.remove()
+            raise
+        copy.is_placed = True
+        self._copies.append(copy)
 
     def _base_for(self, files: Listing, unstored: dict[str, bytes]) -> Base | None:
         """If the journal lacks that list, it is added to `unstored`."""
@@ -283,25 +273,31 @@ class Store:
         return found or [Finding("files", True, "The stored generations are whole.")]
 
     def _repair(self, copy: StoredCopy) -> None:
-        copy.on_disk.forget_changed()
-        copy.on_disk.sync(copy.contents.files, self._fetcher(copy.bundle.root, copy.unstored))
+        fetch = self._fetcher(copy.bundle.root, copy.unstored)
+        if copy.is_placed:
+            copy.on_disk.forget_changed()
+            copy.on_disk.sync(copy.contents.files, fetch)
+        else:
+            self._place(copy, fetch)
 
     def _prune_copies(self, used: Collection[Copy], live: Copy | None) -> list[str]:
         unused = [copy for copy in self._copies if copy not in used]
         self._copies = [copy for copy in self._copies if copy in used]
-        lost: set[str] = set()
-        for copy in reversed(unused):
-            if "" in self._spares:
-                lost |= set(copy.on_disk.written_by_plugins()) - copy.warned_of
-                copy.on_disk.remove()
-            else:
-                lost |= set(self._spares.recycle("", copy.on_disk)) - copy.warned_of
+        wanted: dict[str, Files] = {}
         if isinstance(live, StoredCopy):
-            fetch = self._fetcher(live.bundle.root, live.unstored)
-            self._spares.refill({"": live.contents.files}, fetch)
-        else:
-            self._spares.keep_only(())
-        return sorted(map(sendable, lost))
+            wanted = {name: part.files for name, part in live.bundle.parts.items()}
+            wanted[""] = live.contents.files
+        self._spares.keep_only(wanted)
+        lost = []
+        for copy in reversed(unused):
+            if copy.plugin in wanted and copy.plugin not in self._spares:
+                lost.append(copy.untold(self._spares.recycle(copy.plugin, copy.on_disk)))
+            else:
+                lost.append(_untold_in(copy))
+                copy.on_disk.remove()
+        if isinstance(live, StoredCopy):
+            self._spares.refill(wanted, self._fetcher(live.bundle.root, live.unstored))
+        return _sorted(lost)
 
     def _prune_contents(self, keep: list[str]) -> set[str]:
         """Returns the keys of the environments that are still needed."""
@@ -319,13 +315,18 @@ class Store:
         return {key for each in needed for key in each.environments}
 
 
-def _written_in(copies: Collection[StoredCopy], only_untold: bool = False) -> list[str]:
-    found: set[str] = set()
-    for copy in copies:
-        written = set(copy.on_disk.written_by_plugins())
-        found |= written - copy.warned_of if only_untold else written
-        copy.warned_of |= written
-    return sorted(map(sendable, found))
+def _written_in(copy: StoredCopy) -> set[str]:
+    written = set(copy.on_disk.written_by_plugins())
+    copy.untold(written)
+    return written
+
+
+def _untold_in(copy: StoredCopy) -> set[str]:
+    return copy.untold(copy.on_disk.written_by_plugins())
+
+
+def _sorted(groups: Iterable[set[str]]) -> list[str]:
+    return sorted({sendable(path) for group in groups for path in group})
 
 
 def _environments(bundle: Bundle) -> list[str]:
