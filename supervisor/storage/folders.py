@@ -19,7 +19,7 @@ from .tripwires import Tripwire, Tripwires
 Fetch = Callable[[Files], Iterable[tuple[str, bytes | str]]]
 
 _MOST_WRITTEN = 1000  # The look for what plugins have written ends when it has found so many.
-_FEWEST_WIRED = 200  # To stat fewer files than this is too quick to be worth a tripwire.
+MANY_FILES = 200  # To stat or to write fewer files is too quick to be worth any saving.
 _MOST_SUSPECT_FOLDERS = 32
 
 
@@ -98,7 +98,7 @@ class Folder:
                 os.rmdir(f"{self.path}/{prefix}")  # This succeeds only if it is empty.
                 folders.remove(prefix)
         # The wire comes before the look, so that no change falls between the two.
-        if len(self._written) >= _FEWEST_WIRED:
+        if len(self._written) >= MANY_FILES:
             self._wired_inode = os.lstat(self.path).st_ino
             self._wire = tripwires.lay(self.path, folders)
         changed = self.changed()

@@ -290,7 +290,7 @@ class Store:
         self._spares.keep_only(wanted)
         lost = []
         for copy in reversed(unused):
-            if copy.plugin in wanted and copy.plugin not in self._spares:
+            if copy.plugin in wanted and self._spares.has_room(copy.plugin, wanted[copy.plugin]):
                 lost.append(copy.untold(self._spares.recycle(copy.plugin, copy.on_disk)))
             else:
                 lost.append(_untold_in(copy))

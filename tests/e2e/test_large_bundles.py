@@ -51,13 +51,8 @@ def spoil_the_list(rig):
 
 
 def wait_for_spare(rig):
-    spare, plugin = rig.state / "generations/.spare", (rig.bundle / "app.py").read_text()
-
-    def is_made():
-        with contextlib.suppress(FileNotFoundError):
-            return (spare / "app.py").read_text() == plugin
-
-    until(is_made)
+    spare = rig.state / "generations/.spare"
+    until(spare.exists)
     rig.problems()  # Its look at the files waits until the store has finished the spare.
     return spare
 
@@ -148,6 +143,24 @@ def test_no_change_to_the_spare_folder_is_served(rig, mishap):
     rig.deploy(app=version(1, READS))
     assert client.call("app.files") == source(rig)
     del held
+
+
+def test_no_folder_is_written_from_nothing_for_each_swap_while_old_calls_run(rig):
+    waits = READS + "@plugin.tool\ndef wait(name: str, ctx: Context): note(name); gate(name)\n"
+    client, folders = serve(rig), set()
+    rig.deploy(app=version(1, waits))
+    for number in range(2, 8):
+        call = client.start("app.wait", {"name": f"go{number}"})
+        rig.noted(f"go{number}")
+        old = rig.deploy(app=version(number, waits)).previous
+        until(lambda: list(rig.state.glob("generations/.*")))
+        rig.open(f"go{number}")
+        call.result()
+        until(lambda old=old: not list(rig.state.glob(f"generations/{old}.*")))
+        assert client.call("app.files") == source(rig)
+        (live,) = rig.state.glob(f"generations/{client.status().generation}.*")
+        folders.add((live / "d1/1").stat().st_mtime_ns)
+    assert len(folders) <= 3
 
 
 def test_what_a_plugin_wrote_is_gone_when_its_folder_is_used_again(rig):
