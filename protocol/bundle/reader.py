@@ -95,7 +95,7 @@ class BundleReader:
             if table.uses is not None:
                 part = parts[name] = self._part(tree, reading, name, table, entries.get(name, ""))
             # Even with `uses`, the shared files decide which imports are those of libraries.
-            key = (name, files_hash, self._config[0], part.files.hash() if part else "")
+            key = (name, files_hash, self._config[0], part.hash if part else "")
             spec = self._specs.get(key) or reading.spec(name, table, entries, files_hash, part)
             specs[key] = plugins[name] = spec
         self._specs, self._sources = specs, reading.keep()
@@ -227,7 +227,7 @@ class _Reading:
         if part is not None:
             # A hidden helper that takes an import away from a library may fail the plugin. That
             # must show at this deploy, and not at the supervisor's next start.
-            files_hash = " ".join([part.files.hash(), hidden, *self._shadowing])
+            files_hash = " ".join([part.hash, hidden, *self._shadowing])
         described = files_hash.encode() + msgspec.msgpack.encode((name, table), order="sorted")
         revision = hashlib.sha256(described).hexdigest()[:16]
         if not entry:

@@ -10,11 +10,12 @@ from typing import Any
 from msgspec import Struct
 
 from . import patterns
-from .listing import Files, Listing, Selection, changes
+from .listing import Files, Listing, Selection, changes, hash_files
 
 
 class Part(Struct, frozen=True):
     files: Listing  # The plugin's own files are among them.
+    hash: str
     unmatched: list[str]  # The patterns that bring in no file.
 
     def warnings(self, plugin: str) -> list[str]:
@@ -60,7 +61,8 @@ class Uses:
         if self._has_named:
             added |= self._named.of(files)
         unmatched = [pattern for pattern, example in self._examples.items() if example is None]
-        return Part(matched.updated(added), unmatched)
+        # The two are hashed apart, so that an edit of the plugin does not hash all that it uses.
+        return Part(matched.updated(added), matched.hash() + hash_files(added), unmatched)
 
 
 def named_paths(entry: str, command: Sequence[str], uv: dict[str, Any]) -> tuple[str, ...]:
