@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from functools import partial
 from statistics import median
 
 import psutil
@@ -28,6 +29,11 @@ def stat_all(bundle):
     for folder, _, names in os.walk(bundle):
         for name in names:
             os.stat(f"{folder}/{name}")
+
+
+def stats(bundle):
+    time.sleep(0.25)  # The tidy after a swap must not slow the yardstick.
+    return median_seconds(lambda: stat_all(bundle), 3)
 
 
 def sizes(folder, goals, quick):
@@ -60,17 +66,14 @@ def sizes(folder, goals, quick):
         process.cpu_percent()
         time.sleep(2 if quick else 10)
         idle = process.cpu_percent()
-        got = alternate(
-            {
-                name: lambda name=name: swap(clients[name], folder / name / "plugins", "p0")
-                for name in ("one", "hundred", "files")
-            },
-            5 if quick else 15,
-        )
+        measures = {}
+        for name in ("one", "hundred", "files"):
+            bundle = folder / name / "plugins"
+            measures[name] = partial(swap, clients[name], bundle, "p0")
+            measures[name, "stats"] = partial(stats, bundle)
+        got = alternate(measures, 5 if quick else 15)
     for name, what in (("hundred", "1 plugin of 100"), ("files", "1 file of 20,000")):
-        allowed = 2 * got["one"] + median_seconds(
-            lambda name=name: stat_all(folder / name / "plugins"), 9
-        )
+        allowed = 2 * got["one"] + got[name, "stats"]
         measured = f"{got[name] * 1000:.1f} ms against {allowed * 1000:.1f} ms"
         goals.add(
             f"swapping {what}: 2x one plugin's, plus the stats", measured, got[name] <= allowed
