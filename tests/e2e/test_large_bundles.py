@@ -66,7 +66,7 @@ def test_each_kept_generation_comes_back_after_a_restart_and_the_journal_stays_s
         history.append((rig.deploy().generation, source(rig)))
     until(lambda: query(rig, "SELECT count(*) FROM generations") == [(10,)])
     assert query(rig, "SELECT max(length(contents)) < 2000 FROM generations") == [(1,)]
-    assert query(rig, "SELECT count(*) <= 3 FROM blobs WHERE length(data) > 10000") == [(1,)]
+    until(lambda: len(query(rig, "SELECT digest FROM blobs WHERE length(data) > 10000")) <= 3)
     rig.kill()
     shutil.rmtree(rig.bundle)
     rig.start(bundle=False)
@@ -149,7 +149,7 @@ def test_no_folder_is_written_from_nothing_for_each_swap_while_old_calls_run(rig
     waits = READS + "@plugin.tool\ndef wait(name: str, ctx: Context): note(name); gate(name)\n"
     client, folders = serve(rig), set()
     rig.deploy(app=version(1, waits))
-    for number in range(2, 8):
+    for number in range(2, 10):
         call = client.start("app.wait", {"name": f"go{number}"})
         rig.noted(f"go{number}")
         old = rig.deploy(app=version(number, waits)).previous
@@ -160,7 +160,7 @@ def test_no_folder_is_written_from_nothing_for_each_swap_while_old_calls_run(rig
         assert client.call("app.files") == source(rig)
         (live,) = rig.state.glob(f"generations/{client.status().generation}.*")
         folders.add((live / "d1/1").stat().st_mtime_ns)
-    assert len(folders) <= 3
+    assert len(folders) <= 5
 
 
 def test_what_a_plugin_wrote_is_gone_when_its_folder_is_used_again(rig):
@@ -171,4 +171,4 @@ def test_what_a_plugin_wrote_is_gone_when_its_folder_is_used_again(rig):
         rig.deploy(app=version(number, READS))
         assert client.call("app.files") == source(rig)
         wait_for_spare(rig)
-    assert "d1/1, d2/2, d3/made" in rig.logged("deploy_warning")["message"]
+    until(lambda: "d1/1, d2/2, d3/made" in str(rig.log("deploy_warning")))

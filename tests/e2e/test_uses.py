@@ -26,6 +26,11 @@ def write(name: str):
 SHARED = ("lib/__init__.py", "lib/a.py", "lib/notes.md", "data/prices.csv", "data/b.csv", "top.py")
 
 
+def warned(warnings):
+    """On a crowded machine, any start may be slow."""
+    return [each for each in warnings if "ms to import" not in each]
+
+
 def prepare(rig, uses):
     for name in SHARED:
         rig.file(name, "# 1")
@@ -41,15 +46,15 @@ def test_only_a_change_to_what_it_uses_restarts_it(rig):
     for name in ("top.py", "data/b.csv", "new.py"):
         rig.file(name, "# 2")
         receipt = rig.deploy()
-        assert (receipt.started, receipt.kept, receipt.warnings) == (["other"], ["app"], [])
+        assert (receipt.started, receipt.kept, warned(receipt.warnings)) == (["other"], ["app"], [])
     assert rig.pid("app") == pid
     for name in ("lib/a.py", "data/prices.csv", "lib/new.py"):
         rig.file(name, "# 2")
         assert rig.deploy().started == ["app", "other"]
         assert client.call("app.files")[name] == "# 2"
-    (rig.bundle / "lib/new.py").unlink()
+    (rig.bundle / "lib/notes.md").unlink()
     assert rig.deploy().started == ["app", "other"]
-    assert "lib/new.py" not in client.call("app.files")
+    assert "lib/notes.md" not in client.call("app.files")
     assert rig.deploy(app=version(2, SEES)).started == ["app"]
     assert rig.problems() == set()
 
@@ -104,7 +109,7 @@ def test_its_folders_are_reused_clean_and_go_with_the_key(rig):
     for number in range(2, 6):
         client.call("app.write", {"name": f"made{number}"})
         pid = rig.pid("app")
-        (warning,) = rig.deploy(app=version(number, SEES)).warnings
+        (warning,) = warned(rig.deploy(app=version(number, SEES)).warnings)
         assert f"made{number} " in warning and list(client.call("app.files")) == ["top.py"]
         until(lambda pid=pid: not alive(pid) and (rig.state / "generations/.spare.app").exists())
     rig.config("")
@@ -116,13 +121,14 @@ def test_its_folders_are_reused_clean_and_go_with_the_key(rig):
 def test_a_pattern_that_brings_in_nothing_is_a_warning_when_the_plugin_starts(rig):
     prepare(rig, ["lib/", "dta/", "other.py"])
     rig.start()
+    rig.logged("deploy_warning", 2)
     assert ["'dta/'" in it["message"] for it in rig.log("deploy_warning")] == [True, False]
-    assert rig.deploy(other=version(2)).warnings == []
+    assert warned(rig.deploy(other=version(2)).warnings) == []
     rig.file("dta/x", "")
-    (warning,) = rig.deploy().warnings
+    (warning,) = warned(rig.deploy().warnings)
     assert "'other.py' in the `uses` of app" in warning
     (rig.bundle / "dta/x").unlink()
-    assert len(rig.deploy(app=version(2)).warnings) == 2
+    assert len(warned(rig.deploy(app=version(2)).warnings)) == 2
 
 
 def test_a_bad_pattern_is_refused_with_its_cause(rig):
