@@ -142,6 +142,7 @@ class Load(_Message):
     check_since: float | None = None
     launched_at: float = 0
     may_fork: bool = False  # This is the very interpreter that `command` names.
+    has_uses: bool = False  # If so, `folder` has only a part of the bundle, and may lack `helpers`.
 
 
 class Ahead(Struct):

@@ -38,6 +38,8 @@ def open_bundle(load: Load, preloaded: Container[str]) -> str:
     for helper in children.installed_names().intersection(load.helpers):
         if (spec := PathFinder.find_spec(helper, [load.folder])) and spec.origin:
             hidden[helper] = spec.origin
+        elif finder.is_withheld(helper):
+            hidden[helper] = f"{load.folder}/{helper}.py"  # Its import fails there as it does here.
     children.point_to(hidden, finder.signposts)
     sys.meta_path.insert(0, finder)
     sys.path.append(load.folder)  # For namespace packages, and for children.
@@ -86,6 +88,15 @@ class _Finder:
                     return True
         return False
 
+    def is_withheld(self, helper: str) -> bool:
+        """Whether `uses` hides a helper, in whose place something else would be imported."""
+        if not self._load.has_uses:
+            return False
+        if (spec := PathFinder.find_spec(helper, [self._load.folder])) is None:
+            return helper in children.installed_names() or self.is_library(helper)
+        # A folder with a standard module's name is a helper even if it has no `__init__.py`.
+        return spec.origin is None and helper not in sys.stdlib_module_names
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -97,6 +108,8 @@ class _Finder:
                 name=name,
             )
         if path is None and name in load.helpers:
+            if self.is_withheld(name):
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
             path = [load.folder]
         elif name in children.installed_names() and os.path.isdir(f"{load.folder}/{name}"):
             # A folder with no `__init__.py` comes before a library's of the same kind and name.

@@ -10,7 +10,7 @@ import errno
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..protocol.messages import Load
 
@@ -20,12 +20,21 @@ _WRONG_THREAD = re.compile(
 _FORKED = re.compile(r"(?i)\bforked\b|\bafter (a )?fork|\b(different|another) process\b")
 _HELD = re.compile(r"(?i)\block(ed|file)?\b|already (in use|open|accessed|held)|by another")
 _HELD_NUMBERS = (errno.EADDRINUSE, errno.EAGAIN, errno.EBUSY)
+_NO_SUCH_NAME = re.compile(r"cannot import name '(\w+)' from")
+_ONLY_USED = "This plugin sees only the shared files that it uses."
 _TABLE = "in the plugin's table in genswap.toml"
 _ONLY_BUNDLE = "A worker runs from a copy of the bundle, and what lies above that is not copied."
 
 
 def remedy_for(error: BaseException, load: Load, phase: str, said: str) -> str | None:
     """`phase` is `import`, `setup`, `call` or `cleanup`. `said` is the text of all its causes."""
+    if not load.has_uses:
+        return _remedy(error, load, phase, said)
+    guesses = (_for_unknown_file(causes(error), said, load), _remedy(error, load, phase, said))
+    return _for_hidden_file(causes(error), said, load) or " ".join(filter(None, guesses)) or None
+
+
+def _remedy(error: BaseException, load: Load, phase: str, said: str) -> str | None:
     numbers = [each.errno for each in causes(error) if isinstance(each, OSError)]
     is_held = _HELD.search(said) or any(number in _HELD_NUMBERS for number in numbers)
     if isinstance(error, ModuleNotFoundError) and any(_is_above(each, load) for each in sys.path):
@@ -93,6 +102,59 @@ def _for_missing_file(error: FileNotFoundError, load: Load) -> str | None:
             'again. If it was left out, `exclude` in genswap.toml can bring it in, as in "!.env".'
         )
     return "What a plugin writes beside its source is lost at a swap. Use `ctx.data_dir` for that."
+
+
+def _for_hidden_file(errors: Iterable[BaseException], said: str, load: Load) -> str | None:
+    """Names `uses`, if the bundle has something that was looked for and this plugin lacks."""
+    for path in _sought(errors, said, load):
+        is_shared = path.partition("/")[0].removesuffix(".py") not in (
+            *load.plugins,
+            "genswap.toml",
+        )
+        if is_shared and os.path.exists(f"{load.source}/{path}"):
+            return f'{_ONLY_USED} Add "{_pattern(path)}" to {_key(load)}, and deploy again.'
+    return None
+
+
+def _for_unknown_file(errors: Iterable[BaseException], said: str, load: Load) -> str | None:
+    """The same, where there is no telling: an uploaded bundle has no folder here to look in."""
+    has_source = os.path.isabs(load.source) and os.path.isdir(load.source)
+    paths = _sought(errors, said, load)
+    # After a rollback, the source may have lost a helper that the generation has.
+    if any(not has_source or path.removesuffix(".py") in load.helpers for path in paths):
+        return f"{_ONLY_USED} If what is missing is in the bundle, add it to {_key(load)}."
+    return None
+
+
+def _key(load: Load) -> str:
+    return f"`uses` under [plugins.{load.plugin}] in genswap.toml"
+
+
+def _pattern(path: str) -> str:
+    return path.removesuffix("__init__.py") or path
+
+
+def _sought(errors: Iterable[BaseException], said: str, load: Load) -> Iterator[str]:
+    """Many a library names the path only in its message."""
+    paths = re.findall(re.escape(load.folder) + r"/[^\s'\":,)]*[^\s'\":,).]", said)
+    modules = []
+    for error in errors:
+        if isinstance(error, FileNotFoundError) and isinstance(error.filename, str | bytes):
+            paths.insert(0, os.fsdecode(error.filename))
+        elif isinstance(error, ImportError) and error.name:
+            module = error.name.replace(".", "/")
+            if isinstance(error, ModuleNotFoundError):
+                modules.append(module)
+            elif (name := _NO_SUCH_NAME.match(error.msg or "")) and _has(load, module):
+                modules.append(f"{module}/{name[1]}")
+    inside = (it for it in map(os.path.normpath, paths) if it.startswith(f"{load.folder}/"))
+    found = [it.removeprefix(f"{load.folder}/") for it in inside]
+    found += [module + ending for module in modules for ending in (".py", "/__init__.py", "/")]
+    return (path for path in found if not _has(load, path))
+
+
+def _has(load: Load, path: str) -> bool:
+    return os.path.exists(f"{load.folder}/{path}")
 
 
 def _is_above(path: object, load: Load) -> bool:

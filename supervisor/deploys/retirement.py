@@ -59,7 +59,7 @@ class Retirement:
         self._routing.generations.remove(generation)
 
     def _why_closed(self, seat: Seat, generation: Generation) -> CleanupReason:
-        if generation.phase is Phase.REJECTED and seat.copy is generation.copy:
+        if generation.phase is Phase.REJECTED and seat.copy.bundle is generation.copy.bundle:
             return CleanupReason.REJECTED
         live = self._routing.live
         return CleanupReason.SWAP if live and seat.name in live.seats else CleanupReason.REMOVED

@@ -73,7 +73,7 @@ class Store(Protocol):
         """
 
     def repair(self, copy: Copy) -> Promise[None]:
-        """Put back whatever somebody has changed or deleted in a copy."""
+        """Write what a copy lacks: all of a new part, or what somebody has changed or deleted."""
 
     def record(self, entry: Entry, copy: Copy) -> Promise[None]:
         """Store the deploy and its files durably."""

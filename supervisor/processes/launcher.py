@@ -92,6 +92,7 @@ class Launcher:
             bytecode_dir=self._bytecode,
             check_since=self._deploy_began if seat.state is SeatState.STARTING else now,
             launched_at=now,
+            has_uses=spec.config.uses is not None,
         )
         self._give_process(worker, load)
 
