@@ -72,9 +72,7 @@ class Housekeeping:
     def _tidy(self) -> None:
         self._skipped = 0
         core, routing = self._core, self._core.routing
-        used = {each.copy for each in routing.generations}
-        used |= {seat.copy for each in routing.generations for seat in each.seats.values()}
-        used |= {worker.seat.copy for worker in core.workers.alive}
+        used = core.deployer.copies_in_use()
         if dropped := core.history.trim(self._bundle):
             write_if_possible(self._journal, partial(deploy_tables.erase, serials=dropped))
         live = routing.live.copy if routing.live else None

@@ -63,6 +63,7 @@ class Deployer:
         self._scope = scope
         self._routing = routing
         self._history = history
+        self._workers = workers
         self._calls = calls
         self._preparer = Preparer(ports, scope, routing, reconciler, workers, calls)
         self._retirement = Retirement(ports, scope, routing, reconciler, calls)
@@ -138,13 +139,19 @@ class Deployer:
         if self.under_way is not None:
             self.under_way.cancel(stopping_error())
 
+    def copies_in_use(self) -> set[Copy]:
+        generations = self._routing.generations
+        used = {each.copy for each in generations}
+        used |= {seat.copy for each in generations for seat in each.seats.values()}
+        return used | {worker.seat.copy for worker in self._workers.alive}
+
     async def _read(self, order: Order) -> Copy:
         live = self._routing.live
         if live is None:
-            return await self._ports.store.copy(order, None, {})
+            return await self._ports.store.copy(order, None, {}, self.copies_in_use())
         plugins = live.copy.bundle.plugins
         homes = {spec.revision: live.seats[name].copy for name, spec in plugins.items()}
-        return await self._ports.store.copy(order, live.copy, homes)
+        return await self._ports.store.copy(order, live.copy, homes, self.copies_in_use())
 
     async def _swap(
         self, scope: Scope, order: Order, generation: Generation, is_step_back: bool, began: float

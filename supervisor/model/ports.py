@@ -66,10 +66,13 @@ class Store(Protocol):
     def identify(self, path: str) -> Promise[str]:
         """The generation ID of a folder."""
 
-    def copy(self, order: Order, live: Copy | None, homes: Mapping[str, Copy]) -> Promise[Copy]:
+    def copy(
+        self, order: Order, live: Copy | None, homes: Mapping[str, Copy], used: Collection[Copy]
+    ) -> Promise[Copy]:
         """Read what an order names, and make the copy that its workers will run from.
 
-        `homes` has, for each live revision, the copy that its workers are running from.
+        `homes` has, for each live revision, the copy that its workers are running from. The
+        folder of a copy that is not `used` may be taken for the new one.
         """
 
     def repair(self, copy: Copy) -> Promise[None]:

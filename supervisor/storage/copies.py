@@ -26,6 +26,7 @@ class StoredCopy:
         self.plugin = plugin  # The one whose part this is. It is empty for a whole generation.
         self.on_disk = Folder(folder)
         self.is_placed = False  # Whether its folder has been made.
+        self.has_served = False
         self.changed: list[str] = []
         self.dropped: list[str] = []
         self.unstored = unstored  # Small files that the journal does not have yet.

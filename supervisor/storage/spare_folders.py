@@ -11,7 +11,7 @@ from collections.abc import Container, Mapping
 
 from ...protocol.bundle.listing import Files
 from ...protocol.errors import StorageFailedError
-from .folders import MANY_FILES, Fetch, Folder
+from .folders import Fetch, Folder
 from .tripwires import Tripwires
 
 # If old workers are slow to leave their folder, the next spare has to be written from nothing. So a
@@ -25,8 +25,8 @@ class SpareFolders:
         self._tripwires = Tripwires()
         self._spares: dict[tuple[str, str], Folder] = {}  # By name and kind.
 
-    def has_room(self, name: str, files: Files) -> bool:
-        return len(self._keys(name)) < (len(_KINDS) if len(files) >= MANY_FILES else 1)
+    def has_room(self, name: str, with_reserve: bool) -> bool:
+        return len(self._keys(name)) < (len(_KINDS) if with_reserve else 1)
 
     def take(self, name: str, path: str) -> Folder:
         """A folder at `path`, in which a `sync` leaves no file unchecked. It may be empty."""

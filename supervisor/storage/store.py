@@ -10,7 +10,7 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from functools import partial
 from sqlite3 import Connection
 
@@ -31,7 +31,7 @@ from ..tables.deploy_tables import Base, Contents
 from ..tasks.promises import Promise
 from .blobs import REDEPLOY, Blobs
 from .copies import StoredCopy
-from .folders import Fetch
+from .folders import MANY_FILES, Fetch
 from .journal import Journal
 from .spare_folders import SpareFolders
 from .uploads import Uploader, Uploads, check_dot_files, check_listing
@@ -56,6 +56,9 @@ class Store:
         self._serials = itertools.count(1)
         self._copies: list[StoredCopy] = []
         self._spares = SpareFolders(self._root)
+        self._lost: set[str] = (
+            set()
+        )  # What plugins wrote in copies that are gone, still to be told.
 
     def identify(self, path: str) -> Promise[str]:
         return self._thread.submit(lambda: self._read(Order(path)).generation)
@@ -69,8 +72,10 @@ class Store:
 
         return self._thread.submit(work)
 
-    def copy(self, order: Order, live: Copy | None, homes: Mapping[str, Copy]) -> Promise[Copy]:
-        return self._thread.submit(partial(self._copy, order, live, homes))
+    def copy(
+        self, order: Order, live: Copy | None, homes: Mapping[str, Copy], used: Collection[Copy]
+    ) -> Promise[Copy]:
+        return self._thread.submit(partial(self._copy, order, live, homes, used))
 
     def repair(self, copy: Copy) -> Promise[None]:
         assert isinstance(copy, StoredCopy)
@@ -78,7 +83,7 @@ class Store:
 
     def written_and_untold(self) -> Promise[list[str]]:
         """For a stop, after which no copy is used again."""
-        return self._thread.submit(lambda: _sorted(map(_untold_in, self._copies)))
+        return self._thread.submit(lambda: _sorted([self._lost, *map(_untold_in, self._copies)]))
 
     def record(self, entry: Entry, copy: Copy) -> Promise[None]:
         assert isinstance(copy, StoredCopy)
@@ -136,7 +141,9 @@ class Store:
 
         return self._thread.submit(work)
 
-    def _copy(self, order: Order, live: Copy | None, homes: Mapping[str, Copy]) -> Copy:
+    def _copy(
+        self, order: Order, live: Copy | None, homes: Mapping[str, Copy], used: Collection[Copy]
+    ) -> Copy:
         tree = self._read(order)
         order.left_out = order.left_out or tree.left_out
         drafts = self._uploads.paths if order.files is not None else None
@@ -156,6 +163,13 @@ class Store:
         contents = Contents(files, _environments(bundle), self._base_for(files, unstored))
         folder = f"{self._root}/{tree.generation}.{next(self._serials)}"
         copy = StoredCopy(bundle, contents, folder, unstored)
+        for each in (live, *homes.values()):
+            if isinstance(each, StoredCopy):
+                each.has_served = True
+        # A deploy may come before the tidy has made a spare. If a copy has never served, uv may
+        # still be building from it.
+        free = [each for each in self._copies if each.has_served and each not in used]
+        self._recycle(free, {"", *bundle.parts}, may_reserve=False)
         self._place(copy, fetch)
         if live is not None:
             written, removed = changes(before, files)
@@ -281,23 +295,32 @@ class Store:
             self._place(copy, fetch)
 
     def _prune_copies(self, used: Collection[Copy], live: Copy | None) -> list[str]:
-        unused = [copy for copy in self._copies if copy not in used]
-        self._copies = [copy for copy in self._copies if copy in used]
         wanted: dict[str, Files] = {}
         if isinstance(live, StoredCopy):
             wanted = {name: part.files for name, part in live.bundle.parts.items()}
             wanted[""] = live.contents.files
         self._spares.keep_only(wanted)
-        lost = []
-        for copy in reversed(unused):
-            if copy.plugin in wanted and self._spares.has_room(copy.plugin, wanted[copy.plugin]):
-                lost.append(copy.untold(self._spares.recycle(copy.plugin, copy.on_disk)))
-            else:
-                lost.append(_untold_in(copy))
+        unused = [copy for copy in self._copies if copy not in used]
+        self._recycle(unused, wanted, may_reserve=True)
+        for copy in self._copies:
+            if copy not in used:
+                self._lost |= _untold_in(copy)
                 copy.on_disk.remove()
+        self._copies = [copy for copy in self._copies if copy in used]
         if isinstance(live, StoredCopy):
             self._spares.refill(wanted, self._fetcher(live.bundle.root, live.unstored))
-        return _sorted(lost)
+        lost, self._lost = self._lost, set()
+        return _sorted([lost])
+
+    def _recycle(self, unused: list[StoredCopy], wanted: Container[str], may_reserve: bool) -> None:
+        """Make each `wanted` spare that is lacking from the newest of these that will do."""
+        for copy in reversed(unused):
+            is_large = len(copy.contents.files) >= MANY_FILES
+            if copy.plugin in wanted and self._spares.has_room(
+                copy.plugin, may_reserve and is_large
+            ):
+                self._copies.remove(copy)
+                self._lost |= copy.untold(self._spares.recycle(copy.plugin, copy.on_disk))
 
     def _prune_contents(self, keep: list[str]) -> set[str]:
         """Returns the keys of the environments that are still needed."""

@@ -172,3 +172,13 @@ def test_what_a_plugin_wrote_is_gone_when_its_folder_is_used_again(rig):
         assert client.call("app.files") == source(rig)
         wait_for_spare(rig)
     until(lambda: "d1/1, d2/2, d3/made" in str(rig.log("deploy_warning")))
+
+
+def test_deploys_with_no_pause_between_them_each_get_a_clean_folder(rig):
+    client = serve(rig)
+    files = source(rig)
+    for number in range(1, 13):
+        rig.deploy(app=version(number, READS))
+        assert client.call("app.files") == files
+        (rig.state / "data/app/linked").unlink(missing_ok=True)
+        client.call("app.spoil")

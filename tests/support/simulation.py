@@ -158,7 +158,7 @@ class World:
     def identify(self, path):
         return self._port_call("identify", lambda: path)
 
-    def copy(self, order, live, homes):
+    def copy(self, order, live, homes, used):
         return self._port_call("copy", lambda: Copy(order.generation or order.source))
 
     def repair(self, copy):
