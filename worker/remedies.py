@@ -107,10 +107,8 @@ def _for_missing_file(error: FileNotFoundError, load: Load) -> str | None:
 def _for_hidden_file(errors: Iterable[BaseException], said: str, load: Load) -> str | None:
     """Names `uses`, if the bundle has something that was looked for and this plugin lacks."""
     for path in _sought(errors, said, load):
-        is_shared = path.partition("/")[0].removesuffix(".py") not in (
-            *load.plugins,
-            "genswap.toml",
-        )
+        top = path.partition("/")[0].removesuffix(".py")
+        is_shared = top not in load.plugins and top != "genswap.toml"
         if is_shared and os.path.exists(f"{load.source}/{path}"):
             return f'{_ONLY_USED} Add "{_pattern(path)}" to {_key(load)}, and deploy again.'
     return None

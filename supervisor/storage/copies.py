@@ -38,6 +38,7 @@ class StoredCopy:
             contents = Contents(self.bundle.parts[plugin].files, [])
             folder = f"{self.folder}-{len(self._parts) + 1}"
             self._parts[plugin] = StoredCopy(self.bundle, contents, folder, self.unstored, plugin)
+            self._parts[plugin].changed = self.changed
         return self._parts[plugin]
 
     def note_stored(self) -> None:

@@ -56,9 +56,8 @@ class Store:
         self._serials = itertools.count(1)
         self._copies: list[StoredCopy] = []
         self._spares = SpareFolders(self._root)
-        self._lost: set[str] = (
-            set()
-        )  # What plugins wrote in copies that are gone, still to be told.
+        # This is what plugins wrote in copies that are gone, and is still to be told.
+        self._lost: set[str] = set()
 
     def identify(self, path: str) -> Promise[str]:
         return self._thread.submit(lambda: self._read(Order(path)).generation)
