@@ -7,9 +7,9 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
-from threading import get_native_id
+from threading import Lock, get_native_id
 
-from .real import idle_until_next, start_thread
+from .real import idle_until_next, start_thread, threads_are_green
 
 Work = Callable[[], object]
 
@@ -63,12 +63,18 @@ class Pool:
     """Runs each piece of work at once, on a new thread if none is idle.
 
     The supervisor keeps to `threads`, and knows which handlers are blocked and do not count.
+
+    Waking a thread costs more than a call does. So only one is woken at a time, and it wakes the
+    next only if work is left. A shared `SimpleQueue` would wake the next in any case.
     """
 
     _MOST_IDLE = 32
 
     def __init__(self) -> None:
-        self._inbox: SimpleQueue[Work] = SimpleQueue()
+        self._lock = Lock()
+        self._backlog: deque[Work] = deque()
+        self._bells: list[SimpleQueue[None]] = []  # One for each thread that is asleep.
+        self._is_waking = False
         self._idle: deque[None] = deque()  # One entry per idle thread; its operations are atomic.
         # A process that cannot have even one thread must fail now, and not at its first call.
         start_thread(self._serve, "handler")
@@ -80,7 +86,9 @@ class Pool:
             self._idle.pop()
         except IndexError:
             start_thread(self._serve, "handler")
-        self._inbox.put(work)
+        with self._lock:
+            self._backlog.append(work)
+            self._wake_one()
 
     def submit_or_run(self, work: Work) -> None:
         """For the worker's own work, which must be done even at the limit on processes."""
@@ -90,11 +98,29 @@ class Pool:
             work()
 
     def has_backlog(self) -> bool:
-        return not self._inbox.empty()
+        return bool(self._backlog)
 
     def _serve(self) -> None:
+        bell: SimpleQueue[None] = SimpleQueue()
         while True:
-            idle_until_next(self._inbox)()
+            self._take(bell)()
             if len(self._idle) >= self._MOST_IDLE:
                 return
             self._idle.append(None)
+
+    def _take(self, bell: SimpleQueue[None]) -> Work:
+        while True:
+            with self._lock:
+                if self._backlog:
+                    work = self._backlog.popleft()
+                    self._wake_one()
+                    return work
+                self._bells.append(bell)
+            idle_until_next(bell)
+            self._is_waking = False
+
+    def _wake_one(self) -> None:
+        if not self._is_waking and self._backlog and self._bells:
+            # A greenlet may keep its thread from waking, so the others cannot count on that one.
+            self._is_waking = not threads_are_green()
+            self._bells.pop().put(None)
