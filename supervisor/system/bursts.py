@@ -27,11 +27,17 @@ class Bursts:
         self._depth += 1
 
     def __exit__(self, *exception: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._run()
+        try:
+            # What an action asks for belongs to this burst too, and costs no turn of the loop.
+            while self._depth == 1 and self._due:
+                due, self._due = self._due, {}
+                for action in due:
+                    action()
+        finally:
+            self._depth -= 1
+            if self._due and not self._depth:  # An action has failed.
+                self.loop.call_soon(self._run)
 
     def _run(self) -> None:
-        due, self._due = self._due, {}
-        for action in due:
-            action()
+        with self:
+            pass
