@@ -6,6 +6,7 @@ send their own replies without a hand-over to that thread.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import deque
 from threading import Event, Lock  # These stay real if a library patches `threading`.
@@ -14,7 +15,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from ..protocol import messages
+from ..protocol import messages, send_buffers
 from ..protocol.values import LARGE
 
 # These skip pyzmq's Python wrappers, which triple the cost.
@@ -36,6 +37,7 @@ class Link:
         self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
         self._outbox: deque[msgspec.Raw | messages.Returned] = deque()
         self._sending = Lock()
+        self._has_room = False
         self._unread_chatter = 0
         self._echoed = Event()
 
@@ -97,9 +99,17 @@ class Link:
     def _send_all(self) -> None:
         batch = [self._outbox.popleft() for _ in range(len(self._outbox))]
         for *leading, last in () if self._outbound.closed else messages.to_frames(batch):
+            if len(last) >= LARGE and not self._has_room:
+                self._make_room()
             for frame in leading:
                 _send(self._outbound, frame, _MORE)
             _send(self._outbound, last, 0, len(last) < LARGE)
+
+    def _make_room(self) -> None:
+        """Only a message shows a connection's descriptor, so the supervisor has sent one."""
+        with contextlib.suppress(zmq.ZMQError):
+            send_buffers.widen(_recv(self._outbound, zmq.DONTWAIT, False).get(zmq.SRCFD))
+            self._has_room = True
 
     def _connect(self, endpoint: str, identity: bytes) -> zmq.Socket[bytes]:
         socket = self._context.socket(zmq.DEALER)

@@ -18,7 +18,7 @@ from typing import Any
 
 import zmq
 
-from ..protocol import errors, wire
+from ..protocol import errors, send_buffers, wire
 from ..protocol.errors import GenswapError
 from ..protocol.values import LARGE, NIL, Packed
 from .address import Address
@@ -156,8 +156,10 @@ class Connection:
         while self._monitor is not None and self._monitor.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
             # `zmq.utils.monitor` reads this too, but it imports asyncio, which every run of
             # `genswap deploy` would then have to wait for.
-            (event,) = struct.unpack_from("=H", self._monitor.recv_multipart()[0])
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            event, value = struct.unpack("=HI", self._monitor.recv_multipart()[0])
+            if event == zmq.EVENT_CONNECTED:
+                send_buffers.widen(value)
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 unsent, self._unsent = self._unsent or [], None
                 for exchange, header, payload in unsent:
                     if exchange.id in self.open:
@@ -270,7 +272,7 @@ def _open_sockets(pid: int) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
             socket = on_failure.enter_context(_contexts[pid].socket(zmq.DEALER))
             socket.linger = socket.sndhwm = socket.rcvhwm = 0  # The supervisor sets the limits.
             socket.reconnect_ivl = 2**30  # Turning it off would drop replies that we have not read.
-            events = _LOST | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            events = _LOST | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
             monitor = socket.get_monitor_socket(events, next(_monitor_names))
         except zmq.ZMQError as error:
             raise errors.OverloadedError(

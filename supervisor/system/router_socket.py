@@ -17,6 +17,7 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from ...protocol import send_buffers
 from ...protocol.values import LARGE, Packed
 from .bursts import Bursts
 from .descriptors import Descriptors
@@ -38,6 +39,13 @@ class Peer:
         self.unread: deque[list[Packed]] = deque()  # What ZeroMQ has no room for yet.
         self.unread_bytes = 0
         self.data: Any = None  # Whoever owns the socket keeps its own record of the peer here.
+        self._has_room = False
+
+    def make_room(self) -> None:
+        """Only for large frames. What waits in the kernel is not counted as `unread`."""
+        if not self._has_room:
+            self._has_room = True
+            send_buffers.widen(self.fd)
 
 
 class RouterSocket:
@@ -176,7 +184,11 @@ class RouterSocket:
         *leading, last = frames
         for frame in leading:
             _send(socket, frame, _MORE_NOW)
-        _send(socket, last, _NOW, len(last) < LARGE)
+        if len(last) < LARGE:
+            _send(socket, last, _NOW)
+        else:
+            peer.make_room()
+            _send(socket, _frame_behind(last), _NOW, False)
         return True
 
     def _relieve(self) -> None:
@@ -236,6 +248,12 @@ def _hang_up(fd: int, endpoint: str) -> None:
                 connection.shutdown(sockets.SHUT_RDWR)
         finally:
             connection.detach()
+
+
+def _frame_behind(payload: Packed) -> zmq.Frame | Packed:
+    """ZeroMQ can free a frame of its own. For anything else, pyzmq must wake a thread."""
+    owner = payload.obj if isinstance(payload, memoryview) else None
+    return owner if isinstance(owner, zmq.Frame) and len(owner) == len(payload) else payload
 
 
 def _user_of(frame: zmq.Frame) -> str | None:
