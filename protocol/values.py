@@ -36,13 +36,26 @@ _REMEDY = (
     "Use None, bool, 64-bit int, float, str, bytes, list, map with str or int keys, "
     "aware datetime, or a dataclass, enum or pydantic model made of those."
 )
+_VIEW_OWNS_PACKER = msgpack.version >= (1, 1)  # Before that, its memory was freed under it.
 _skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
 def pack(value: object) -> bytes:
+    return bytes(_pack(value, may_be_view=False))
+
+
+def pack_payload(value: object) -> Packed:
+    """For what goes straight into a frame. A large one is not copied out of its packer."""
+    return _pack(value, may_be_view=_VIEW_OWNS_PACKER)
+
+
+def _pack(value: object, may_be_view: bool) -> Packed:
     try:
-        # Not msgspec, which would save a copy but crashes when it runs out of memory.
-        data: bytes = msgpack.packb(plain(value), datetime=True)
+        # Not msgspec, which is faster but crashes when it runs out of memory.
+        packer = msgpack.Packer(datetime=True, autoreset=False)
+        packer.pack(plain(value))
+        view: memoryview = packer.getbuffer()
+        data = view if may_be_view and len(view) >= LARGE else view.tobytes()
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidArgumentsError(f"The value cannot be sent: {error}.", _REMEDY) from None
     except MemoryError:
@@ -82,7 +95,7 @@ def plain(value: Any, depth: int = 0, in_record: bool = False) -> Any:
     kind = type(value)
     if kind in _SCALARS:
         return value
-    if isinstance(value, dict | list | tuple) and depth >= MAX_DEPTH:
+    if depth >= MAX_DEPTH and isinstance(value, dict | list | tuple):
         raise TooLargeError(
             f"The value is nested more than {MAX_DEPTH} levels deep, or contains itself.",
             "Send a flatter value.",

@@ -172,7 +172,7 @@ class Runner:
         if os.getpid() != self._pid:
             end_fork(None)
         try:
-            return messages.Returned(run.attempt, values.pack(result))
+            return messages.Returned(run.attempt, values.pack_payload(result))
         except BaseException as error:
             cause = error.message if isinstance(error, GenswapError) else summary(error)
             message = f"{self._home.plugin}.{signature.name} returned what cannot be sent. {cause}"

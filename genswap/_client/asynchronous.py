@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from ..protocol import wire
 from ..protocol.results import CallEvent
+from ..protocol.values import Packed
 from .address import Address
 from .connection import TICK, Connection, Exchange
 from .handles import BaseCall, Subscription
@@ -29,7 +30,7 @@ class _Driver:
         self._loop = loop
         self._will_pump = self._will_tick = False
 
-    def submit(self, request: wire.Request, payload: bytes) -> Exchange:
+    def submit(self, request: wire.Request, payload: Packed) -> Exchange:
         loop = asyncio.get_running_loop()
         if loop is not self._loop or self._connection.pid != os.getpid():
             self.close()  # As when `asyncio.run` is called a second time, or in a fork.

@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from ..protocol import wire
 from ..protocol.results import CallEvent
+from ..protocol.values import Packed
 from .address import Address
 from .connection import TICK, Connection, Exchange
 from .handles import BaseCall, Subscription
@@ -40,7 +41,7 @@ class _Driver:
         self._ringer.setblocking(False)
         weakref.finalize(self, _dispose, connection, pair).atexit = False
 
-    def submit(self, request: wire.Request, payload: bytes) -> Exchange:
+    def submit(self, request: wire.Request, payload: Packed) -> Exchange:
         if self._connection.pid != os.getpid():
             self._reset()  # What a fork inherits belongs to its parent.
         connection = self._connection

@@ -138,7 +138,7 @@ class Calling(Generic[CallT]):
     def _perform(
         self,
         request: wire.Request,
-        payload: bytes,
+        payload: Packed,
         on_progress: Callback | None,
         on_ask: Callback | None,
     ) -> Steps[Packed]:
@@ -191,7 +191,9 @@ def settle(result: object) -> Steps[object]:
     return (yield result) if isinstance(result, Awaitable) else result
 
 
-def _pack_args(args: Mapping[str, Any] | None) -> bytes:
+def _pack_args(args: Mapping[str, Any] | None) -> Packed:
     if args is None:
         return values.EMPTY_MAP
-    return values.pack(dict(args) if type(args) is not dict and isinstance(args, Mapping) else args)
+    if type(args) is not dict and isinstance(args, Mapping):
+        args = dict(args)
+    return values.pack_payload(args)

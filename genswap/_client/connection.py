@@ -100,7 +100,7 @@ class Connection:
         self._socket: zmq.Socket[bytes] | None = None
         self._monitor: zmq.Socket[bytes] | None = None
         self._ids = itertools.count(1)
-        self._unsent: list[tuple[Exchange, bytes, bytes]] | None = []  # None once connected.
+        self._unsent: list[tuple[Exchange, bytes, Packed]] | None = []  # None once connected.
         self._silent_ticks = 0
         self._next_tick = 0.0
         self.pid = os.getpid()
@@ -108,7 +108,7 @@ class Connection:
         self.fds: tuple[int, ...] = ()  # The socket's and the monitor's. They signal edges.
         self.on_fds: Callable[[tuple[int, ...], tuple[int, ...]], None] = lambda old, new: None
 
-    def submit(self, request: wire.Request, payload: bytes) -> Exchange:
+    def submit(self, request: wire.Request, payload: Packed) -> Exchange:
         request.id = id = next(self._ids)
         header = wire.encode_request(request)
         if self._socket is None:
@@ -227,7 +227,7 @@ class Connection:
             sent,
         )
 
-    def _transmit(self, exchange: Exchange, header: bytes, payload: bytes) -> None:
+    def _transmit(self, exchange: Exchange, header: bytes, payload: Packed) -> None:
         assert self._socket is not None
         exchange.sent = True
         try:
