@@ -21,7 +21,7 @@ from ..protocol.values import LARGE
 # These skip pyzmq's Python wrappers, which triple the cost.
 _send: Any = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
-_MORE = int(zmq.SNDMORE)
+_MORE, _POLLIN = int(zmq.SNDMORE), int(zmq.POLLIN)
 _MOST_WAITING = 1000
 # ZeroMQ bounds its queues in messages and not in bytes. So a plugin that talks faster than the
 # supervisor reads is held back here, as `print` is by a full pipe.
@@ -35,6 +35,7 @@ class Link:
         self._context = zmq.Context()
         self._inbound = self._connect(endpoint, token.encode())
         self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
+        self.is_open = True  # Until `receive` has heard of `close`.
         self._outbox: deque[msgspec.Raw | messages.Returned] = deque()
         self._sending = Lock()
         self._has_room = False
@@ -57,8 +58,20 @@ class Link:
             rest = [_recv(self._inbound, 0, False).buffer] if frame.more else []
             return messages.to_worker([frame.buffer, *rest])
         except zmq.ContextTerminated:
+            self.is_open = False
             self._inbound.close(0)
             return []
+
+    def fileno(self) -> int:
+        """This signals edges: the first arrival after `is_readable` has said no."""
+        return self._inbound.fileno()
+
+    def is_readable(self) -> bool:
+        """Whether `receive` would return at once. Only the thread that may receive may ask."""
+        try:
+            return bool(self._inbound.get(zmq.EVENTS) & _POLLIN)  # type: ignore[operator]
+        except zmq.ContextTerminated:
+            return True
 
     def send(self, message: messages.FromWorker) -> None:
         # Encoded here, so that one which cannot be fails its own sender and no other.

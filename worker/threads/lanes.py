@@ -106,7 +106,10 @@ class Pool:
             self._take(bell)()
             if len(self._idle) >= self._MOST_IDLE:
                 return
-            self._idle.append(None)
+            self._become_idle()
+
+    def _become_idle(self) -> None:
+        self._idle.append(None)
 
     def _take(self, bell: SimpleQueue[None]) -> Work:
         while True:
