@@ -39,6 +39,7 @@ class _Driver:
         self._sleepers: dict[threading.Condition, None] = {}
         self._bell, self._ringer = pair = socket.socketpair()
         self._ringer.setblocking(False)
+        self._watch(())
         weakref.finalize(self, _dispose, connection, pair).atexit = False
 
     def submit(self, request: wire.Request, payload: Packed) -> Exchange:
@@ -115,9 +116,9 @@ class _Driver:
         connection.pump()
         if wait.is_met():
             return
-        poller, fds = select.poll(), connection.fds
-        for fd in (*fds, self._bell.fileno()):
-            poller.register(fd, select.POLLIN)
+        if connection.fds != self._watched:
+            self._watch(connection.fds)
+        poller, fds = self._poller, self._watched
         self._is_polled = True
         wait.exchange.wakers.append(self._ring)
         self._lock.release()
@@ -133,6 +134,11 @@ class _Driver:
             elif fd != fds[0]:
                 connection.check_link()
         connection.pump()
+
+    def _watch(self, fds: tuple[int, ...]) -> None:
+        self._poller, self._watched = select.poll(), fds
+        for fd in (*fds, self._bell.fileno()):
+            self._poller.register(fd, select.POLLIN)
 
     def _ring(self) -> None:
         with contextlib.suppress(BlockingIOError):

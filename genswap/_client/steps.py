@@ -11,6 +11,8 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
+from msgspec import Struct
+
 from ..protocol import errors, wire
 from ..protocol.errors import GenswapError
 from ..protocol.values import Packed
@@ -23,7 +25,7 @@ T = TypeVar("T")
 _PATIENCE = 1.0
 
 
-class Wait(NamedTuple):
+class Wait(Struct, gc=False):
     """Until the exchange is over, has more than `events` events, or `deadline` has passed."""
 
     exchange: Exchange
