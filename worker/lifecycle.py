@@ -1,8 +1,8 @@
 """A worker's life from `Load` to its exit: import, setup, calls, cleanup.
 
-The main thread runs the import and the plain setups and cleanups. A second thread receives, so a
-stop gets through whatever the plugin is doing. With `threads = 1` the main thread runs everything
-else too; otherwise plain handlers have a pool, and the event loop a thread of its own.
+The main thread runs the import and the plain setups and cleanups. Another thread is always free to
+receive, so a stop gets through whatever the plugin is doing. With `threads = 1` the main thread
+runs everything else too; otherwise plain handlers have a pool, and the event loop its own thread.
 """
 
 from __future__ import annotations
@@ -28,8 +28,6 @@ _FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers nee
 
 
 class Channel(Protocol):
-    def receive(self) -> list[messages.ToWorker]: ...
-
     def post(self, message: messages.Returned) -> None: ...
 
     def flush(self) -> None: ...
@@ -67,6 +65,7 @@ class Worker:
         self._is_set_up = False
         self._is_stopping = False
         self._will_flush = False
+        self._runs_taken = 0
 
     @property
     def folder(self) -> str:
@@ -76,18 +75,16 @@ class Worker:
         """Run on the main thread until the worker should exit."""
         self._main.serve()
 
-    def listen(self) -> None:
-        """Run on the receiving thread."""
-        taken = 0
-        while batch := self._link.receive():
-            for message in batch:
-                runner = self._runner
-                if type(message) is messages.Run and runner:
-                    taken += 1
-                    messages.RUNS_TAKEN.pack_into(self._black_box, 0, taken)
-                    runner.start(message)
-                else:
-                    self._obey(message, runner)
+    def hear(self, batch: list[messages.ToWorker]) -> None:
+        """Batches must come in order, and never two at once."""
+        for message in batch:
+            runner = self._runner
+            if type(message) is messages.Run and runner:
+                self._runs_taken += 1
+                messages.RUNS_TAKEN.pack_into(self._black_box, 0, self._runs_taken)
+                runner.start(message)
+            else:
+                self._obey(message, runner)
 
     def _reply(self, reply: messages.Returned | messages.Raised) -> None:
         """While more handlers are about to start, a result waits for theirs."""

@@ -230,6 +230,7 @@ class Launcher:
         token = peer.route.removesuffix(messages.OUTBOUND).decode()
         process = peer.data = self.spares.processes.get(token)
         if peer.route.endswith(messages.OUTBOUND):
+            self._router.send(peer, [b""])  # From this, the worker learns its descriptor.
             return
         if process is None:
             self.spares.disown(pid)

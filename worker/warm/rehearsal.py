@@ -59,13 +59,13 @@ _STOP = messages.Stop(CleanupReason.SWAP, 0, "", values.EMPTY_MAP)
 
 
 class Rehearsal:
-    """Plays the supervisor's part. Some other thread must run `worker.listen`."""
+    """Plays the supervisor's part. Some other thread must run `listen`."""
 
     def __init__(self, pool: Pool, libraries: Libraries) -> None:
         self._libraries = libraries
         self._script: SimpleQueue[list[values.Packed]] = SimpleQueue()
         importer = Importer(libraries, self.send, is_rehearsal=True)
-        self.worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), importer)
+        self._worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), importer)
 
     def perform(self) -> None:
         finders, places = sys.meta_path[:], sys.path[:]
@@ -74,15 +74,16 @@ class Rehearsal:
         if self._libraries.ahead:
             surroundings.look()
         self._say(_LOAD, messages.SetUp(values.EMPTY_MAP, 1))
-        self.worker.serve()
+        self._worker.serve()
         sys.meta_path[:], sys.path[:] = finders, places
         sys.modules.pop(_NAME, None)
 
     def release_listener(self) -> None:
         self._say()
 
-    def receive(self) -> list[messages.ToWorker]:
-        return messages.to_worker(self._script.get())
+    def listen(self) -> None:
+        while batch := messages.to_worker(self._script.get()):
+            self._worker.hear(batch)
 
     def post(self, message: messages.Returned) -> None:
         self.send(message)

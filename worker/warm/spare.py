@@ -14,7 +14,7 @@ from ..importer import Importer
 from ..libraries.preloading import Libraries
 from ..lifecycle import Worker, set_title
 from ..link import Link
-from ..threads.lanes import Pool
+from ..threads.listening import ListeningPool
 from ..threads.real import start_bare_thread, wake_gevent
 from .rehearsal import Rehearsal
 
@@ -26,14 +26,15 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     faulthandler.enable(black_box_fd)
     faulthandler.register(signal.SIGUSR2, black_box_fd)
     wake_gevent()
-    link, pool = Link(endpoint, token), Pool()
+    link = Link(endpoint, token)
+    pool = ListeningPool(link)
     black_box = mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size)
     worker = Worker(link, pool, black_box, Importer(libraries, link.send))
     rehearsal = Rehearsal(pool, libraries)
 
     def listen() -> None:
-        rehearsal.worker.listen()
-        worker.listen()
+        rehearsal.listen()
+        pool.listen(worker.hear)
 
     start_bare_thread(listen, ())
     rehearsal.perform()
