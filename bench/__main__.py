@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import report
 
-SUITES = ("edits", "swap", "calls", "jobs", "hooks", "mcp", "production", "memory", "scale")
+SUITES = ("swap", "calls", "jobs", "hooks", "mcp", "production", "memory", "scale")
 
 
 def main():

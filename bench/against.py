@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median, quantiles
 
-from . import calls, swap, swappers
+from . import calls, swap_timing, swappers
 from .report import REPO, Table, hardware
 from .serving import ECHO, median_seconds, supervisor, wait_until, write_plugin
 from .workloads import HEAVY, TINY
@@ -41,10 +41,10 @@ def swapping(folder, program, workload):
         wait_until(swapper.connect())
 
         def measure():
-            result = swap.Result()
-            swap.measure(swapper, process, 3, result, pause=0.2)
+            result = swap_timing.Result()
+            swap_timing.measure(swapper, process, 3, result, pause=0.2)
             assert not result.failed
-            return median(result.swaps) * 1e3
+            return result.ms
 
         measure()  # The first swaps still teach the template.
         yield measure

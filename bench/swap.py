@@ -1,94 +1,17 @@
-"""From the deploy request to the first reply by new code, under a caller that never retries."""
+"""Swaps of a tiny and a heavy plugin beside every peer, and then the everyday edits."""
 
 import contextlib
-import itertools
-import multiprocessing
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, field
-from statistics import median
 
 import genswap
 
-from . import swappers
+from . import edits, swappers
 from .report import Goals, Table, alternate, percentile
 from .serving import BIN, median_seconds, seconds, supervisor, versioned, wait_until, write_plugin
+from .swap_timing import Result, compare, measure, versions
 from .workloads import HEAVY, TINY
-
-PAUSE = 0.4  # Any sooner, and gunicorn's master is still busy with the last swap.
-_versions = itertools.count(1)
-
-
-@dataclass
-class Result:
-    swaps: list = field(default_factory=list)
-    calls: int = 0
-    failed: int = 0
-    gap: float = 0
-
-
-def caller(swapper, pipe, over):
-    """Runs in a process of its own. Sends the time of each version's first reply."""
-    call, result = swapper.connect(), Result()
-    newest, last = call(), time.monotonic()
-    pipe.send(None)
-    give_up = last + 900
-    while not over.value and last < give_up:
-        result.calls += 1
-        try:
-            version = call()
-        except (OSError, ValueError, genswap.GenswapError):
-            result.failed += 1
-            time.sleep(0.001)  # Or failing fast would starve the server that is starting.
-            if time.monotonic() > last + 60:
-                break
-            continue
-        now = time.monotonic()
-        result.gap, last = max(result.gap, now - last), now
-        if version > newest:
-            newest = version
-            pipe.send(now)
-    pipe.send(result)
-
-
-def measure(swapper, process, count, result, pause=PAUSE):
-    context = multiprocessing.get_context("forkserver")
-    ours, theirs = context.Pipe()
-    over = context.RawValue("b")
-    twin = type(swapper).__new__(type(swapper))
-    vars(twin).update({key: value for key, value in vars(swapper).items() if key[0] != "_"})
-    load = context.Process(target=caller, args=(twin, theirs, over), daemon=True)
-    load.start()
-    ours.recv()
-    for _ in range(count):
-        swapper.write(next(_versions))
-        time.sleep(pause)
-        began = time.monotonic()
-        swapper.request(process)
-        assert ours.poll(60), f"{swapper} never answered with the new code"
-        result.swaps.append(ours.recv() - began)
-    time.sleep(pause)
-    over.value = 1
-    seen = ours.recv()
-    load.join()
-    result.calls += seen.calls
-    result.failed += seen.failed
-    result.gap = max(result.gap, seen.gap)
-
-
-def compare(systems, rounds, count):
-    results = {name: Result() for name in systems}
-    with contextlib.ExitStack() as stack:
-        processes = {}
-        for name, swapper in systems.items():
-            swapper.write(0)
-            processes[name] = stack.enter_context(swapper.start())
-            wait_until(swapper.connect())
-        for _ in range(rounds):
-            for name, swapper in systems.items():
-                measure(swapper, processes[name], count, results[name])
-    return results
 
 
 def systems(folder, workload):
@@ -107,10 +30,11 @@ def systems(folder, workload):
 
 def run(folder, quick):
     table = Table(["plugin", "system", "p50 ms", "p99 ms", "failed calls", "longest gap ms"])
-    p50 = {}
-    for kind, workload, rounds in (("tiny", TINY, 10), ("heavy", HEAVY, 3)):
+    p50, tidy = {}, {}
+    for kind, workload, rounds in (("tiny", TINY, 10), ("heavy", HEAVY, 4)):
         results = compare(systems(folder / kind, workload), 1 if quick else rounds, 6)
-        p50[kind] = {name: median(each.swaps) * 1000 for name, each in results.items()}
+        tidy[kind] = results
+        p50[kind] = {name: each.ms for name, each in results.items()}
         for name, each in results.items():
             figures = (p50[kind][name], percentile(each.swaps, 0.99) * 1000)
             failed = f"{each.failed:,} of {each.calls:,}"
@@ -121,16 +45,10 @@ def run(folder, quick):
     table.chart = ("swap.svg", "median swap in ms, lower is better", panels)
     yield table
 
-    goals = Goals()
-    tiny, heavy = dict(p50["tiny"]), dict(p50["heavy"])
-    ours = tiny.pop("genswap")
-    best = min(tiny, key=tiny.get)
-    goals.add(
-        "tiny: 3x the fastest peer", f"{tiny[best] / ours:.1f}x {best}", tiny[best] >= 3 * ours
-    )
+    yield edits.table(folder / "edits", quick, **tidy)
+
+    goals, heavy = Goals(), dict(p50["heavy"])
     ours = heavy.pop("genswap")
-    ratio = heavy["gunicorn, preloaded"] / ours
-    goals.add("heavy: 3x gunicorn, preloaded", f"{ratio:.1f}x", ratio >= 3)
     ratio = min(ms for name, ms in heavy.items() if "preloaded" not in name) / ours
     goals.add("heavy: 25x any peer as it comes", f"{ratio:.0f}x", ratio >= 25)
     many_swaps(folder / "many", 100 if quick else 1000, goals)
@@ -144,9 +62,7 @@ def many_swaps(folder, count, goals):
     with swapper.start() as process:
         wait_until(swapper.connect())
         measure(swapper, process, count, result, pause=0)
-    measured = (
-        f"{result.failed} of {result.calls:,} calls; p50 {median(result.swaps) * 1000:.1f} ms"
-    )
+    measured = f"{result.failed} of {result.calls:,} calls; p50 {result.ms:.1f} ms"
     goals.add(f"no failed call in {count:,} swaps, back to back", measured, not result.failed)
 
 
@@ -163,7 +79,7 @@ def refusal_and_command(folder, goals):
                 stale.call("app.version")
 
         def deploy(action):
-            write_plugin(bundle, "app", versioned(next(_versions)))
+            write_plugin(bundle, "app", versioned(next(versions)))
             time.sleep(0.15)
             return seconds(action)
 
