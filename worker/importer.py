@@ -9,11 +9,11 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
 from ..protocol import messages
-from ..protocol.bundle.imports import top_of
+from ..protocol.bundle.imports import module_of, top_of
 from ..protocol.text import sendable
 from . import loader, standard_logging
 from .libraries.follower import Follower
-from .libraries.modules import from_folder
+from .libraries.modules import places_of
 from .libraries.preloading import Libraries
 from .plugin import Plugin
 
@@ -86,8 +86,11 @@ class Importer:
     def _explain(
         self, load: messages.Load, name: str, seconds: float, module: str, module_seconds: float
     ) -> messages.SlowImport:
-        is_own = bool(from_folder([module], load.folder)) and top_of(module) not in load.imports.own
-        was_step = any(step.name.replace(":", ".") == module for step in self._follower.steps)
+        top = top_of(module)
+        homes = (f"{load.folder}/{top}.py", f"{load.folder}/{top}/")
+        is_own = module == name or any(it.startswith(homes) for it in places_of(module))
+        is_own &= top not in load.imports.own
+        was_step = any(module_of(step.name) == module for step in self._follower.steps)
         cause = "" if was_step else sendable(self._follower.obstacle)
         module = load.plugin if module == name else sendable(module)
         return messages.SlowImport(seconds, module, module_seconds, is_own, cause)

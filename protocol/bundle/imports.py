@@ -34,6 +34,7 @@ class Walk:
         self._preloaded: Collection[str] = ()  # The bundle's own packages that count as libraries.
         self._seen: set[str] = set()
         self._is_leading = True
+        self._may_have_moved = False  # Whether a statement may have changed where imports look.
         self._leading: list[str] = []
         self._later: dict[str, list[str]] = {}
         self._certain: set[str] = set()
@@ -53,9 +54,11 @@ class Walk:
             barrier = str(found)
         except (SyntaxError, RecursionError):
             pass  # If the plugin does come to that file, its worker reports it.
-        # What comes later sees what the plugin has set by then, even if `preload` names it too.
-        later = {each for entries in self._later.values() for each in entries}
-        leading = dict.fromkeys([*self._leading, *(it for it in preload if it not in later)])
+        for each in preload:
+            # It goes with the rest of its package, which is to see what the plugin has set by then.
+            lists = (it for it in reversed(self._later.values()) if top_of(each) in map(top_of, it))
+            next(lists, self._leading).append(each)
+        leading = dict.fromkeys(self._leading)
         own = tuple(sorted(self._preloaded))
         return Imports(tuple(leading), self._later, own, barrier, self._places)
 
@@ -97,6 +100,8 @@ class Walk:
             return
         place = place_of(path, each.line)
         self._judge()
+        if is_standard(top) and self._may_have_moved:
+            return  # The name may now lead to a file of the plugin's own.
         self._places.setdefault(top, place)
         self._certain.update(entries if is_certain else ())
         if self._is_leading or is_standard(top):
@@ -143,6 +148,7 @@ class Walk:
         for count in range(len(parts), 0, -1) if parts[0] not in self._preloaded else ():
             for file in self._files_for("/".join(parts[:count])):
                 return all(self._is_quiet(file, it) for it in self._uses_in(file, parts[count:]))
+        self._may_have_moved |= use.parts[:2] in (("sys", "path"), ("os", "chdir"))
         return not use.level and use.is_quiet()
 
     def _uses_in(self, file: str, attributes: list[str]) -> Iterator[Use]:
@@ -169,6 +175,11 @@ def is_standard(each: str) -> bool:
 def top_of(each: str) -> str:
     """The top-level module of `module` or of `module:name`."""
     return each.partition(":")[0].partition(".")[0]
+
+
+def module_of(each: str) -> str:
+    """The module that `module:name` stands for, if that name is one."""
+    return each.replace(":", ".")
 
 
 def place_of(path: str, line: int) -> str:

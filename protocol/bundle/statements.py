@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import itertools
 from collections.abc import Iterable, Iterator
 from sys import stdlib_module_names
 
@@ -74,7 +75,7 @@ class Summary(Struct, frozen=True):
 def top_level(body: list[ast.stmt], is_certain: bool = True) -> Iterator[tuple[ast.stmt, bool]]:
     """The statements that an import may run, each with whether it is sure to."""
     for node in body:
-        if isinstance(node, ast.Try):
+        if isinstance(node, ast.Try) and _is_foreseeable(node):
             for part in (
                 node.body,
                 *(it.body for it in node.handlers),
@@ -126,6 +127,18 @@ def resolve(origins: _Origins, name: str, rest: Iterable[str]) -> list[Use]:
     return [Use((*each.parts, *rest), each.level) for each in found]
 
 
+def _is_foreseeable(node: ast.Try) -> bool:
+    """Whether it takes a failed import, and not another error, to change which imports run."""
+
+    def is_harmless(each: ast.stmt) -> bool:
+        is_flag = isinstance(each, ast.Assign) and isinstance(each.value, ast.Constant)
+        return is_flag or isinstance(each, ast.Import | ast.ImportFrom)
+
+    rest = list(itertools.dropwhile(is_harmless, node.body))
+    after = _walk([*rest, *node.handlers, *node.orelse], enters_functions=False)
+    return not (rest and any(isinstance(it, ast.Import | ast.ImportFrom) for it in after))
+
+
 def _is_never_true(test: ast.expr) -> bool:
     if isinstance(test, ast.Compare):
         return ast.unparse(test) == "__name__ == '__main__'"
@@ -168,6 +181,10 @@ def _mentions(nodes: Iterable[ast.AST], origins: _Origins) -> set[Use | str]:
     for node in nodes:
         if _is_loud(node):
             found.add(LOUD)
+        elif isinstance(node, _Function) and any(
+            _may_run(it, origins) for it in node.decorator_list
+        ):
+            found.add(node.name)
         elif isinstance(node, ast.Name | ast.Attribute) and (parts := _dotted(node)):
             uses = resolve(origins, parts[0], parts[1:])
             if isinstance(node.ctx, ast.Load):
@@ -175,6 +192,14 @@ def _mentions(nodes: Iterable[ast.AST], origins: _Origins) -> set[Use | str]:
             elif uses and parts[1:]:
                 found.add(LOUD)  # It patches another module.
     return found
+
+
+def _may_run(decorator: ast.expr, origins: _Origins) -> bool:
+    """Whether a decorator may call its function, or keep it for a later statement to call."""
+    name, *rest = _dotted(decorator.func if isinstance(decorator, ast.Call) else decorator) or [""]
+    if uses := resolve(origins, name, rest):
+        return not all(use.is_quiet() for use in uses)
+    return name != "plugin" and not hasattr(builtins, name)
 
 
 def _is_loud(node: ast.AST) -> bool:

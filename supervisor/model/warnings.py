@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...protocol.bundle.imports import top_of
+from ...protocol.bundle.imports import module_of, top_of
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.messages import SlowImport
 from .seat import Worker
@@ -50,7 +50,7 @@ def _named(spec: PluginSpec, slow: SlowImport) -> str:
 def _why_not_ready(spec: PluginSpec, slow: SlowImport) -> str:
     imports, top = spec.imports, top_of(slow.module)
     setting = f'`preload = ["{top if slow.is_own else slow.module}"]` in [plugins.{spec.name}]'
-    planned = {each.replace(":", ".") for each in imports.every()}
+    planned = set(map(module_of, imports.every()))
     if slow.is_own and top == spec.name:
         return "A plugin's own code is never loaded ahead. Move slow work into a preloaded helper."
     if spec.config.preload is False:
@@ -59,8 +59,8 @@ def _why_not_ready(spec: PluginSpec, slow: SlowImport) -> str:
         return f"It was not ready, since it is the bundle's own code. {setting} loads it ahead."
     if slow.module not in planned and imports.barrier:
         return (
-            f"It was not ready, since it is imported after {imports.barrier}, which may change "
-            f"what an import does. Import it before that line, or set {setting}."
+            f"It was not ready, since loading ahead ends at {imports.barrier}. Import "
+            f"it at the top level before that line. {setting} would load it before any statement."
         )
     if top not in map(top_of, planned):
         return (

@@ -94,7 +94,7 @@ class Launcher:
             launched_at=now,
             has_uses=spec.config.uses is not None,
         )
-        self._give_process(worker, load)
+        self._give_process(worker, load, [])
 
     def expect_deploy(self, seats: list[Seat]) -> None:
         """While the bundle is read, the likeliest spare can look at its libraries' files."""
@@ -142,15 +142,15 @@ class Launcher:
         self._due.clear()
         self._router.close()
 
-    def _give_process(self, worker: Worker, load: messages.Load, detour: str = "") -> None:
+    def _give_process(self, worker: Worker, load: messages.Load, refusals: list[str]) -> None:
         seat = worker.seat
         try:
-            process = self.spares.take(seat, load, is_last_resort=bool(detour))
+            process = self.spares.take(seat, load, len(refusals))
         except OSError as error:
             self._timers.after(0, self._never_started, worker, _why_not_started(error))
             return
         process.worker, worker.pid = worker, process.pid
-        process.load, process.detour = load, detour
+        process.load, process.refusals = load, refusals
         self._processes[worker] = process
         process.output.log_to(self._events, plugin=seat.name, generation=worker.generation)
         may_fork = process.pool.survives_fork and bool(seat.launch.forked_command)
@@ -221,7 +221,7 @@ class Launcher:
                 self.spares.pools.note(worker.seat, process, message)
                 self.on_change()
             elif isinstance(message, messages.Loaded) and (slow := message.slow_import):
-                slow.cause = slow.cause or process.detour or process.pool.lasting_obstacle()
+                slow.cause = slow.cause or self.spares.pools.why_not_ready(worker.seat, process)
             elif isinstance(message, messages.StartFailed):
                 self._environments.doubt(worker.seat)
             self.core.receive(worker, message)
@@ -247,6 +247,7 @@ class Launcher:
             self._events.publish(LibrariesChanged(worker.seat.name, refusal.cause))
         if process.unwanted or (load := process.load) is None:
             return
+        self._traced(worker, process)  # Nobody may be left waiting for this process's stacks.
         process.worker = None
         del self._processes[worker]
         self.spares.kill(process)
@@ -254,7 +255,7 @@ class Launcher:
             self.spares.close(process.pool)
             # An import may itself change a file that it reads, so one change is all that we heed.
             load = replace(load, check_since=None)
-        self._give_process(worker, load, refusal.cause)
+        self._give_process(worker, load, [*process.refusals, refusal.cause])
         if process.set_up is not None:
             self.send(worker, process.set_up)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from ...protocol import messages
@@ -14,6 +15,8 @@ from ...protocol.messages import Load, Step
 from ..model.launch import Launch
 from ..model.seat import Seat
 from .pools import Pool, Process, libraries_among
+
+_MOST_REFUSALS = 3
 
 
 @dataclass
@@ -33,14 +36,21 @@ class Pools:
         self._forks = forks
         self.open: list[Pool] = []
         self._homes: dict[tuple[str, Launch], Pool] = {}  # By the plugin's name.
+        # Each plugin's latest steps, and how often in a row their settings have changed.
+        self._reports: dict[tuple[str, Launch], tuple[tuple[Step, ...], int]] = {}
         self._lessons: WeakKeyDictionary[Seat, _Lesson] = WeakKeyDictionary()
 
-    def choose(self, seat: Seat, load: Load, is_last_resort: bool) -> Pool:
-        """The last resort loads exactly the plugin's leading imports, and so is sure to fit."""
+    def choose(self, seat: Seat, load: Load, refusals: int) -> Pool:
+        """`refusals` counts the spares that have refused this worker.
+
+        After one, the pool loads exactly the plugin's leading imports. Only a finding or a changed
+        file should make that refuse too, but in the end it loads nothing, and then it cannot.
+        """
         imports, home = load.imports, self._homes.get((seat.name, seat.launch))
-        origin = (imports.leading, load.folder if imports.own else "")
+        first = imports.leading if refusals < _MOST_REFUSALS else ()
+        origin = (first, load.folder if imports.own else "")
         pools = [pool for pool in self.open if pool.launch == seat.launch]
-        if is_last_resort:
+        if refusals:
             pools = [pool for pool in pools if pool.origin == origin]
         else:
             leading, every = libraries_among(imports.leading), imports.every()
@@ -57,15 +67,30 @@ class Pools:
             return max(pools, key=lambda pool: (len(pool.libraries), pool is home))
         pool = self._add(seat.launch)
         pool.origin = origin
-        _teach(pool, tuple(map(Step, imports.leading)), load)
+        _teach(pool, tuple(map(Step, first)), load)
         return pool
 
     def note(self, seat: Seat, process: Process, ready: messages.Ready) -> None:
         """It is taught only once the seat is live, so that a failed deploy leaves no trace."""
         assert process.load is not None
-        steps = process.pool.allowed(ready.steps)
+        steps, key = process.pool.allowed(ready.steps), (seat.name, seat.launch)
+        before, changes = self._reports.get(key, ((), 0))
+        earlier = {step.name: step for step in before}
+        steady = tuple(takewhile(lambda step: earlier.get(step.name, step) == step, steps))
+        changes = 0 if steady == steps else changes + 1
+        self._reports[key] = steps, changes
+        if changes > 1:  # A setting that differs at each start would cost a template each time.
+            steps = steady
         extras = ready.extras if steps == ready.steps else []
         self._lessons[seat] = _Lesson(steps, extras, process.load, process.pool, process.steps)
+
+    def why_not_ready(self, seat: Seat, process: Process) -> str:
+        """A clause for the warning about a slow start, or nothing if no cause is known."""
+        causes = [*process.refusals]
+        causes += [it.explained() for it in process.pool.held_back.values() if it.lasts]
+        if self._reports.get((seat.name, seat.launch), ((), 0))[1] > 1:
+            causes.append("what the plugin sets before importing it has differed at each start")
+        return next(iter(causes), "")
 
     def settle(self, seats: list[Seat]) -> Counter[Pool]:
         """Give each live seat a home that loads what it imports. Counts the seats of each."""
@@ -84,6 +109,8 @@ class Pools:
             used[home] += 1
         names = {seat.name for seat in seats}
         self._homes = {key: pool for key, pool in self._homes.items() if key[0] in names}
+        live = {(seat.name, seat.launch) for seat in seats}
+        self._reports = {key: report for key, report in self._reports.items() if key in live}
         return used
 
     def remove(self, pool: Pool) -> None:
@@ -94,6 +121,8 @@ class Pools:
         source, steps = lesson.source, lesson.source.allowed(lesson.steps)
         pools = [pool for pool in self.open if pool.launch == seat.launch]
         pools.sort(key=lambda pool: pool is not source)
+        if seat.launch.own_packages:  # Another pool may have another version of them.
+            pools = [it for it in pools if it is source or _is_from_same_copy(it, lesson.load)]
         pool = next((pool for pool in pools if pool.steps == steps), None)
         if pool is None:
             # The worker has shown that these steps can be taken on top of what its spare had.
@@ -113,6 +142,10 @@ class Pools:
 def _is_crowded(pool: Pool, load: Load) -> bool:
     """Whether other plugins of this very deploy have taken all its spares."""
     return not pool.spares and pool.taken_at > (load.check_since or 0)
+
+
+def _is_from_same_copy(pool: Pool, load: Load) -> bool:
+    return pool.bundle is not None and pool.bundle.folder == load.folder
 
 
 def _teach(pool: Pool, steps: tuple[Step, ...], load: Load) -> None:

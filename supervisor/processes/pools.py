@@ -46,7 +46,7 @@ class Process:
         self.load: messages.Load | None = None
         self.set_up: messages.SetUp | None = None
         self.libraries: Marks = {}  # What it has loaded.
-        self.detour = ""  # Why the process that its worker had first would not do.
+        self.refusals: list[str] = []  # Why each earlier process of its worker would not do.
         self.unwanted = False
         self.has_exited = False
 
@@ -75,7 +75,8 @@ class Pool:
         self.held_back: dict[str, TooEarly] = {}  # What any of its processes has found, by import.
         # These two are for `pool_choice.py`.
         self.leading: list[str] = []  # The leading libraries of the plugin that it is modelled on.
-        self.origin: object = None  # What it was made from, until a worker has taught it better.
+        # The imports and the copy that it was made from, until a worker has taught it better.
+        self.origin: tuple[tuple[str, ...], str] | None = None
 
         self.survives_fork = forks  # This is false once its libraries have proved unfit for any.
         self.uses_template = forks  # This is false also if several forks would share something.
@@ -98,20 +99,21 @@ class Pool:
         return _nameless_file(messages.encode(Ahead(self.steps, list(self.extras), bundle)))
 
     def allowed(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        """Each worker watches its steps, so one that only filled a cache is learned again."""
+        """Those before the first lasting finding.
+
+        Any other finding may be over, as when an import has only filled its cache. A worker would
+        not have reported that step if it had found the same again.
+        """
         barred = {name for name, finding in self.held_back.items() if finding.lasts}
         return tuple(takewhile(lambda step: step.name not in barred, steps))
 
     def try_again(self) -> None:
         self.held_back = {name: it for name, it in self.held_back.items() if not it.lasts}
 
-    def lasting_obstacle(self) -> str:
-        return next((it.explained() for it in self.held_back.values() if it.lasts), "")
-
     def learn_steps(self, steps: tuple[Step, ...]) -> None:
         if steps != self.steps:
             self.has_learned |= not set(self.steps).issuperset(steps)
-            # What was only tried as a step has been loaded all the same, and still is to be.
+            # A new pool takes each leading import for a step. Those that were none are extras.
             tried = (step.name for step in self.steps if step not in steps)
             self.extras |= dict.fromkeys(it for it in tried if not libraries_among([it]))
             self.steps = steps

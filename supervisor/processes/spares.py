@@ -51,10 +51,10 @@ class Spares:
         self.processes: dict[str, Process] = {}
         children.on_suspended = self._suspended
 
-    def take(self, seat: Seat, load: messages.Load, is_last_resort: bool) -> Process:
+    def take(self, seat: Seat, load: messages.Load, refusals: int) -> Process:
         if seat.spec.config.command:
             check_version()  # Its worker loads more of our code than a spare has.
-        pool = self.pools.choose(seat, load, is_last_resort)
+        pool = self.pools.choose(seat, load, refusals)
         self._catch_up(pool)
         pool.taken_at = time.monotonic()
         return pool.spares.pop(0) if pool.spares else self._make(pool)

@@ -1,6 +1,7 @@
 """Libraries stay warm after any edit, and a plugin cannot tell."""
 
 import os
+import signal
 import textwrap
 
 import pytest
@@ -148,16 +149,59 @@ def test_what_a_library_sets_shows_only_once_the_plugin_has_imported_it(app):
 
 @pytest.mark.parametrize(
     "library",
-    ["logging.basicConfig(level=5, force=True)", "logging.getLogger('shop').info('loaded')"],
-    ids=["replaces them", "logs"],
+    [
+        "logging.basicConfig(level=5, force=True)",
+        "logging.getLogger('shop').info('loaded')",
+        "logging.root.handlers[0].addFilter(bool)",
+    ],
+    ids=["replaces them", "logs", "filters"],
 )
 def test_a_library_meets_the_handlers_that_the_plugin_has_set_up(rig, app, library):
     app.library("library", LIBRARY + library)
-    app.start("import logging\nlogging.basicConfig(level=20, filename='log')\nimport library")
-    seen = "logging.root.level, repr(logging.root.handlers)"
+    app.start(
+        "import logging\nlogging.basicConfig(level=20, filename='log')\nfrom library import PID"
+    )
+    seen = "logging.root.level, [repr((it, it.filters)) for it in logging.root.handlers]"
     cold = app.look(seen)
     assert [app.deploy().look(seen) for _ in range(2)] == [cold] * 2
     assert (rig.folder / "log").read_text().count("loaded") == 3 * ("loaded" in library)
+
+
+def test_a_filter_for_the_plugins_own_warning_stays_in_force(app):
+    app.library("library", LIBRARY + "warnings.simplefilter('ignore', BytesWarning)")
+    head = "import warnings\nclass Bad(Warning): pass\nwarnings.simplefilter('error', Bad)\n"
+    assert app.start(head + "import library").deploy().look("warnings.filters[1][2] is Bad")
+
+
+def test_a_module_that_an_earlier_name_has_loaded_may_be_imported_after_a_setting(app):
+    head = "from pydantic import BaseModel\nimport library, os\nos.environ['WORD'] = '{}'\n"
+    head += "from pydantic.fields import FieldInfo"
+    assert app.start(head.format(1)).deploy().deploy(head.format(2)).deploy().is_warm()
+    assert app.imports() == 1 or not FORKS
+
+
+def test_a_setting_that_differs_at_each_start_costs_no_template_until_it_is_steady(app):
+    head = "import os, uuid\nos.environ['WORD'] = {}\nimport library"
+    app.start(head.format("uuid.uuid4().hex")).deploy().deploy().deploy()
+    imports = app.imports()
+    assert len({app.deploy().look("library.WORD") for _ in range(3)}) == 3
+    assert app.imports() == imports + 3
+    assert app.deploy(head.format("'steady'")).deploy().deploy().is_warm()
+
+
+def test_a_standard_name_on_the_plugins_own_path_is_the_plugins(rig, app):
+    rig.file("src/statistics.py", "MINE = True")
+    head = "import os, sys\nsys.path.insert(0, os.path.dirname(__file__) + '/src')\n"
+    assert app.start(head + "import statistics").deploy().look("statistics.MINE")
+
+
+def test_a_module_that_is_now_imported_before_its_user_has_its_effect_at_once(app):
+    app.library("config", "import os\nos.environ['WORD'] = 'set'")
+    app.library("library", "import config\n" + LIBRARY)
+    app.start("x = 1\nimport library").deploy()
+    for _ in range(2):
+        app.deploy("import config, os\nword = os.getenv('WORD')\nimport library")
+        assert app.look("word") == "set"
 
 
 def test_a_library_sees_a_patch_and_a_loud_statement_never_runs_twice(rig, app):
@@ -367,14 +411,50 @@ def test_more_of_an_own_package_can_be_imported_and_it_sees_what_the_plugin_sets
     assert own.deploy(head.format("two")).look("more.WORD") == "two"
 
 
-def test_it_sees_what_the_plugin_has_done_to_a_helper_that_both_import(rig, own):
+@pytest.mark.parametrize("first", ["", "import lib\n"])
+def test_it_sees_what_the_plugin_has_done_to_a_helper_that_both_import(rig, own, first):
     rig.file("helper.py", "OPTIONS = {}")
-    rig.file("lib/part.py", "import helper\nWORD = helper.OPTIONS.get('word')")
-    assert own.start("x = 1\nimport lib").deploy().is_warm("lib")
+    rig.file("lib/late.py", "import helper\nWORD = helper.OPTIONS.get('word')")
+    assert own.start(f"{first}x = 1\nimport lib.late").deploy().is_warm("lib")
     for word in ("one", "two"):
-        own.deploy(f"import helper\nhelper.OPTIONS['word'] = {word!r}\nimport lib")
-        assert own.look("lib.part.WORD") == word
+        own.deploy(f"{first}import helper\nhelper.OPTIONS['word'] = {word!r}\nimport lib.late")
+        assert own.look("lib.late.WORD") == word
     assert "the helper helper" in rig.logged("loaded_cold")["cause"]
+
+
+def test_its_init_sees_what_the_plugin_sets_before_importing_a_part(rig, own):
+    rig.file("lib/__init__.py", LIBRARY)
+    own.start("import os\nos.environ['WORD'] = 'set'\nimport lib.part").deploy()
+    assert (own.look("lib.WORD"), own.is_warm("lib")) == ("set", True)
+
+
+def test_one_that_loads_its_parts_on_demand_is_warm_and_fresh(rig, own):
+    lazy = "def __getattr__(name):\n from .part import WORD\n return WORD"
+    rig.file("lib/__init__.py", LIBRARY + lazy.replace("WORD", "price"))
+    for price in (1, 2):
+        rig.file("lib/part.py", f"price = {price}")
+        (own.start if price == 1 else own.deploy)("from lib import price")
+        assert (own.deploy().look("price"), own.is_warm("lib")) == (price, True)
+
+
+def test_one_that_works_in_its_copy_of_the_bundle_reads_the_new_files(rig, own):
+    rig.file("lib/__init__.py", OWN + "os.chdir(Settings.root)")
+    own.start("import lib")
+    for word in ("2", "3"):
+        rig.file("late.txt", word)
+        assert own.deploy().look("open('late.txt').read()") == word
+
+
+def test_a_lingering_template_never_brings_an_old_version_back(rig, own):
+    own.library("library/__init__", "def load(): from . import inner")
+    own.library("library/inner", "")
+    head = "import os, library\nos.environ['WORD'] = '{}'\nimport lib\n"
+    own.start(head.format("a")).deploy().deploy(head.format("b")).deploy()
+    rig.file("lib/part.py", "WORD = 2")
+    pid = own.deploy(head.format("a") + "library.load()").deploy().rig.pid("app")
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: rig.pid("app") not in (pid, None))
+    assert own.look("lib.part.WORD") == 2
 
 
 def test_a_folder_of_modules_and_a_single_helper_can_be_preloaded_too(rig, app):

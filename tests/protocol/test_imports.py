@@ -37,6 +37,8 @@ QUIET = [
     "@dataclasses.dataclass\nclass Point:\n x: int\n def f(self): other.call()",
     "with open('settings.json') as file: settings = json.load(file)",
     "def configure(): logging.basicConfig()\nconfigure()",
+    "try: import fast; HAS_FAST = True\nexcept ImportError: import plain",
+    "@plugin.tool(timeout=1)\ndef tool(): other.call()",
     "helper.quiet(); helper.CONSTANT",
     "from package import quiet; quiet()",
 ]
@@ -58,6 +60,8 @@ LOUD = [
     "def configure(): deeper()\ndef deeper(): other.call()\nconfigure()",
     "def configure():\n import inside\nconfigure()",
     "def configure():\n import socket\n socket.setdefaulttimeout(1)\nconfigure()",
+    "steps = []\n@steps.append\ndef migrate(): other.call()\nfor step in steps: step()",
+    "try: os.environ['DSN']; import optional\nexcept KeyError: pass",
     "helper.loud()",
     "from package import loud; loud()",
     "from other import *; call()",
@@ -92,4 +96,4 @@ def test_a_package_that_preload_names_counts_as_a_library(rig):
     rig.file("lib/__init__.py", "import numpy\nnumpy.seterr()")
     imports = imports_of(rig, "x = 1\nfrom lib import part")
     assert (imports.leading, imports.own) == (("pandas",), ("lib",))
-    assert imports.later == {"app.py, line 2": ["lib", "lib:part"]}
+    assert imports.later == {"app.py, line 2": ["lib", "lib:part", "lib"]}

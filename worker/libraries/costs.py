@@ -17,9 +17,8 @@ SLOW = 0.1
 class _Period(NamedTuple):
     began: float
     ended: float
-    queued: (
-        float  # For so long the machine was too busy to run it, which no import is to blame for.
-    )
+    # For so long the machine was too busy to run it, which no import is to blame for.
+    queued: float
     seconds: dict[str, float]  # By module.
 
 

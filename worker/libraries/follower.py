@@ -1,8 +1,8 @@
 """Follows a plugin's imports as it starts, and compares them with the steps that were taken ahead.
 
 A spare's libraries are as a cold start would have them only if the plugin imports the same ones, in
-the same order and in the same surroundings. Otherwise it starts over in another process. Only quiet
-statements have run by then. The steps that it does take are what the next spare will take ahead.
+the same order and in the same surroundings. Otherwise it starts over in another process. Steps
+follow only quiet statements, which may run twice. The next spare takes this plugin's steps ahead.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...protocol.bundle.imports import Walk, is_standard, place_of, top_of
+from ...protocol.bundle.imports import Walk, is_standard, module_of, place_of, top_of
 from ...protocol.bundle.source import analyse
 from ...protocol.messages import Load, Step, TooEarly
 from . import surroundings
@@ -48,10 +48,10 @@ class Follower:
         self._last_seen: surroundings.Surroundings | None = None
         self._changes: surroundings.Surroundings = {}  # All that the plugin's statements have set.
         self._change = b""  # The same, as it is described for other processes.
-        self._importing = ""  # The later import that is under way, if any.
+        self._is_in_step = False
         self._helpers = set(load.helpers).difference(load.imports.own)
-        self._helpers_run: set[str] = set()  # Those that the plugin had imported itself by then.
-        self._helpers_of_steps = self._helpers & libraries.own.modules.keys()
+        self._plugins_helpers: set[str] = set()  # Those that the plugin's code has imported.
+        self._steps_helpers = self._helpers & libraries.own.modules.keys()  # And its steps.
         self._extras: list[str] = []
         self._lazy_imports: LazyImports | None = None
         self.steps: list[Step] = []
@@ -62,6 +62,9 @@ class Follower:
         """Import the plugin in this block."""
         imports = self._load.imports
         self._require_reachable()
+        if (early := self._watcher.too_early) and any(it.step.change for it in self._pending):
+            # It may have met a stand-in for something that the plugin sets, such as a handler.
+            self._start_over(early.explained())
         for each in imports.leading:
             self._reach(each)  # If it fails, the plugin's own statement is to raise the error.
         self._require_reachable()
@@ -85,43 +88,37 @@ class Follower:
 
         @as_part_of_importlib
         def reach_and_import(name: str, *args: Any, **kwargs: Any) -> object:
-            if self._importing:
-                self._note_if_helper_has_run(name)
-            elif self._unreached:
-                self._require_helper_not_run(name)
+            top = top_of(name)
+            if top in self._helpers:
+                self._note_helper(top)
+            if self._unreached and not self._is_in_step:
                 frame = sys._getframe(1)
                 path = frame.f_code.co_filename.removeprefix(f"{self._load.folder}/")
                 entries = self._load.imports.later.get(place_of(path, frame.f_lineno), ())
-                self._reach_later([it for it in entries if it.partition(":")[0] == name])
+                self._reach_later([it for it in entries if top_of(it) == top], name)
             return real(name, *args, **kwargs)
 
         return reach_and_import
 
-    def _note_if_helper_has_run(self, name: str) -> None:
-        """Ahead of the plugin, this import would find that helper as nobody has used it."""
-        if (top := top_of(name)) in self._helpers_run and self._watcher.too_early is None:
-            cause = f"imports the helper {top}, which the plugin has used but `preload` lacks"
-            self._watcher.too_early = TooEarly(self._importing, cause)
+    def _note_helper(self, helper: str) -> None:
+        (self._steps_helpers if self._is_in_step else self._plugins_helpers).add(helper)
+        is_pending = any(top_of(it.step.name) in self._load.imports.own for it in self._pending)
+        if is_pending and not self._is_in_step and helper in self._libraries.own.modules:
+            self._start_over(f"the plugin now imports {helper} before a package that uses it")
 
-    def _require_helper_not_run(self, name: str) -> None:
-        top = top_of(name)
-        if top in self._helpers and any(top in taken.modules for taken in self._pending):
-            self._start_over(f"the plugin now imports {top} before the package that uses it")
-
-    def _reach_later(self, entries: list[str]) -> None:
+    def _reach_later(self, entries: list[str], module: str) -> None:
+        """`module` is the one that the statement names. `preload` may have added others."""
         if self._unreached.isdisjoint(entries) or (self.obstacle and not self._pending):
             return
         assert self._last_seen is not None and self._lazy_imports is not None
-        steps, self._importing = len(self.steps), entries[0]
-        self._helpers_run = (self._helpers & sys.modules.keys()) - self._helpers_of_steps
+        steps, self._is_in_step = len(self.steps), True
         try:
             self._note_changes(surroundings.difference(self._last_seen, surroundings.look()))
             for each in entries:
-                self._importing = each
-                if error := self._reach(each):
+                if (error := self._reach(each)) and each.partition(":")[0] == module:
                     raise error
         finally:
-            self._importing, self._last_seen = "", surroundings.look()
+            self._is_in_step, self._last_seen = False, surroundings.look()
             if len(self.steps) > steps:
                 self._lazy_imports.follow_new_surroundings()
 
@@ -144,7 +141,7 @@ class Follower:
         if self._pending and self._pending[0].step.name == each:
             taken = self._pending.popleft()
             self._require_change(taken.step.change, each)
-            surroundings.redo(taken.effect)
+            surroundings.put(taken.effect)
         elif is_step(each):
             taken = self._take_new_step(each)
         else:
@@ -159,40 +156,42 @@ class Follower:
         """Those that are pending have run before this one, so it must be nothing to them."""
         is_moved = {surroundings.PATH, surroundings.FOLDER} & self._changes.keys()
         if self._pending and (is_moved or not _is_self_contained(each)):
-            self._start_over(f"{_spelled(each)} is new, and comes before other libraries")
+            self._start_over(f"{module_of(each)} is new, and comes before other libraries")
         taken = self._watcher.take(Step(each, self._change), self._load)
-        self._helpers_of_steps |= self._helpers & taken.modules
+        self._steps_helpers |= self._helpers & taken.modules
+        shared = self._plugins_helpers & self._steps_helpers
+        if shared and top_of(each) in self._load.imports.own:
+            # Ahead of the plugin, the package would not see what the plugin does to that helper.
+            cause = f"follows a use of the helper {min(shared)}, which `preload` does not name"
+            self._watcher.too_early = self._watcher.too_early or TooEarly(each, cause)
         if self._pending and (taken.effect or self._watcher.too_early):
-            self._start_over(f"{_spelled(each)} is new, and sets something for other libraries")
+            self._start_over(f"{module_of(each)} is new, and sets something for other libraries")
         return taken
 
     def _pass_by(self, each: str) -> None:
         """No step is needed, though perhaps only because something was loaded ahead."""
-        if not is_standard(each):
-            module = _spelled(each)
-            self._require_change(self._libraries.extras.get(module, self._change), each)
-            for taken in self._pending:
-                if taken.step.name == each:
-                    self._start_over("the plugin's imports are in a new order")
-                if module in taken.modules:
-                    self._require_change(taken.step.change, each)
-        if is_standard(each) or not is_loaded(each):
-            self._watcher.try_extras([each], self._change)
+        module = module_of(each)
+        extra = self._libraries.loaded_by_extra.get(module)
+        if extra and not is_standard(each) and extra.name not in self._extras:
+            self._require_change(extra.change, each)
+        for taken in () if is_standard(each) else self._pending:
+            if taken.step.name == each or (module in taken.modules and taken.effect):
+                self._start_over(f"the plugin now imports {module} earlier")
+            if module in taken.modules:
+                self._require_change(taken.step.change, each)
+        if is_standard(each) or not is_loaded(each) or each in self._watcher.tried:
             self._extras.append(each)
+        if not self._watcher.try_if_known(each):
+            self._watcher.take(Step(each, self._change))
 
     def _require_change(self, change: bytes, each: str) -> None:
-        # An import that proves too early may not have met the same things ahead of the plugin.
-        if change != self._change or (change and self._watcher.too_early):
-            self._start_over(f"what the plugin sets before importing {_spelled(each)} has changed")
+        if change != self._change:
+            self._start_over(f"what the plugin sets before importing {module_of(each)} has changed")
 
     def _require_reachable(self) -> None:
         for taken in self._pending:
             if taken.step.name not in self._unreached:
-                self._start_over(f"the plugin no longer imports {_spelled(taken.step.name)} there")
-
-
-def _spelled(each: str) -> str:
-    return each.replace(":", ".")
+                self._start_over(f"the plugin no longer imports {module_of(taken.step.name)} there")
 
 
 def _is_self_contained(each: str) -> bool:
@@ -210,5 +209,5 @@ def _is_self_contained(each: str) -> bool:
 
     walk = Walk(files, functools.cache(lambda path: analyse(read(path), path)), read)
     with contextlib.suppress(OSError):
-        return walk.is_self_contained(_spelled(each))
+        return walk.is_self_contained(module_of(each))
     return False

@@ -10,7 +10,7 @@ from traceback import walk_stack
 
 from ...protocol.files import Marks, mark_of
 from .harmless import is_excused
-from .library_files import STANDARD_FOLDER, is_standard
+from .library_files import STANDARD_FOLDER, is_standard_file
 
 _NOT_STORED = (b"/dev/", b"/proc/", b"/sys/")
 # These functions ask only where a file is, or whether. Any other may use its size or its time.
@@ -63,7 +63,7 @@ class Inputs:
     def _note_search(self, name: object) -> None:
         """Whoever looks in vain among the standard library is going through `sys.path`."""
         path = os.fsdecode(absolute(name) or b"")
-        if is_standard(path) and not mark_of(os.fsencode(path)):
+        if is_standard_file(path) and not mark_of(os.fsencode(path)):
             self.sought.add(path.removeprefix(f"{STANDARD_FOLDER}/").partition("/")[0])
 
 
@@ -85,7 +85,7 @@ def absolute(name: object) -> bytes | None:
 def stored(name: object) -> bytes | None:
     """The absolute path, if it is that of an ordinary file and not of Python's own."""
     path = absolute(name)
-    if path is None or is_standard(os.fsdecode(path)):
+    if path is None or is_standard_file(os.fsdecode(path)):
         return None
     return path if path.startswith(b"/dev/shm/") or not path.startswith(_NOT_STORED) else None
 

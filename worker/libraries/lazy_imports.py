@@ -21,18 +21,18 @@ class LazyImports:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._names: list[str] = []
-        self._surroundings = surroundings()
+        self._conditions = conditions()
         sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> None:
-        if not is_asked_for(self._folder) and surroundings() == self._surroundings:
+        if not is_asked_for(self._folder) and conditions() == self._conditions:
             self._names.append(name)
 
     def follow_new_surroundings(self) -> None:
-        if (now := surroundings()) != self._surroundings:
-            self._names, self._surroundings = [], now
+        if (now := conditions()) != self._conditions:
+            self._names, self._conditions = [], now
 
     def finish(self, preloaded: Iterable[str]) -> list[str]:
         sys.meta_path.remove(self)
@@ -46,8 +46,8 @@ class LazyImports:
         ]
 
 
-def surroundings() -> tuple[object, ...]:
-    """What a plugin can change that an import is likely to depend on."""
+def conditions() -> tuple[object, ...]:
+    """The part of the surroundings that is cheap enough to compare at every import."""
     # Copying `os.environ` itself decodes every entry, which would show in a swap.
     variables = dict(os.environ._data)  # type: ignore[attr-defined]
     folder = None

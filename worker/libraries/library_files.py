@@ -109,7 +109,7 @@ class LibraryFiles:
                 else:
                     self._refuse_if_damaged(path, None)
                     self._record({file: None})
-        if spec is not None and isinstance(origin, str) and not is_standard(origin):
+        if spec is not None and isinstance(origin, str) and not is_standard_file(origin):
             self._note_file(os.path.abspath(origin), spec.cached)
         return overlooked
 
@@ -124,7 +124,7 @@ class LibraryFiles:
                 path = f"{place}/{name.rpartition('.')[2]}{ending}"
                 if path == origin:
                     return
-                if path.startswith(self._places) and not is_standard(path):
+                if path.startswith(self._places) and not is_standard_file(path):
                     yield place, path
 
     def _note_file(self, path: str, bytecode: str | None) -> None:
@@ -171,7 +171,7 @@ class LibraryFiles:
         return mark.modified_ns >= recently and not path.startswith(self._places)
 
 
-def is_standard(path: str) -> bool:
+def is_standard_file(path: str) -> bool:
     return path.startswith(_STANDARD) and "-packages/" not in path
 
 

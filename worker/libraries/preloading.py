@@ -56,7 +56,7 @@ class Libraries:
         self.own = OwnPackages()
         self.costs = Costs()
         self.ahead: list[Taken] = []
-        self.extras: dict[str, bytes] = {}  # Other modules, each with the change that it has seen.
+        self.loaded_by_extra: dict[str, Step] = {}  # By module.
         self.survives_fork = True
         self._checked_at = 0.0
         self._changed: bytes | None = None
@@ -67,15 +67,17 @@ class Libraries:
         wanted = (*(step.name for step in ahead.steps), *ahead.extras)
         new = [each for each in wanted if each not in watcher.tried]
         if all(map(is_standard, new)):
-            watcher.try_extras(new)
+            for each in new:
+                watcher.try_if_known(each)
             return
         if ahead.bundle is not None:  # The copy that the earlier steps used may be gone by now.
             self.own.move_to(ahead.bundle.folder)
         held, start = _holdings(), surroundings.look()
         with self.randomness.watch(), self.costs.watch():
             change = self._take_steps(ahead)
-            with self._as_part_of_last_step(change):
-                watcher.try_extras(ahead.extras, change)
+            with self._as_part_of_last_step():
+                for each in ahead.extras:
+                    self._try_extra(Step(each, change), ahead.bundle)
                 self.exercise()
         surroundings.put_back(start, change, [each.effect for each in self.ahead])
         if watcher.too_early is None and (kind := self.own.find_paths()):
@@ -111,13 +113,13 @@ class Libraries:
             surroundings.repeat(step.change, change)
             change = step.change
             if step.name in earlier:
-                surroundings.redo(earlier[step.name].effect)
+                surroundings.put(earlier[step.name].effect)
                 self.ahead.append(earlier[step.name])
             elif is_step(step.name):
                 self.ahead.append(self._take(step, ahead.bundle))
             else:
-                with self._as_part_of_last_step(change):
-                    self.watcher.try_extras([step.name], change)
+                with self._as_part_of_last_step():
+                    self._try_extra(step, ahead.bundle)
         return change
 
     def _take(self, step: Step, bundle: Load | None) -> Taken:
@@ -127,18 +129,20 @@ class Libraries:
             with self._opened(bundle):
                 taken = self.watcher.take(step, bundle)
                 self.own.take_note(taken.modules, self.watcher.inputs)
-        # Neither is needed again, and both may hold paths of the bundle.
-        taken.error = None
-        taken.effect.pop(surroundings.PATH, None)
+        taken.error, taken.effect = None, surroundings.redoable(taken.effect)
         return taken
 
+    def _try_extra(self, extra: Step, bundle: Load | None) -> None:
+        if not self.watcher.try_if_known(extra.name):
+            self.loaded_by_extra |= dict.fromkeys(self._take(extra, bundle).modules, extra)
+
     @contextlib.contextmanager
-    def _as_part_of_last_step(self, change: bytes) -> Iterator[None]:
-        before, start = set(sys.modules), surroundings.look()
+    def _as_part_of_last_step(self) -> Iterator[None]:
+        start = surroundings.look()
         yield
-        self.extras |= dict.fromkeys(sys.modules.keys() - before, change)
         if self.ahead:
-            self.ahead[-1].effect |= surroundings.difference(start, surroundings.look())
+            effect = surroundings.difference(start, surroundings.look())
+            self.ahead[-1].effect |= surroundings.redoable(effect)
 
 
 def _holdings() -> tuple[int, int, int]:

@@ -13,9 +13,11 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+
+from .modules import attributes_of, from_folder
 
 # A key is a kind and a name. A variable that is not set and a logger that is untouched are left
 # out of the surroundings, and are None in a difference.
@@ -25,9 +27,19 @@ PATH, FOLDER, _FILTERS = ("sys.path", ""), ("the working directory", ""), ("filt
 # What an import does to these stays done, since their values hold paths of one process alone.
 _LASTING = {PATH, FOLDER}
 _FIRST_PATH = frozenset(sys.path)
-_UNTOUCHED = (logging.NOTSET, (), True)
 _MODULE = re.compile(r"(?!__pycache__)\w+(\.py|\..*so)?")
 _encode = msgspec.msgpack.Encoder(order="sorted").encode
+
+
+class _Logger(NamedTuple):
+    level: int = logging.NOTSET
+    handlers: tuple[tuple[Any, ...], ...] = ()  # Each is a handler, followed by its settings.
+    propagate: bool = True
+    filters: tuple[Any, ...] = ()
+    disabled: bool = False
+
+
+_UNTOUCHED = _Logger()
 
 
 class UnrepeatableError(Exception):
@@ -43,9 +55,10 @@ def look() -> Surroundings:
         found[FOLDER] = os.getcwd()
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         if isinstance(logger, logging.Logger):
-            handlers = tuple((it, it.level, it.formatter) for it in logger.handlers)
-            if (state := (logger.level, handlers, logger.propagate)) != _UNTOUCHED:
-                found["logger", logger.name] = state
+            handlers = tuple((it, it.level, it.formatter, *it.filters) for it in logger.handlers)
+            state = (logger.level, handlers, logger.propagate, (*logger.filters,), logger.disabled)
+            if state != _UNTOUCHED:
+                found["logger", logger.name] = _Logger(*state)
     return found
 
 
@@ -56,27 +69,27 @@ def difference(old: Surroundings, new: Surroundings) -> Surroundings:
     return changed | dict.fromkeys(old.keys() - new.keys())
 
 
-def redo(effect: Surroundings) -> None:
-    _put({key: value for key, value in effect.items() if key not in _LASTING})
+def redoable(effect: Surroundings) -> Surroundings:
+    return {key: value for key, value in effect.items() if key not in _LASTING}
 
 
 def put_back(start: Surroundings, description: bytes, effects: Iterable[Surroundings]) -> None:
     """Undo what `repeat` has done, and these effects of imports."""
-    keys = {key for key, _ in _described(description)} | set().union(*effects) - _LASTING
-    _put({key: start.get(key) for key in keys})
+    keys = {key for key, _ in _described(description)}.union(*effects)
+    put({key: start.get(key) for key in keys})
 
 
-def _put(changes: Surroundings) -> None:
+def put(changes: Surroundings) -> None:
     for (kind, name), value in changes.items():
         if kind == "variable" and value is None:
             os.environb.pop(name, None)
         elif kind == "variable":
             os.environb[name] = value
         elif kind == "logger":
-            level, handlers, propagate = value or _UNTOUCHED
-            logger = logging.getLogger(name)
-            logger.handlers[:], logger.propagate = [each[0] for each in handlers], propagate
-            logger.setLevel(level)
+            logger, state = logging.getLogger(name), value or _UNTOUCHED
+            logger.handlers[:], logger.filters[:] = [it[0] for it in state.handlers], state.filters
+            logger.propagate, logger.disabled = state.propagate, state.disabled
+            logger.setLevel(state.level)
         elif kind == "filters":
             warnings.resetwarnings()  # This also makes Python forget which ones it has shown.
             warnings.filters.extend(value)  # type: ignore[attr-defined]
@@ -93,10 +106,10 @@ def describe(changes: Surroundings, bundle: str) -> bytes:
     for kind, name in sorted(changes):
         value = changes[kind, name]
         if kind == "logger":
-            level, handlers, propagate = value or _UNTOUCHED
-            value = (level, bool(handlers), propagate)
+            state = value or _UNTOUCHED
+            value = (state.level, bool(state.handlers), state.propagate)
         elif kind == "filters":
-            value = list(map(_describe_filter, value))
+            value = [_describe_filter(each, bundle) for each in value]
         elif kind == PATH[0]:
             value = list(_describe_path(value, bundle))
         elif value is not None and os.fsencode(bundle) in (value := os.fsencode(value)):
@@ -111,12 +124,12 @@ def repeat(description: bytes, done: bytes) -> None:
     for (kind, name), value in (it for it in _described(description) if it not in earlier):
         if kind == "logger":
             level, has_handlers, propagate = value
-            value = (level, [(logging.NullHandler(),)] * has_handlers, propagate)
+            value = _Logger(level, ((logging.NullHandler(),),) * has_handlers, propagate)
         elif kind == "filters":
             value = [_filter(*each) for each in value]
         elif kind == PATH[0]:
             value = [os.fsdecode(place) for place, is_bundle, _ in value if not is_bundle]
-        _put({(kind, name): value})
+        put({(kind, name): value})
 
 
 def settings_in(description: bytes) -> set[Key]:
@@ -147,16 +160,18 @@ def _describe_path(places: tuple[object, ...], bundle: str) -> Iterator[tuple[ob
         yield os.fsencode(place.replace(bundle, "")), is_bundle, names
 
 
-def _describe_filter(each: tuple[Any, ...]) -> tuple[object, ...]:
+def _describe_filter(each: tuple[Any, ...], bundle: str) -> tuple[object, ...]:
     action, message, category, module, line = each
+    home, name = category.__module__, category.__qualname__
+    if attributes_of(home).get(name) is not category or from_folder([home], bundle):
+        raise UnrepeatableError(f"sets a warning filter for its own class {name}")
     patterns = [
         (it.pattern, it.flags) if type(it) is re.Pattern else it for it in (message, module)
     ]
-    return action, *patterns, category.__module__, category.__qualname__, line
+    return action, *patterns, home, name, line
 
 
 def _filter(action: str, message: Any, module: Any, home: str, name: str, line: int) -> object:
-    """A class of the bundle's own is not there yet, and no library could warn with it."""
-    category = getattr(sys.modules.get(home), name, None) or type(name, (Warning,), {})
+    category = attributes_of(home).get(name, Warning)
     message, module = (re.compile(*it) if type(it) is list else it for it in (message, module))
     return action, message, category, module, line

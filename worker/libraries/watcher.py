@@ -9,7 +9,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ...protocol.bundle.imports import is_standard, top_of
@@ -58,7 +58,9 @@ class Watcher:
         ]
         own = sorted(from_folder(taken.modules, bundle.folder)) if bundle else []
         if bundle and top_of(step.name) not in bundle.imports.own:
-            causes += [f"imports the helper {name}" for name in own]
+            causes += [f"loads the bundle's own module {name}" for name in own]
+        if bundle and f"{taken.effect.get(surroundings.FOLDER)}/".startswith(f"{bundle.folder}/"):
+            causes.append("makes its copy of the bundle the working directory")
         if causes and self.too_early is None:
             self.too_early = TooEarly(step.name, sendable(causes[0]))
         # A namespace package takes in every folder of its name on `sys.path`.
@@ -67,15 +69,11 @@ class Watcher:
             self._sought_by.setdefault(name.removesuffix(".py"), step.name)
         return taken
 
-    def try_extras(self, imports: Iterable[str], change: bytes = b"") -> None:
-        """For imports that are no steps. A failure is left for the plugin to meet itself."""
-        for each in imports:
-            if each in self.tried:
-                pass
-            elif is_standard(each) or is_loaded(each):  # These are known, and need no watching.
-                self._try(each)
-            else:
-                self.take(Step(each, change))
+    def try_if_known(self, each: str) -> bool:
+        """Deal with an import that needs no watching. False for any other."""
+        if each not in self.tried and (is_standard(each) or is_loaded(each)):
+            self._try(each)
+        return each in self.tried
 
     def missed_in(self, folder: str) -> TooEarly | None:
         """The first import that would have found something in `folder`, were that on `sys.path`."""

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 
 from ...protocol.bundle import source as sources
 from ...protocol.bundle.config import PythonCommand
-from ..libraries.lazy_imports import is_asked_for, surroundings
+from ..libraries.lazy_imports import conditions, is_asked_for
 
 
 def home_of(program: PythonCommand) -> str:
@@ -25,16 +25,16 @@ class ForkImports:
     def __init__(self, program: PythonCommand) -> None:
         self._home = home_of(program)
         self._program = program.target.partition(".")[0]
-        self._surroundings: object = None
+        self._conditions: object = None
         self._shared = mmap.mmap(-1, 64 * 1024)
 
     def begin(self) -> None:
         """Call this in the fork, just before the program runs."""
-        self._surroundings = surroundings()
+        self._conditions = conditions()
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if not is_asked_for(self._home) and surroundings() == self._surroundings:
+        if not is_asked_for(self._home) and conditions() == self._conditions:
             with contextlib.suppress(ValueError):  # It is full.
                 self._shared.write(f"{name}\n".encode())
 

@@ -83,10 +83,13 @@ def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
         os.close(black_box)
 
 
-def _learn(libraries: Libraries, ahead: int) -> None:
+def _learn(libraries: Libraries, fd: int) -> None:
+    ahead = _read_ahead(fd)
+    if ahead.bundle and libraries.own.first_changed(ahead.bundle.folder):
+        _give_up()
     # A request or a program is best not run once more than there are workers.
     libraries.watcher.effects.before_uncheckable = _give_up
-    libraries.preload(_read_ahead(ahead))
+    libraries.preload(ahead)
     libraries.watcher.effects.before_uncheckable = lambda: None
     _exit_unless_forks_are_like_cold_starts(libraries)
 
@@ -114,7 +117,7 @@ def _exit_unless_forks_are_like_cold_starts(libraries: Libraries) -> None:
 
 
 def _give_up() -> NoReturn:
-    """An import is too early. The fresh interpreter that takes a fork's place will report it."""
+    """A fresh interpreter takes the next fork's place, and reports any import that is too early."""
     atexit._run_exitfuncs()  # They remove the temporary files that the imports have made.
     os._exit(0)
 
