@@ -28,7 +28,7 @@ _FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers nee
 
 
 class Channel(Protocol):
-    def post(self, message: messages.Returned) -> None: ...
+    def post(self, message: messages.Returned | messages.Loaded) -> None: ...
 
     def flush(self) -> None: ...
 
@@ -62,6 +62,7 @@ class Worker:
         self._runner: Runner | None = None
         self._setups: list[Signature] = []
         self._cleanups: list[Signature] = []
+        self._is_told_to_set_up = False
         self._is_set_up = False
         self._is_stopping = False
         self._will_flush = False
@@ -115,6 +116,7 @@ class Worker:
                 self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
                 self._main.submit(self._import)
             case messages.SetUp():
+                self._is_told_to_set_up = True
                 self._main.submit(lambda: self._set_up(message))
             case messages.Admit() if runner:
                 runner.admit(message)
@@ -154,7 +156,9 @@ class Worker:
             self._home, load.revision, signatures, self._failures, submit, spawn, self._reply
         )
         messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
-        self._link.send(messages.Loaded(handlers, self._importer.slow_import))
+        self._link.post(messages.Loaded(handlers, self._importer.slow_import))
+        if self._setups or not self._is_told_to_set_up:  # Otherwise it travels with `Ready`.
+            self._link.flush()
 
     def _set_up(self, order: messages.SetUp) -> None:
         if (runner := self._runner) is None:

@@ -36,7 +36,7 @@ class Link:
         self._inbound = self._connect(endpoint, token.encode())
         self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
         self.is_open = True  # Until `receive` has heard of `close`.
-        self._outbox: deque[msgspec.Raw | messages.Returned] = deque()
+        self._outbox: deque[msgspec.Raw | messages.FromWorker] = deque()
         self._sending = Lock()
         self._has_room = False
         self._unread_chatter = 0
@@ -89,8 +89,8 @@ class Link:
         self._unread_chatter = 0
         self._echoed.set()
 
-    def post(self, message: messages.Returned) -> None:
-        """Leave a result for the next `flush`."""
+    def post(self, message: messages.Returned | messages.Loaded) -> None:
+        """Leave a message for the next `flush`."""
         self._outbox.append(message)
 
     def flush(self) -> None:

@@ -89,11 +89,13 @@ class Walk:
             self._unjudged.append((path, line, sys.maxsize))
 
     def _import(self, path: str, each: Import, is_certain: bool) -> None:
+        top = each.module.partition(".")[0]
+        if top in _NO_LIBRARIES and not each.level:
+            return
         files = self._files_of(path, each)
         for file in files:
             self._follow(file, is_certain)
-        top = each.module.partition(".")[0]
-        if files or each.level or top in _NO_LIBRARIES:
+        if files or each.level:
             return
         entries = [each.module, *(f"{each.module}:{name}" for name in each.names)]
         if self._certain.issuperset(entries):

@@ -7,6 +7,7 @@ import functools
 import marshal
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from importlib.util import MAGIC_NUMBER
 
 from msgspec import Struct
@@ -42,17 +43,17 @@ class Source(Struct):
         Most edits are in that rest, and then the summary is not made again.
         """
         if is_entry:
-            return _summarise_prelude(b"".join(read().splitlines(True)[: self.prelude_lines]))
-        self._summary = self._summary or summarise(_parse(read(), "").body)
+            return _summarise_again(b"".join(read().splitlines(True)[: self.prelude_lines]))
+        self._summary = self._summary or _summarise(read())
         return self._summary
 
 
 def analyse(data: bytes, path: str) -> Source:
     """Raises `SyntaxError` for what Python would refuse."""
     try:
-        module = _parse(data, path)
-        is_plugin = _binds_plugin(module.body)
-        with warnings.catch_warnings(action="ignore"):
+        with _silently():
+            module = ast.parse(data, path)
+            is_plugin = _binds_plugin(module.body)
             code = (
                 compile(module, path, "exec", dont_inherit=True, optimize=0) if is_plugin else None
             )
@@ -69,14 +70,17 @@ def analyse(data: bytes, path: str) -> Source:
     return Source(is_plugin, block_of(data), compiled, leading, later, only_imports, prelude_lines)
 
 
-@functools.lru_cache(maxsize=256)
-def _summarise_prelude(data: bytes) -> Summary:
-    return summarise(_parse(data, "").body)
+def _summarise(data: bytes) -> Summary:
+    with _silently():
+        return summarise(ast.parse(data).body)
 
 
-def _parse(data: bytes, path: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # They would land in the supervisor's stderr.
-        return ast.parse(data, path)
+_summarise_again = functools.lru_cache(maxsize=256)(_summarise)
+
+
+def _silently() -> AbstractContextManager[object]:
+    """The parser's warnings would land in the supervisor's own stderr."""
+    return warnings.catch_warnings(action="ignore")
 
 
 def _binds_plugin(nodes: Iterable[ast.AST]) -> bool:

@@ -25,6 +25,11 @@ class _Period(NamedTuple):
 class Costs:
     def __init__(self) -> None:
         self._periods: list[_Period] = []
+        self._queued = 0.0
+
+    def prepare(self) -> None:
+        """Call this before `watch`, or before idling until then. It is too slow for a swap."""
+        self._queued = _time_queued()
 
     @contextlib.contextmanager
     def watch(self, plugin: str = "", helpers: Container[str] = ()) -> Iterator[None]:
@@ -32,8 +37,7 @@ class Costs:
         load = importlib._bootstrap._find_and_load_unlocked  # type: ignore[attr-defined]
         seconds: dict[str, float] = defaultdict(float)
         payer, is_library = plugin, False
-        queued, began = _time_queued(), time.monotonic()
-        last = began
+        began = last = time.monotonic()
 
         def charge(next_payer: str) -> None:
             nonlocal payer, last
@@ -58,7 +62,7 @@ class Costs:
         with replaced(importlib._bootstrap, "_find_and_load_unlocked", load_and_charge):
             yield
         charge("")
-        queued = _time_queued() - queued if last - began > SLOW / 10 else 0
+        queued = min(_time_queued() - self._queued, last - began) if last - began > SLOW / 10 else 0
         self._periods.append(_Period(began, last, queued, seconds))
 
     def slowest(self, since: float) -> tuple[float, str, float] | None:

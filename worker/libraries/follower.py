@@ -137,6 +137,10 @@ class Follower:
         if each not in self._unreached:
             return None
         self._unreached.remove(each)
+        if is_standard(each):
+            self._watcher.try_if_known(each)
+            self._extras.append(each)
+            return None
         taken = None
         if self._pending and self._pending[0].step.name == each:
             taken = self._pending.popleft()
@@ -172,14 +176,14 @@ class Follower:
         """No step is needed, though perhaps only because something was loaded ahead."""
         module = module_of(each)
         extra = self._libraries.loaded_by_extra.get(module)
-        if extra and not is_standard(each) and extra.name not in self._extras:
+        if extra and extra.name not in self._extras:
             self._require_change(extra.change, each)
-        for taken in () if is_standard(each) else self._pending:
+        for taken in self._pending:
             if taken.step.name == each or (module in taken.modules and taken.effect):
                 self._start_over(f"the plugin now imports {module} earlier")
             if module in taken.modules:
                 self._require_change(taken.step.change, each)
-        if is_standard(each) or not is_loaded(each) or each in self._watcher.tried:
+        if not is_loaded(each) or each in self._watcher.tried:
             self._extras.append(each)
         if not self._watcher.try_if_known(each):
             self._watcher.take(Step(each, self._change))

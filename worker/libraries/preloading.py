@@ -73,6 +73,7 @@ class Libraries:
         if ahead.bundle is not None:  # The copy that the earlier steps used may be gone by now.
             self.own.move_to(ahead.bundle.folder)
         held, start = _holdings(), surroundings.look()
+        self.costs.prepare()
         with self.randomness.watch(), self.costs.watch():
             change = self._take_steps(ahead)
             with self._as_part_of_last_step():

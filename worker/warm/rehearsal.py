@@ -85,7 +85,7 @@ class Rehearsal:
         while batch := messages.to_worker(self._script.get()):
             self._worker.hear(batch)
 
-    def post(self, message: messages.Returned) -> None:
+    def post(self, message: messages.Returned | messages.Loaded) -> None:
         self.send(message)
 
     def flush(self) -> None:

@@ -43,6 +43,7 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     if too_early := libraries.watcher.too_early:
         link.send(too_early)
     rehearsal.release_listener()  # Only now, since two threads on one ZeroMQ socket abort it.
+    libraries.costs.prepare()
     pid = os.getpid()
     try:
         worker.serve()
