@@ -37,7 +37,7 @@ class Workload:
 
     def install(self, beside, libraries):
         """Write the files that last, with their bytecode, as an installer or a first run would."""
-        small = {f"small_{n}.py": _module(5) for n in range(_MOST_ADDED * self.adds_imports)}
+        small = {f"small_{n}.py": _module(n, 5) for n in range(_MOST_ADDED * self.adds_imports)}
         for folder, files in ((beside, self.files), (libraries, small)):
             folder.mkdir(parents=True, exist_ok=True)
             for name, text in files.items():
@@ -46,8 +46,12 @@ class Workload:
             compileall.compile_dir(folder, quiet=1)
 
 
-def _module(functions):
-    return "import dataclasses\n" + "".join(map(_FUNCTION.format, range(functions))) + _CLASS
+def _module(number, functions):
+    return (
+        f"import dataclasses\nNUMBER = {number}\n"
+        + "".join(map(_FUNCTION.format, range(functions)))
+        + _CLASS
+    )
 
 
 def heavy(first="", lasting="", **more):
@@ -55,7 +59,7 @@ def heavy(first="", lasting="", **more):
 
 
 def own_modules(**more):
-    files = {f"lib/part_{number}.py": _module(20) for number in range(100)}
+    files = {f"lib/part_{number}.py": _module(number, 20) for number in range(100)}
     files["lib/__init__.py"] = "".join(f"from . import part_{number}\n" for number in range(100))
     return Workload("import lib\n", "import dataclasses\n", files, **more)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from os import stat  # A worker taps `os.stat` to see what a library looks for.
+from operator import attrgetter
+from os import access, stat  # A worker taps these in `os`, to see what a library looks for.
 from typing import BinaryIO
 
 from msgspec import Struct
@@ -47,16 +48,14 @@ class Mark(Struct, frozen=True, array_like=True, gc=False):
 
 Marks = dict[bytes, Mark | None]  # By path. None stands for a file that is absent.
 REFUSED = Mark(0, 0, 0, 0, 0)  # For a damaged file. Whatever is found there later differs from it.
+_marking = attrgetter("st_mtime_ns", "st_size", "st_ino", "st_ctime_ns", "st_nlink")
 
 
 def mark_of(path: bytes) -> Mark | None:
     try:
-        status = stat(path)
+        return Mark(*_marking(stat(path)))
     except OSError:
         return None
-    return Mark(
-        status.st_mtime_ns, status.st_size, status.st_ino, status.st_ctime_ns, status.st_nlink
-    )
 
 
 def has_changed(old: Mark | None, new: Mark | None) -> bool:
@@ -69,7 +68,13 @@ def has_changed(old: Mark | None, new: Mark | None) -> bool:
 
 
 def changed_files(marks: Marks) -> list[bytes]:
-    return [path for path, mark in marks.items() if has_changed(mark, mark_of(path))]
+    """A swap waits for this, so a file that is just as it was costs one system call and no more."""
+    changed = []
+    for path, mark in marks.items():
+        now = mark_of(path) if mark is not None or access(path, os.F_OK) else None
+        if now != mark and has_changed(mark, now):
+            changed.append(path)
+    return changed
 
 
 def forget_bytecode(source: str) -> None:

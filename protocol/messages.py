@@ -153,6 +153,12 @@ class Ahead(Struct):
     bundle: Load | None  # Where to find any of the bundle's own packages that are among the steps.
 
 
+class ReadAhead(_Message):
+    """To a spare: its plugin is likely to need this `Ready.bytecode`."""
+
+    bytecode: list[str]
+
+
 class Check(_Message):
     """To a spare: a deploy has begun, so look at the libraries' files now."""
 
@@ -258,6 +264,7 @@ class Ready(_Message):
 
     extras: list[str]
     steps: tuple[Step, ...] = ()
+    bytecode: list[str] = []  # The cached files that its helpers were loaded from.
     has_cleanups: bool = True
 
 
@@ -326,7 +333,9 @@ class Echo(_Message):
     """The supervisor sends this back, which proves that it has read all that came before."""
 
 
-ToWorker = Check | Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop | Echo
+ToWorker = (
+    ReadAhead | Check | Load | SetUp | Admit | Run | Halt | Answer | Hurry | Trace | Stop | Echo
+)
 FromWorker = (
     Hello
     | Outdated

@@ -12,6 +12,7 @@ from ..protocol import messages
 from ..protocol.bundle.imports import module_of, top_of
 from ..protocol.text import sendable
 from . import loader, standard_logging
+from .libraries import bytecode
 from .libraries.follower import Follower
 from .libraries.modules import places_of
 from .libraries.preloading import Libraries
@@ -75,13 +76,14 @@ class Importer:
             self.slow_import = self._explain(load, name, *slowest)
         return plugin
 
-    def finish(self) -> tuple[list[str], tuple[messages.Step, ...]]:
-        """The extras and the steps that the next spare may load. Call this after the setups."""
+    def ready(self, has_cleanups: bool) -> messages.Ready:
+        """It says what the next spare may load. Call this after the setups."""
         if too_early := self._libraries.watcher.too_early:
             self._send(too_early)
         if self.command is not None:
-            return self.command.imports, ()
-        return self._follower.extras(), tuple(self._follower.steps)
+            return messages.Ready(self.command.imports, has_cleanups=has_cleanups)
+        extras, steps = self._follower.extras(), tuple(self._follower.steps)
+        return messages.Ready(extras, steps, bytecode.take_used(), has_cleanups)
 
     def _explain(
         self, load: messages.Load, name: str, seconds: float, module: str, module_seconds: float

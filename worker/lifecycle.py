@@ -18,6 +18,7 @@ from .activity import Activity, Home
 from .ending import exit_work
 from .failures import Failures, summary
 from .importer import Importer
+from .libraries import bytecode
 from .lifetime import Lifetime
 from .runner import Runner, examine
 from .signatures.binding import Signature
@@ -105,6 +106,8 @@ class Worker:
 
     def _obey(self, message: messages.ToWorker, runner: Runner | None) -> None:
         match message:
+            case messages.ReadAhead():
+                self._main.submit(lambda: bytecode.read_ahead(message.bytecode))
             case messages.Check():
                 self._main.submit(self._importer.check_files)
             case messages.Load():
@@ -185,7 +188,7 @@ class Worker:
             # A server's tools are known only now that it is running.
             self._link.send(messages.Loaded(runner.offer(command.plugin)))
         has_cleanups = bool(self._cleanups) or exit_work() > self._own_exit_work
-        self._link.send(messages.Ready(*self._importer.finish(), has_cleanups))
+        self._link.send(self._importer.ready(has_cleanups))
         if runner.has_coroutines():
             self._event_loop.resume_plugins_own()
 

@@ -1,14 +1,13 @@
 """Imports one plugin from a generation's copy.
 
 Helpers are found first, as beside a script. A plugin's name never hides a library: the plugin
-gives way and is loaded under another name. Bytecode is cached by content, never by file time.
+gives way and is loaded under another name.
 """
 
 from __future__ import annotations
 
 import _imp
 import contextlib
-import hashlib
 import importlib.util
 import marshal
 import os
@@ -19,6 +18,7 @@ from types import CodeType, ModuleType
 
 from ..protocol.messages import Load
 from . import children
+from .libraries import bytecode
 from .libraries.library_files import LibraryFiles
 from .plugin import Plugin
 
@@ -136,23 +136,8 @@ class _Loader(SourceFileLoader):
         if compiled and compiled.startswith(magic) and not sys.flags.optimize:
             code: CodeType = marshal.loads(compiled[len(magic) :])
         else:
-            code = self._from_cache()
+            code = bytecode.code_for(self.path, self._cache)
         # As importlib does for a .pyc that has moved.
         _imp._fix_co_filename(code, self.path)  # type: ignore[attr-defined]
         self.code = code
-        return code
-
-    def _from_cache(self) -> CodeType:
-        source = self.get_data(self.path)
-        variant = f"{importlib.util.MAGIC_NUMBER.hex()}-{sys.flags.optimize}"
-        cached = f"{self._cache}/{hashlib.sha256(source).hexdigest()}.{variant}"
-        with contextlib.suppress(OSError):
-            data = self.get_data(cached)
-            # The cache is not synced, so a power cut may have left anything in it.
-            if hashlib.sha256(data[32:]).digest() == data[:32]:
-                return marshal.loads(data[32:])  # type: ignore[no-any-return]
-        code = compile(source, self.path, "exec", dont_inherit=True)
-        data = marshal.dumps(code)
-        with contextlib.suppress(OSError), open(cached, "wb") as file:
-            file.write(hashlib.sha256(data).digest() + data)
         return code

@@ -90,15 +90,13 @@ class Walk:
 
     def _import(self, path: str, each: Import, is_certain: bool) -> None:
         top = each.module.partition(".")[0]
-        if top in _NO_LIBRARIES and not each.level:
+        entries = [each.module, *(f"{each.module}:{name}" for name in each.names)]
+        if not each.level and (top in _NO_LIBRARIES or self._certain.issuperset(entries)):
             return
         files = self._files_of(path, each)
         for file in files:
             self._follow(file, is_certain)
         if files or each.level:
-            return
-        entries = [each.module, *(f"{each.module}:{name}" for name in each.names)]
-        if self._certain.issuperset(entries):
             return
         place = place_of(path, each.line)
         self._judge()

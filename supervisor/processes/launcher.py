@@ -239,7 +239,7 @@ class Launcher:
         self.spares.greeted(process, pid)
         if process.worker is not None:
             process.worker.pid = pid
-            self._flush_soon(process)
+        self._flush_soon(process)
 
     def _start_over(self, worker: Worker, process: Process, refusal: messages.Outdated) -> None:
         """The spare's libraries are not as a cold start would have them, so find another."""

@@ -25,6 +25,7 @@ class _Lesson:
 
     steps: tuple[Step, ...]
     extras: list[str]
+    bytecode: list[str]
     load: Load
     source: Pool  # Where its process came from,
     source_steps: tuple[Step, ...]  # and what that pool had then.
@@ -82,7 +83,9 @@ class Pools:
         if changes > 1:  # A setting that differs at each start would cost a template each time.
             steps = steady
         extras = ready.extras if steps == ready.steps else []
-        self._lessons[seat] = _Lesson(steps, extras, process.load, process.pool, process.steps)
+        self._lessons[seat] = _Lesson(
+            steps, extras, ready.bytecode, process.load, process.pool, process.steps
+        )
 
     def why_not_ready(self, seat: Seat, process: Process) -> str:
         """A clause for the warning about a slow start, or nothing if no cause is known."""
@@ -130,7 +133,7 @@ class Pools:
             pool = source if is_as_it_was and source not in used else self._add(seat.launch)
             pool.held_back |= source.held_back
         _teach(pool, steps, lesson.load)
-        pool.origin = None
+        pool.origin, pool.bytecode = None, lesson.bytecode
         pool.learn_extras(lesson.extras)
         return pool
 

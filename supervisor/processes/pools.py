@@ -71,6 +71,7 @@ class Pool:
         self.steps: tuple[Step, ...] = ()
         self.extras: dict[str, None] = {}
         self.bundle: messages.Load | None = None
+        self.bytecode: list[str] = []  # What the latest of its workers has used.
         self.has_learned = False  # If so, its template and its spares are behind.
         self.held_back: dict[str, TooEarly] = {}  # What any of its processes has found, by import.
         # These two are for `pool_choice.py`.

@@ -81,7 +81,8 @@ class Spares:
             self._drop_spares(pool, keep=wanted)
             with contextlib.suppress(OSError):  # The deploy that needs it will report this.
                 while len(pool.spares) < (1 if self._descriptors.is_tight() else wanted):
-                    pool.spares.append(self._make(pool))
+                    pool.spares.append(spare := self._make(pool))
+                    spare.unsent += [messages.ReadAhead(pool.bytecode)] if pool.bytecode else []
         for pool in [pool for pool in self.pools.open if pool not in used]:
             pool.unused_since = pool.unused_since or now
             if now - pool.unused_since >= linger:

@@ -288,6 +288,17 @@ def test_plugins_that_share_a_template_have_a_spare_each(rig):
     assert {rig.pid(name) for name in plugins(1)} == set(spares)
 
 
+def test_helpers_are_new_after_an_edit_and_two_alike_keep_their_own_paths(rig, app):
+    for name in ("one", "two"):
+        rig.file(f"{name}.py", "def word(): return 'old'")
+    app.start("import one, two")
+    seen = "[(it.word(), os.path.basename(it.word.__code__.co_filename)) for it in (one, two)]"
+    for word in ("old", "new"):
+        until(lambda: rig.titled("spare"))
+        rig.file("two.py", f"def word(): return {word!r}")
+        assert app.deploy().look(seen) == [["old", "one.py"], [word, "two.py"]]
+
+
 SLOW = "import time\ntime.sleep(0.3)\n"
 SLOW_STARTS = {
     "new": ("import slow", "slow (app.py, line 1)", "libraries are new"),

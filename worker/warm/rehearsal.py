@@ -47,7 +47,7 @@ _LOAD = messages.Load(
     code=MAGIC_NUMBER + marshal.dumps(compile(_SOURCE, _NAME, "exec", dont_inherit=True)),
     plugins=[_NAME],
     helpers=[],
-    imports=messages.Imports(),
+    imports=messages.Imports(("os",)),
     command=None,
     config=values.EMPTY_MAP,
     threads=2,
