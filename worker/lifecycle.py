@@ -143,7 +143,8 @@ class Worker:
     def _import(self) -> None:
         load = self._load
         self._importer.check(load)
-        set_title(f"worker {load.plugin} {load.generation}" if load.generation else "spare")
+        if load.generation:  # A rehearsal has none.
+            set_title(f"worker {load.plugin} {load.generation}")
         try:
             plugin = self._importer.load_plugin(load)
             handlers, signatures = examine(plugin)

@@ -28,7 +28,7 @@ from .pools import Pool, Process
 
 # Each pool has one spare. Those that several plugins share have so many more between them, since
 # one edit may change all those plugins.
-_MOST_MORE_SPARES = 15
+_MOST_MORE_SPARES = 11
 
 
 class Spares:

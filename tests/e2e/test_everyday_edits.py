@@ -468,6 +468,15 @@ def test_a_lingering_template_never_brings_an_old_version_back(rig, own):
     assert own.look("lib.part.WORD") == 2
 
 
+def test_it_stays_warm_for_a_plugin_that_names_what_it_uses(rig, own):
+    rig.config('[plugins.app]\npreload = ["lib"]\nuses = ["lib/", "helper.py", "*.txt"]')
+    own.start("import lib")
+    rig.file("late.txt", "2")
+    assert (own.deploy().look("lib.read()"), own.is_warm("lib")) == ("2", True)
+    rig.file("README.md", "")
+    assert rig.deploy().started == []
+
+
 def test_a_folder_of_modules_and_a_single_helper_can_be_preloaded_too(rig, app):
     rig.config('[plugins.app]\npreload = ["parts", "helper"]')
     rig.file("parts/one.py", LIBRARY)

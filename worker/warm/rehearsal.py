@@ -9,18 +9,22 @@ from __future__ import annotations
 import marshal
 import mmap
 import sys
+import time
 from importlib.util import MAGIC_NUMBER
 from queue import SimpleQueue
 
 from ...protocol import messages, values
 from ...protocol.outcomes import CleanupReason
+from .. import children
 from ..importer import Importer
 from ..libraries import surroundings
 from ..libraries.preloading import Libraries
 from ..lifecycle import Worker
-from ..threads.lanes import Pool
+from ..threads.lanes import Pool, Work
 
 _NAME = "genswap_rehearsal"
+_NOWHERE = f"/dev/null/{_NAME}"  # Not even root can make a file there.
+_READINGS = 10  # Python 3.11 specialises a function after eight calls.
 _SOURCE = """
 from genswap import AsyncContext, Context, Plugin
 
@@ -41,7 +45,7 @@ _LOAD = messages.Load(
     plugin=_NAME,
     revision="",
     generation="",
-    folder=f"/{_NAME}",
+    folder=_NOWHERE,
     source="",
     entry=f"{_NAME}.py",
     code=MAGIC_NUMBER + marshal.dumps(compile(_SOURCE, _NAME, "exec", dont_inherit=True)),
@@ -51,7 +55,7 @@ _LOAD = messages.Load(
     command=None,
     config=values.EMPTY_MAP,
     threads=2,
-    data_dir=f"/{_NAME}/data",
+    data_dir=_NOWHERE,
     bytecode_dir="",
 )
 _RUN = messages.Run(1, 1, "", "simple", values.pack({"name": ""}), "", 1, 1)
@@ -70,7 +74,7 @@ class Rehearsal:
     def perform(self) -> None:
         finders, places = sys.meta_path[:], sys.path[:]
         self._libraries.exercise()
-        self._libraries.changed_file(since=0)
+        self._libraries.changed_file(since=time.monotonic())
         if self._libraries.ahead:
             surroundings.look()
         self._say(_LOAD, messages.SetUp(values.EMPTY_MAP, 1))
@@ -103,3 +107,29 @@ class Rehearsal:
 
     def _say(self, *lines: messages.ToWorker) -> None:
         self._script.put([messages.encode(lines)])
+
+
+def read_through(libraries: Libraries) -> None:
+    """Rehearse in a template, which may have no thread.
+
+    Python rewrites code as it warms up, and fills caches. What it does here, all forks share.
+    """
+    for _ in range(_READINGS):
+        _ReadThrough(_NoPool(), libraries).perform()
+    children.installed_names.cache_clear()  # Each spare must see what is installed by then.
+
+
+class _ReadThrough(Rehearsal):
+    def _say(self, *lines: messages.ToWorker) -> None:
+        self._worker.hear(messages.to_worker([messages.encode(lines)]))
+
+
+class _NoPool(Pool):
+    def __init__(self) -> None:
+        pass
+
+    def submit(self, work: Work) -> None:
+        work()
+
+    def has_backlog(self) -> bool:
+        return False

@@ -23,7 +23,7 @@ from ...protocol.messages import Ahead, Birth, Fork, Learn
 from .. import loader, standard_logging
 from ..libraries.preloading import Libraries
 from ..lifecycle import set_title
-from . import spare
+from . import rehearsal, spare
 
 _PR_SET_PDEATHSIG = 1
 _decode = msgspec.msgpack.Decoder[Fork | Learn](Fork | Learn).decode
@@ -61,6 +61,8 @@ def main(argument: str) -> None:
 def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
     """Returns only in a new spare, with its token and its black box."""
     set_title("template")
+    rehearsal.read_through(libraries)
+    gc.collect()
     channel = socket.socket(fileno=birth.channel)
     channel.set_inheritable(False)
     _learn(libraries, birth.ahead)
