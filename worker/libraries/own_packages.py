@@ -26,6 +26,8 @@ from .inputs import Inputs
 from .modules import attributes_of, from_folder, places_of
 
 _Store = Callable[[Any], object]
+# Python 3.14 lists its own table of interned strings among the objects. This is a key of it alone.
+_INTERNED = sys.intern("genswap interned this")
 
 
 class OwnPackages:
@@ -112,12 +114,13 @@ class OwnPackages:
 
 
 def _all_containers() -> Iterator[Any]:
-    gc.unfreeze()  # Frozen objects are not listed,
+    gc.unfreeze()  # Frozen objects are not listed.
     gc.collect()
     containers, seen = gc.get_objects(), set[int]()
     for container in containers:
-        yield container
-        # and neither is a dict or a tuple that holds only such things as text.
+        if type(container) is not dict or _INTERNED not in container:
+            yield container
+        # A dict or a tuple that holds only such things as text is not listed either.
         for each in gc.get_referents(container):
             if type(each) in (dict, tuple) and not gc.is_tracked(each) and id(each) not in seen:
                 seen.add(id(each))
