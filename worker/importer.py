@@ -13,6 +13,7 @@ from ..protocol.bundle.imports import module_of, top_of
 from ..protocol.text import sendable
 from . import loader, standard_logging
 from .libraries import bytecode
+from .libraries.costs import Costs
 from .libraries.follower import Follower
 from .libraries.modules import places_of
 from .libraries.preloading import Libraries
@@ -33,7 +34,7 @@ class Importer:
     ) -> None:
         self._libraries = libraries
         self._send = send
-        self._is_rehearsal = is_rehearsal  # Its dummy plugin takes none of the steps.
+        self._is_rehearsal = is_rehearsal  # Its dummy takes no steps, and its time does not count.
         self.command: CommandPlugin | None = None
         self.slow_import: messages.SlowImport | None = None
 
@@ -70,9 +71,10 @@ class Importer:
         ahead = [] if self._is_rehearsal else libraries.ahead
         self._follower = Follower(load, libraries, ahead, self._start_over)
         helpers = set(load.helpers).difference(load.imports.own)
-        with libraries.costs.watch(name, helpers), self._follower.follow():
+        costs = Costs() if self._is_rehearsal else libraries.costs
+        with costs.watch(name, helpers), self._follower.follow():
             plugin = loader.load_plugin(load, name)
-        if slowest := libraries.costs.slowest(since=load.launched_at):
+        if slowest := costs.slowest(since=load.launched_at):
             self.slow_import = self._explain(load, name, *slowest)
         return plugin
 
