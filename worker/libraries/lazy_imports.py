@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType, ModuleType
 
-from ...protocol.bundle.imports import top_of
+from ...protocol.bundle.imports import is_standard, top_of
 from ..threads.real import threads_are_green
 from .modules import from_folder
 
@@ -40,7 +40,7 @@ class LazyImports:
         return [
             name
             for name in self._names
-            if ((top := name.partition(".")[0]) in libraries or top in sys.stdlib_module_names)
+            if (top_of(name) in libraries or is_standard(name))
             and name in sys.modules
             and not from_folder([name], self._folder)
         ]

@@ -156,10 +156,7 @@ def _overwrite(path: PurePath, new: PurePath) -> None:
 def _content_of(path: bytes) -> object:
     try:
         with open(path, "rb", buffering=0) as file:
-            digest = hashlib.sha256()
-            while chunk := file.read(256 * 1024):
-                digest.update(chunk)
-            return digest.digest()
+            return hashlib.file_digest(file, "sha256").digest()
     except IsADirectoryError:
         return frozenset(os.listdir(path)) - {b"__pycache__"}
     except OSError:
