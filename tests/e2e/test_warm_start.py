@@ -103,8 +103,8 @@ def test_killing_templates_and_spares_costs_nothing(rig):
 @pytest.mark.skipif(not FORKS, reason="needs templates")
 def test_plugins_share_a_template_and_an_unused_one_exits(rig):
     rig.serve(a=version(1), b="import csv\n" + version(1))
-    # A fork has its template's title for a moment.
-    (template,) = until(lambda: rig.titled("spare") and rig.titled("template"))
+    # A fork has its template's title for a moment, and each of the two plugins gets one.
+    (template,) = until(lambda: len(rig.titled("spare")) == 2 and rig.titled("template"))
     rig.config('[plugins.a]\nenv = { X = "1" }\n[plugins.b]\nenv = { X = "1" }')
     rig.deploy()
     until(lambda: not alive(template))
