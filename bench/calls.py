@@ -157,7 +157,7 @@ def run(folder, quick):
     goals = Goals()
     for peer, factor in (("ProcessPoolExecutor", 2.5), ("grpcio", 5)):
         ratio = rates["genswap"] / rates[peer]
-        goals.add(f"throughput: {factor}x {peer}", f"{ratio:.1f}x", ratio >= factor)
+        goals.add(f"throughput: {factor}x {peer}", f"{ratio:.2f}x", ratio >= factor)
     for kind, what in (("trip", "round trip"), ("large", "1 MiB payloads")):
         ratio = got["genswap", kind] / got["grpcio", kind]
         goals.add(f"{what}: no slower than grpcio", f"{ratio:.2f}x its time", ratio <= 1)
