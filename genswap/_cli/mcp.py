@@ -55,7 +55,7 @@ def mcp(
     a supervisor that is running already.
     """
     from .._client.asynchronous import AsyncClient
-    from .._mcp.private import claim_state
+    from .._mcp.private import PrivateSupervisor, claim_state
     from .._mcp.serve import serve
     from .._mcp.sources import BundleSource, CommandSource, Source
 
@@ -76,4 +76,6 @@ def mcp(
     if source is not None:
         identity = repr(command or os.path.abspath(bundle or ""))
         state = os.path.abspath(state) if state else claim_state(identity)
-    asyncio.run(serve(AsyncClient(state), source, state or "", not no_admin_tools))
+    client = AsyncClient(state)
+    private = PrivateSupervisor(source, state, client) if source and state else None
+    asyncio.run(serve(client, private, not no_admin_tools))

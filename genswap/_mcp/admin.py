@@ -10,7 +10,8 @@ import msgspec
 from .._client.asynchronous import AsyncClient
 from ..protocol.errors import BadRequestError
 from ..worker.mcp.jsonrpc import Json
-from .backends import ADMIN_TOOLS, tool_result
+from .backends import ADMIN_TOOLS
+from .bundle_backend import tool_result
 from .catalog import Catalog
 from .private import PrivateSupervisor
 
@@ -34,14 +35,14 @@ class Admin:
         self._client = client
         self._catalog = catalog
         self._private = private
-        self.listed = asyncio.Event()  # Set while the client has the present list of tools.
 
-    async def call(self, name: str) -> Json:
+    async def call(self, name: str, arguments: object, listed: asyncio.Event) -> Json:
+        """`listed` is set while the client that calls has the present list of tools."""
         return tool_result(
-            await (self._client.status() if name == "genswap_status" else self._reload())
+            await (self._client.status() if name == "genswap_status" else self._reload(listed))
         )
 
-    async def _reload(self) -> object:
+    async def _reload(self, listed: asyncio.Event) -> object:
         before = self._tools()
         if self._private is not None:
             receipt = await self._private.deploy(force=True)
@@ -52,9 +53,9 @@ class Admin:
         assert receipt is not None
         await self._catalog.refresh()
         after = self._tools()
-        if after != before or not self.listed.is_set():
+        if after != before or not listed.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.listed.wait(), _LIST_PATIENCE)
+                await asyncio.wait_for(listed.wait(), _LIST_PATIENCE)
                 await asyncio.sleep(_AFTER_LIST)
         return {
             **msgspec.structs.asdict(receipt),

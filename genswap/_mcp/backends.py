@@ -2,28 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
-import sys
-from collections import Counter
-from pathlib import Path
 from typing import Any, Protocol
 
-import msgspec
-
-from .._client.asynchronous import AsyncCall, AsyncClient
-from ..protocol import errors, values
-from ..protocol.files import replacing
-from ..protocol.messages import HIDDEN
-from ..protocol.text import printable
-from ..worker.mcp import jsonrpc
-from ..worker.mcp.child import LISTS, ClientState, read_list
-from ..worker.mcp.jsonrpc import Json, RpcError
-from ..worker.mcp.plugin import CLIENT_FILE
-from .sources import SERVER
+from .._client.asynchronous import AsyncCall
+from ..worker.mcp.child import ClientState
+from ..worker.mcp.jsonrpc import Json
 
 ADMIN_TOOLS = ("genswap_status", "genswap_reload")
-_LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
+PROGRESS = "notifications/progress"
 Lists = dict[str, list[Any]]  # By the method that gives each.
 
 
@@ -38,160 +24,16 @@ class Backend(Protocol):
     async def replay(self) -> Json:
         """Pass on what was remembered last. Returns the result, or raises `RpcError`."""
 
-    async def start(self, method: str, params: Json) -> AsyncCall | Json:
-        """A call, or the result if none is needed."""
+    async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
+        """A call, or the result if none is needed. `caller` tells one client from another."""
 
     def result(self, value: Any) -> Json: ...
 
-    def progress(self, value: Any) -> Json: ...
+    def notification(self, value: Any) -> tuple[str, Json]:
+        """The method and the parameters by which a call's progress reaches its client."""
 
     def question(self, question: Any) -> Json:
         """The request that puts an ask to the client."""
 
     def answer(self, response: Json) -> tuple[bool, bytes | None]:
         """From the client's response: whether the call goes on, and what it is told."""
-
-
-class BundleBackend:
-    def __init__(self, client: AsyncClient) -> None:
-        self.hello: Json = {}
-        self.problems: list[str] = []
-        self._client = client
-        self._names: dict[str, str] = {}
-        self._tools: list[Json] = []
-        self._warned: set[str] = set()
-
-    def remember(self, client: ClientState) -> None:
-        pass
-
-    async def replay(self) -> Json:
-        return {}
-
-    async def refresh(self) -> Lists:
-        named = [(_mcp_name(tool.name), tool) for tool in await self._client.tools()]
-        counts = Counter([*ADMIN_TOOLS, *(name for name, _ in named)])
-        self.problems = [
-            f"{tool.name} is not offered, since another tool is named {name} too. Rename one."
-            for name, tool in named
-            if counts[name] > 1
-        ]
-        named = [(name, tool) for name, tool in named if counts[name] == 1]
-        long = [
-            f"{name} is over {_LONG_NAME} characters long."
-            for name, _ in named
-            if len(name) > _LONG_NAME
-        ]
-        for warning in {*self.problems, *long} - self._warned:
-            print(printable(f"genswap: {warning}"), file=sys.stderr)
-        self._warned = {*self.problems, *long}
-        self._names = {name: tool.name for name, tool in named}
-        self._tools = [
-            {"name": name, "description": tool.description, "inputSchema": _json(tool.input_schema)}
-            for name, tool in named
-        ]
-        return {"tools/list": self._tools}
-
-    async def start(self, method: str, params: Json) -> AsyncCall | Json:
-        name = params.get("name")
-        if method == "tools/list":
-            with contextlib.suppress(errors.SupervisorUnavailableError):
-                await self.refresh()
-            return {"tools": list(self._tools)}
-        if method != "tools/call":
-            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"There is no method {method}.")
-        if name not in self._names:
-            await self.refresh()
-        if name not in self._names:
-            hint = errors.did_you_mean(str(name), self._names)
-            raise errors.NotFoundError(f"There is no tool {name!r}.{hint}", "List the tools again.")
-        return await self._client.start(self._names[name], params.get("arguments"))
-
-    def result(self, value: Any) -> Json:
-        return tool_result(value)
-
-    def progress(self, value: Any) -> Json:
-        if isinstance(value, dict) and type(value.get("progress")) in (int, float):
-            return {
-                key: _json(value[key]) for key in ("progress", "total", "message") if key in value
-            }
-        return {"message": values.as_text(value)}
-
-    def question(self, question: Any) -> Json:
-        form = {"type": "object", "properties": {}}
-        params = {"message": values.as_text(question), "requestedSchema": form}
-        return {"method": "elicitation/create", "params": params}
-
-    def answer(self, response: Json) -> tuple[bool, bytes | None]:
-        result = response.get("result")
-        return isinstance(result, dict) and result.get("action") == "accept", None
-
-
-class WrappedBackend:
-    def __init__(self, client: AsyncClient, state: str) -> None:
-        self.hello: Json = {}
-        self.problems: list[str] = []
-        self._client = client
-        self._file = Path(state, "data", SERVER, CLIENT_FILE)
-
-    def remember(self, client: ClientState) -> None:
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self._file) as file:
-            file.write(jsonrpc.dumps(msgspec.to_builtins(client)))
-
-    async def replay(self) -> Json:
-        response, self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))
-        return _result_of(response)
-
-    async def refresh(self) -> Lists:
-        async def request(method: str, params: Json) -> Json:
-            return self.result(await (await self.start(method, params)).result())
-
-        with contextlib.suppress(RpcError):
-            await self.replay()
-        lists: Lists = {}
-        for method in LISTS:
-            if method.partition("/")[0] in (self.hello.get("capabilities") or {}):
-                with contextlib.suppress(RpcError):
-                    lists[method] = await read_list(request, method)
-        return lists
-
-    async def start(self, method: str, params: Json) -> AsyncCall:
-        message: Any = jsonrpc.dumps([method, params])
-        return await self._client.start(f"{SERVER}.{HIDDEN}request", message)
-
-    def result(self, value: Any) -> Json:
-        return _result_of(jsonrpc.loads(value))
-
-    def progress(self, value: Any) -> Json:
-        return dict(jsonrpc.loads(value))
-
-    def question(self, question: Any) -> Json:
-        return dict(jsonrpc.loads(question))
-
-    def answer(self, response: Json) -> tuple[bool, bytes | None]:
-        return True, jsonrpc.dumps(response)  # What a decline means is the server's to say.
-
-
-def tool_result(value: object) -> Json:
-    structured = _json(value)
-    return {
-        "content": [{"type": "text", "text": values.as_text(value)}],
-        "structuredContent": structured if isinstance(structured, dict) else {"result": structured},
-        "isError": False,
-    }
-
-
-def _result_of(response: Json) -> Json:
-    if "error" in response:
-        raise RpcError.of(response["error"])
-    result: Json = response["result"]
-    return result
-
-
-def _mcp_name(name: str) -> str:
-    safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    return safe if safe[0].isalpha() else f"t{safe}"
-
-
-def _json(value: object) -> Any:
-    return jsonrpc.loads(values.for_json(value))

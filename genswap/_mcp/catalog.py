@@ -91,7 +91,11 @@ class Catalog:
         last = status.last_deploy
         self.rejection = explain(last.error) if last and last.error else None
 
-    async def notices(self, generation: str | None) -> list[str]:
+    async def catch_up(self) -> bool:
+        """Wait for the swap of any save so far. False if the time ran out."""
+        return True
+
+    async def notices(self, generation: str | None, is_current: bool) -> list[str]:
         """What the agent must know beside a tool's result."""
         if self.rejection is not None:
             with contextlib.suppress(GenswapError):

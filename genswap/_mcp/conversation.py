@@ -18,7 +18,7 @@ from ..protocol.errors import GenswapError
 from ..protocol.results import CallEvent
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.jsonrpc import Json, Peer, RpcError
-from .backends import Backend
+from .backends import PROGRESS, Backend
 
 _PATIENCE = 3600  # For a stateless client to come back with its answer.
 _NEEDS = {
@@ -43,7 +43,7 @@ class Conversations:
         if is_stateless and "requestState" in params:
             call, events = await self._resume(params)
         else:
-            started = await self._backend.start(method, params)
+            started = await self._backend.start(method, params, "")
             if isinstance(started, dict):
                 return started, None
             call, events = started, started.events()
@@ -51,10 +51,14 @@ class Conversations:
         reached = 0  # The number must rise, also where a plugin gives none.
         try:
             async for event in events:
-                if event.kind == "progress" and token is not None:
-                    progress = {"progress": reached + 1, **self._backend.progress(event.value)}
-                    reached, progress["progressToken"] = progress["progress"], token
-                    self._peer.notify("notifications/progress", progress)
+                if event.kind == "progress":
+                    kind, said = self._backend.notification(event.value)
+                    if kind != PROGRESS:
+                        self._peer.notify(kind, said)
+                    elif token is not None:
+                        progress = {"progress": reached + 1, **said, "progressToken": token}
+                        reached = progress["progress"]
+                        self._peer.notify(kind, progress)
                 elif event.kind == "ask":
                     request = self._backend.question(event.question)
                     if _NEEDS.get(request["method"], "elicitation") not in capabilities:

@@ -13,10 +13,11 @@ from ..worker.mcp import jsonrpc
 from ..worker.mcp.child import LISTS, ClientState
 from ..worker.mcp.jsonrpc import META, Json, Peer, RpcError, meta_of
 from . import admin
-from .backends import ADMIN_TOOLS, Backend, WrappedBackend
+from .backends import ADMIN_TOOLS, Backend
 from .catalog import Catalog, explain
 from .conversation import Conversations
 from .private import PrivateSupervisor
+from .wrapped_backend import WrappedBackend
 
 _START_PATIENCE = 20  # Clients give up on a silent server at about 30 s.
 _CACHEABLE = (*LISTS, "resources/read", "server/discover")
@@ -41,6 +42,7 @@ class Front:
         self._is_private = private is not None
         self._conversations = Conversations(self.peer, backend)
         self._admin = admin.Admin(client, self.catalog, private) if admin_tools else None
+        self._listed = asyncio.Event()  # Set while the client has the present list of tools.
         self._client = ClientState()
         self._changing = asyncio.Lock()
         self._may_announce = False
@@ -99,6 +101,7 @@ class Front:
                 return await self._change(method, params)
         if method == "tools/call":
             return await self._call_tool(params, is_stateless)
+        await self.catalog.catch_up()
         try:
             return await self._pass_on(method, params, is_stateless)
         except GenswapError as error:
@@ -120,16 +123,17 @@ class Front:
         if method == "tools/list" and self._admin is not None and not result.get("nextCursor"):
             theirs = [each for each in result.get("tools") or [] if each["name"] not in ADMIN_TOOLS]
             result["tools"] = theirs + admin.TOOLS
-            self._admin.listed.set()
+            self._listed.set()
         return result
 
     async def _call_tool(self, params: Json, is_stateless: bool) -> Json:
         name, generation = params.get("name"), None
         if not isinstance(name, str):
             raise RpcError(jsonrpc.INVALID_PARAMS, "tools/call needs the tool's `name`.")
+        is_current = await self.catalog.catch_up()
         try:
             if self._admin is not None and name in ADMIN_TOOLS:
-                result = await self._admin.call(name)
+                result = await self._admin.call(name, params.get("arguments"), self._listed)
             else:
                 capabilities = self._client.capabilities
                 result, generation = await self._conversations.attend(
@@ -141,7 +145,7 @@ class Front:
             text = explain(errors.to_wire(error))
             result = {"content": [{"type": "text", "text": text}], "isError": True}
         if isinstance(result.get("content"), list) and name != "genswap_reload":
-            notices = await self.catalog.notices(generation)
+            notices = await self.catalog.notices(generation, is_current)
             result["content"] += [{"type": "text", "text": "\n".join(notices)}] if notices else []
         return result
 
@@ -240,7 +244,7 @@ class Front:
     def _announce(self, method: str, params: Json) -> None:
         kind = method.split("/")[-2] if "/" in method else ""
         if method == "notifications/tools/list_changed" and self._admin is not None:
-            self._admin.listed.clear()
+            self._listed.clear()
         if self._client.version != jsonrpc.STATELESS_VERSION:
             if self._may_announce:
                 self.peer.notify(method, params)

@@ -49,7 +49,8 @@ def claim_state(identity: str) -> str:
 class PrivateSupervisor:
     def __init__(self, source: Source, state: str, client: AsyncClient) -> None:
         self._source = source
-        self._state = state
+        self.state = state
+        self.is_wrapped = isinstance(source, CommandSource)
         self._client = client
         self._supervisor = Supervisor(state=state)
         self._seen: dict[str, str] | None = None
@@ -59,10 +60,10 @@ class PrivateSupervisor:
     async def start(self) -> None:
         """Also after it has died."""
         await asyncio.to_thread(self._supervisor.stop)
-        is_ours = Path(self._state, "front.lock").exists() and not places.owner(self._state)
+        is_ours = Path(self.state, "front.lock").exists() and not places.owner(self.state)
         if isinstance(self._source, CommandSource) and is_ours:
             # There is nothing to resume: the command runs from what is on disk.
-            for path in Path(self._state).glob("journal.sqlite*"):
+            for path in Path(self.state).glob("journal.sqlite*"):
                 path.unlink()
         await asyncio.to_thread(self._supervisor.__enter__)
         self._seen = None
@@ -72,7 +73,7 @@ class PrivateSupervisor:
 
     async def deploy(self, force: bool = False) -> Receipt | None:
         """None if nothing has changed."""
-        source, state, driver = self._source, self._state, self._client._driver
+        source, state, driver = self._source, self.state, self._client._driver
         is_command = isinstance(source, CommandSource)
         async with self._turn:
             before, files = self._seen, await asyncio.to_thread(source.look)
@@ -95,7 +96,7 @@ class PrivateSupervisor:
         if not self._source.watched:
             return
         loop = asyncio.get_running_loop()
-        with contextlib.closing(Watcher(self._source.watched, self._state, loop, self._dirty.set)):
+        with contextlib.closing(Watcher(self._source.watched, self.state, loop, self._dirty.set)):
             async with asyncio.TaskGroup() as deploys:
                 while await self._dirty.wait():
                     self._dirty.clear()

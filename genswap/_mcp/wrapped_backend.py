@@ -1,0 +1,72 @@
+"""Passes each MCP request on to a wrapped server, through the worker whose child it is."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .._client.asynchronous import AsyncCall, AsyncClient
+from ..protocol.files import replacing
+from ..protocol.messages import HIDDEN
+from ..worker.mcp import jsonrpc
+from ..worker.mcp.child import LISTS, ClientState, read_list
+from ..worker.mcp.jsonrpc import Json, RpcError
+from ..worker.mcp.plugin import CLIENT_FILE
+from .backends import PROGRESS, Lists
+from .sources import SERVER
+
+
+class WrappedBackend:
+    def __init__(self, client: AsyncClient, state: str) -> None:
+        self.hello: Json = {}
+        self.problems: list[str] = []
+        self._client = client
+        self._file = Path(state, "data", SERVER, CLIENT_FILE)
+
+    def remember(self, client: ClientState) -> None:
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._file) as file:
+            file.write(jsonrpc.dumps(msgspec.to_builtins(client)))
+
+    async def replay(self) -> Json:
+        response, self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))
+        return _result_of(response)
+
+    async def refresh(self) -> Lists:
+        async def request(method: str, params: Json) -> Json:
+            return self.result(await (await self.start(method, params, "")).result())
+
+        with contextlib.suppress(RpcError):
+            await self.replay()
+        lists: Lists = {}
+        for method in LISTS:
+            if method.partition("/")[0] in (self.hello.get("capabilities") or {}):
+                with contextlib.suppress(RpcError):
+                    lists[method] = await read_list(request, method)
+        return lists
+
+    async def start(self, method: str, params: Json, caller: str) -> AsyncCall:
+        message: Any = jsonrpc.dumps([method, params])
+        return await self._client.start(f"{SERVER}.{HIDDEN}request", message)
+
+    def result(self, value: Any) -> Json:
+        return _result_of(jsonrpc.loads(value))
+
+    def notification(self, value: Any) -> tuple[str, Json]:
+        return PROGRESS, dict(jsonrpc.loads(value))
+
+    def question(self, question: Any) -> Json:
+        return dict(jsonrpc.loads(question))
+
+    def answer(self, response: Json) -> tuple[bool, bytes | None]:
+        return True, jsonrpc.dumps(response)  # What a decline means is the server's to say.
+
+
+def _result_of(response: Json) -> Json:
+    if "error" in response:
+        raise RpcError.of(response["error"])
+    result: Json = response["result"]
+    return result
