@@ -19,6 +19,9 @@ class Backend(Protocol):
 
     def remember(self, client: ClientState) -> None: ...
 
+    def restore(self) -> None:
+        """Write what was remembered last again, since the state folder may have been deleted."""
+
     async def refresh(self) -> Lists: ...
 
     async def replay(self) -> Json:

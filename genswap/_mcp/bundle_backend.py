@@ -31,6 +31,9 @@ class BundleBackend:
     def remember(self, client: ClientState) -> None:
         pass
 
+    def restore(self) -> None:
+        pass
+
     async def replay(self) -> Json:
         return {}
 

@@ -25,11 +25,16 @@ class WrappedBackend:
         self.problems: list[str] = []
         self._client = client
         self._file = Path(state, "data", SERVER, CLIENT_FILE)
+        self._remembered = ClientState()
 
     def remember(self, client: ClientState) -> None:
+        self._remembered = client
+        self.restore()
+
+    def restore(self) -> None:
         self._file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self._file) as file:
-            file.write(jsonrpc.dumps(msgspec.to_builtins(client)))
+            file.write(jsonrpc.dumps(msgspec.to_builtins(self._remembered)))
 
     async def replay(self) -> Json:
         response, self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))
