@@ -30,7 +30,7 @@ class Backend(Protocol):
     async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
         """A call, or the result if none is needed. `caller` tells one client from another."""
 
-    def result(self, value: Any) -> Json: ...
+    async def result(self, call: AsyncCall) -> Json: ...
 
     def notification(self, value: Any) -> tuple[str, Json]:
         """The method and the parameters by which a call's progress reaches its client."""

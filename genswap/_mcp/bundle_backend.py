@@ -76,8 +76,8 @@ class BundleBackend:
             raise errors.NotFoundError(f"There is no tool {name!r}.{hint}", "List the tools again.")
         return await self._client.start(self._names[name], params.get("arguments"))
 
-    def result(self, value: Any) -> Json:
-        return tool_result(value)
+    async def result(self, call: AsyncCall) -> Json:
+        return tool_result(await call.result())
 
     def notification(self, value: Any) -> tuple[str, Json]:
         if isinstance(value, dict) and type(value.get("progress")) in (int, float):

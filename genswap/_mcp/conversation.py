@@ -73,7 +73,7 @@ class Conversations:
         finally:
             for task in asking:
                 task.cancel()
-        return self._backend.result(await call.result()), call._generation()
+        return await self._backend.result(call), call._generation()
 
     async def _ask(self, call: AsyncCall, ask: CallEvent, request: Json) -> None:
         try:

@@ -42,7 +42,7 @@ class WrappedBackend:
 
     async def refresh(self) -> Lists:
         async def request(method: str, params: Json) -> Json:
-            return self.result(await (await self.start(method, params, "")).result())
+            return await self.result(await self.start(method, params, ""))
 
         with contextlib.suppress(RpcError):
             await self.replay()
@@ -57,8 +57,8 @@ class WrappedBackend:
         message: Any = jsonrpc.dumps([method, params])
         return await self._client.start(f"{SERVER}.{HIDDEN}request", message)
 
-    def result(self, value: Any) -> Json:
-        return _result_of(jsonrpc.loads(value))
+    async def result(self, call: AsyncCall) -> Json:
+        return _result_of(jsonrpc.loads(await call.result()))
 
     def notification(self, value: Any) -> tuple[str, Json]:
         return PROGRESS, dict(jsonrpc.loads(value))
