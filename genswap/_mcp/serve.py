@@ -7,8 +7,9 @@ import os
 import signal
 
 from .._client.asynchronous import AsyncClient
+from ..worker.mcp.jsonrpc import Peer
 from .bundle_backend import BundleBackend
-from .front import Front
+from .front import Front, Hub
 from .keeper import keep_connected
 from .private import PrivateSupervisor
 from .wrapped_backend import WrappedBackend
@@ -18,28 +19,34 @@ _LAST_ANSWERS = 0.2
 
 async def serve(client: AsyncClient, private: PrivateSupervisor | None, admin_tools: bool) -> None:
     """With no `private` supervisor, attach to the supervisor that `client` names."""
-    protocol = os.dup(1)
-    os.dup2(2, 1)  # Whatever else is printed, by anybody, stays out of the protocol.
     is_wrapped = private is not None and private.is_wrapped
     backend = (
         WrappedBackend(client, private.state) if private and is_wrapped else BundleBackend(client)
     )
-    front = Front(client, backend, private, admin_tools)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, front.peer.ended.set)
-    await front.peer.open(0, protocol)
+    hub = Hub(client, backend, private, admin_tools, is_shared=False)
     if not is_wrapped:  # Only a wrapped server must be told the client's capabilities first.
         (may_start := asyncio.Event()).set()
     else:
-        may_start = front.greeted
-    keeper = asyncio.ensure_future(keep_connected(front.catalog, private, may_start, front.ready))
+        may_start = hub.audience.greeted
+    keeper = asyncio.ensure_future(keep_connected(hub.catalog, private, may_start, hub.ready))
     try:
-        await front.peer.ended.wait()
-        if front.peer.serving:
-            await asyncio.wait(front.peer.serving.values(), timeout=_LAST_ANSWERS)
+        await _over_stdio(hub)
     finally:
         keeper.cancel()
         await asyncio.wait([keeper])
         await client.close()
         if private is not None:
             private.stop()
+
+
+async def _over_stdio(hub: Hub) -> None:
+    protocol = os.dup(1)
+    os.dup2(2, 1)  # Whatever else is printed, by anybody, stays out of the protocol.
+    peer = Front(hub, Peer).peer
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, peer.ended.set)
+    await peer.open(0, protocol)
+    await peer.ended.wait()
+    hub.closing.set()
+    if peer.serving:
+        await asyncio.wait(peer.serving.values(), timeout=_LAST_ANSWERS)

@@ -1,4 +1,4 @@
-"""One end of an MCP stdio connection: JSON-RPC, a message to a line.
+"""One end of an MCP connection: JSON-RPC over any transport, and over stdio a message to a line.
 
 Messages stay plain JSON, since the SDK's models would drop the fields that they do not know. No
 line, however odd or long, ends the connection.
@@ -16,6 +16,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 Json = dict[str, Any]
+Id = str | int
+Outlet = Callable[[Json | list[Json]], None]  # Carries a message, or a batch, to the other end.
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSION = "2026-07-28"
@@ -24,6 +26,7 @@ PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND = -32700, -32600, -32601
 INVALID_PARAMS, INTERNAL_ERROR, UNSUPPORTED_VERSION = -32602, -32603, -32022
 
 LONGEST_LINE = 60 * 1024 * 1024  # Leaves room within the wire's 64 MiB.
+LARGEST_BATCH = 1000
 _ENDS = 200  # Of a line that cannot be read, this much at each end is searched for its ID.
 _ID = re.compile(rb'"id"\s*:\s*(\d{1,18}|"[\w-]{1,64}")')
 
@@ -41,11 +44,11 @@ class RpcError(Exception):
 
 
 class Listener(Protocol):
-    def requested(self, method: str, params: Json, id: str | int) -> Awaitable[Json]: ...
+    def requested(self, method: str, params: Json, id: Id) -> Awaitable[Json]: ...
 
     def notified(self, method: str, params: Json) -> None: ...
 
-    def unreadable(self, problem: str, line: bytes, id: str | int | None) -> None: ...
+    def unreadable(self, problem: str, line: bytes, id: Id | None) -> None: ...
 
 
 def dumps(value: object) -> bytes:
@@ -61,15 +64,131 @@ def meta_of(params: Json) -> Json:
     return meta if isinstance(meta, dict) else {}
 
 
-class Peer:
-    def __init__(self, listener: Listener) -> None:
+def is_message(value: object) -> bool:
+    if not isinstance(value, dict):
+        return False
+    id, method, params = value.get("id"), value.get("method"), value.get("params") or {}
+    if not ((id is None or type(id) in (str, int)) and isinstance(params, dict)):
+        return False
+    if method is None:
+        return "error" in value or isinstance(value.get("result"), dict)
+    return isinstance(method, str)
+
+
+def flaw_of(value: object) -> str | None:
+    """What keeps `value` from being a message or a batch, worded to follow "The message"."""
+    if isinstance(value, list) and len(value) > LARGEST_BATCH:
+        return f"is a batch of more than {LARGEST_BATCH}"
+    is_sound = any(map(is_message, value)) if isinstance(value, list) else is_message(value)
+    return None if is_sound else "is not a JSON-RPC message"
+
+
+def failure(id: Id | None, error: RpcError) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "error": error.body}
+
+
+class Endpoint:
+    """Matches responses to requests, in both directions.
+
+    What is sent `about` one of the other end's requests leaves by the outlet that came with that
+    request, since over HTTP each request has a stream of its own. The rest leaves by `outlet`.
+    """
+
+    def __init__(self, listener: Listener, outlet: Outlet) -> None:
         self._listener = listener
+        self._outlet = outlet
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
+        self._awaited: dict[object, asyncio.Future[Json]] = {}
+        self._outlets: dict[object, Outlet] = {}
+        self.serving: dict[object, asyncio.Task[None]] = {}
+
+    def send(self, message: Json, about: Id | None = None) -> None:
+        self._outlets.get(about, self._outlet)({"jsonrpc": "2.0", **message})
+
+    def notify(self, method: str, params: Json | None = None, about: Id | None = None) -> None:
+        self.send({"method": method, "params": params} if params else {"method": method}, about)
+
+    async def request(self, method: str, params: Json, about: Id | None = None) -> Json:
+        """Raises `RpcError`. Cancelling this cancels the request."""
+        id = next(self._ids)
+        answer: asyncio.Future[Json] = self._loop.create_future()
+        self._awaited[id] = answer
+        self.send({"id": id, "method": method, "params": params}, about)
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self.notify("notifications/cancelled", {"requestId": id}, about)
+            raise
+        finally:
+            del self._awaited[id]
+
+    def fail(self, id: object, error: RpcError) -> bool:
+        """Give one of our requests an error in place of its answer."""
+        answer = self._awaited.get(id)
+        if answer is None or answer.done():
+            return False
+        answer.set_exception(error)
+        return True
+
+    def take(self, message: Any, outlet: Outlet) -> asyncio.Future[Any] | None:
+        """Act on a message or a batch that has no flaw. Returns the work of answering, if any."""
+        if not isinstance(message, list):
+            return self._dispatch(message, outlet, outlet)
+        invalid = RpcError(INVALID_REQUEST, "This part of the batch is not a JSON-RPC message.")
+        responses: list[Any] = [failure(None, invalid) for each in message if not is_message(each)]
+        started = [
+            self._dispatch(each, outlet, responses.append) for each in filter(is_message, message)
+        ]
+        if not (responses or any(started)):
+            return None
+        work = asyncio.gather(*filter(None, started), return_exceptions=True)
+        # A request that was cancelled has no response, and an empty array must not be sent.
+        work.add_done_callback(lambda _: outlet(responses) if responses else None)
+        return work
+
+    def _dispatch(
+        self, message: Json, outlet: Outlet, respond: Outlet
+    ) -> asyncio.Task[None] | None:
+        id, method, params = message.get("id"), message.get("method"), message.get("params") or {}
+        if method is None:
+            if "error" in message:
+                self.fail(id, RpcError.of(message["error"]))
+            elif (answer := self._awaited.get(id)) and not answer.done():
+                answer.set_result(message["result"])
+        elif id is not None:
+            task = self._loop.create_task(self._serve(id, method, params, respond))
+            self.serving[id], self._outlets[id] = task, outlet
+            task.add_done_callback(lambda task: self._forget(id, task))
+            return task
+        elif method != "notifications/cancelled":
+            self._listener.notified(method, params)
+        elif isinstance(target := params.get("requestId"), str | int) and target in self.serving:
+            self.serving[target].cancel()
+        return None
+
+    async def _serve(self, id: Id, method: str, params: Json, respond: Outlet) -> None:
+        try:
+            result = await self._listener.requested(method, params, id)
+            respond({"jsonrpc": "2.0", "id": id, "result": result})
+        except RpcError as error:
+            respond(failure(id, error))
+        except Exception as error:
+            problem = f"{method} could not be served: {error!r}"
+            respond(failure(id, RpcError(INTERNAL_ERROR, problem)))
+
+    def _forget(self, id: Id, task: asyncio.Task[None]) -> None:
+        if self.serving.get(id) is task:  # A newer request may have taken the ID.
+            del self.serving[id], self._outlets[id]
+
+
+class Peer(Endpoint):
+    """An endpoint on a pair of pipes."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(listener, self._write_line)
         self._pieces: list[bytes] = []
         self._size = 0
-        self._awaited: dict[object, asyncio.Future[Json]] = {}
-        self.serving: dict[object, asyncio.Task[None]] = {}
         self.ended = asyncio.Event()
 
     async def open(self, reader: int, writer: int) -> None:
@@ -88,34 +207,9 @@ class Peer:
             while not self.ended.is_set():
                 self._read(reader)
 
-    def send(self, message: Json) -> None:
+    def _write_line(self, message: Json | list[Json]) -> None:
         if not self._is_closed():
-            self._write(dumps({"jsonrpc": "2.0", **message}) + b"\n")
-
-    def notify(self, method: str, params: Json | None = None) -> None:
-        self.send({"method": method, "params": params} if params else {"method": method})
-
-    async def request(self, method: str, params: Json) -> Json:
-        """Raises `RpcError`. Cancelling this cancels the request."""
-        id = next(self._ids)
-        answer: asyncio.Future[Json] = self._loop.create_future()
-        self._awaited[id] = answer
-        self.send({"id": id, "method": method, "params": params})
-        try:
-            return await answer
-        except asyncio.CancelledError:
-            self.notify("notifications/cancelled", {"requestId": id})
-            raise
-        finally:
-            del self._awaited[id]
-
-    def fail(self, id: object, error: RpcError) -> bool:
-        """Give one of our requests an error in place of its answer."""
-        answer = self._awaited.get(id)
-        if answer is None or answer.done():
-            return False
-        answer.set_exception(error)
-        return True
+            self._write(dumps(message) + b"\n")
 
     def _read(self, fd: int) -> None:
         try:
@@ -148,50 +242,20 @@ class Peer:
             if not self._parse_after_print(line):
                 self._reject("is not JSON", line)
             return
-        for each in message if isinstance(message, list) and message else [message]:
-            if not (isinstance(each, dict) and self._dispatch(each)):
-                self._reject("is not a JSON-RPC message", line)
+        if flaw := flaw_of(message):
+            self._reject(flaw, line)
+        else:
+            _ = self.take(message, self._outlet)
 
     def _parse_after_print(self, line: bytes) -> bool:
         """A print with no line end puts its text in front of the next message."""
         for brace in itertools.islice(re.finditer(rb'\{"', line), 20):
             with contextlib.suppress(ValueError, RecursionError):
-                if "jsonrpc" in (message := loads(line[brace.start() :])):
+                if "jsonrpc" in (message := loads(line[brace.start() :])) and is_message(message):
                     self._listener.unreadable("is not JSON", line[: brace.start()][:_ENDS], None)
-                    return self._dispatch(message)
+                    _ = self.take(message, self._outlet)
+                    return True
         return False
-
-    def _dispatch(self, message: Json) -> bool:
-        id, method, params = message.get("id"), message.get("method"), message.get("params") or {}
-        if not (isinstance(id, str | int | None) and isinstance(params, dict)):
-            return False
-        if method is None:
-            if "error" in message:
-                self.fail(id, RpcError.of(message["error"]))
-            elif not isinstance(message.get("result"), dict):
-                return False
-            elif (answer := self._awaited.get(id)) and not answer.done():
-                answer.set_result(message["result"])
-        elif not isinstance(method, str):
-            return False
-        elif id is not None:
-            self.serving[id] = self._loop.create_task(self._serve(id, method, params))
-        elif method != "notifications/cancelled":
-            self._listener.notified(method, params)
-        elif isinstance(target := params.get("requestId"), str | int) and target in self.serving:
-            self.serving.pop(target).cancel()
-        return True
-
-    async def _serve(self, id: str | int, method: str, params: Json) -> None:
-        try:
-            self.send({"id": id, "result": await self._listener.requested(method, params, id)})
-        except RpcError as error:
-            self.send({"id": id, "error": error.body})
-        except Exception as error:
-            problem = f"{method} could not be served: {error!r}"
-            self.send({"id": id, "error": RpcError(INTERNAL_ERROR, problem).body})
-        finally:
-            self.serving.pop(id, None)
 
     def _reject(self, problem: str, line: bytes) -> None:
         found = _ID.search(line[:_ENDS]) or _ID.search(line[-_ENDS:])
