@@ -54,6 +54,8 @@ class Handler(Struct, array_like=True):
     description: str = ""
     input_schema: dict[str, Any] = {}
     output_schema: dict[str, Any] | None = None
+    title: str | None = None
+    annotations: dict[str, Any] = {}
 
 
 class LogRecord(Struct, array_like=True):

@@ -77,6 +77,8 @@ class CommandPlugin:
                 description=sendable(str(tool.get("description") or "")),
                 input_schema=_schema(tool.get("inputSchema")) or {"type": "object"},
                 output_schema=_schema(tool.get("outputSchema")),
+                title=sendable(str(tool.get("title") or "")) or None,
+                annotations=_schema(tool.get("annotations")) or {},
             )
         if self._is_wrapped:
             self._offer(f"{messages.HIDDEN}request", self._forward, timeout=None)
