@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         WorkerCrashedError,
     )
     from .protocol.results import CallEvent, CallInfo, HistoryEntry, Receipt, Status, Tool
+    from .protocol.values import Image
     from .worker.context import AsyncContext, Context
     from .worker.plugin import Abort, Deny, Plugin
 
@@ -66,6 +67,7 @@ __all__ = [
     "GenswapError",
     "HistoryEntry",
     "HookOutcome",
+    "Image",
     "InvalidArgumentsError",
     "LogEvent",
     "NotFoundError",
@@ -94,6 +96,7 @@ _HOMES = {
     "._client.replies": ("HookOutcome", "LogEvent"),
     ".protocol.bundle.manifest": ("read_generation",),
     ".protocol.results": ("CallEvent", "CallInfo", "HistoryEntry", "Receipt", "Status", "Tool"),
+    ".protocol.values": ("Image",),
     ".worker.context": ("AsyncContext", "Context"),
     ".worker.plugin": ("Abort", "Deny", "Plugin"),
 }

@@ -9,12 +9,19 @@ from msgspec import Struct
 
 
 class Tool(Struct, frozen=True):
-    """A tool of the live generation, with JSON Schemas for its arguments and its result."""
+    """A tool of the live generation, with JSON Schemas for its arguments and its result.
+
+    `title` and `annotations` are MCP's. If `has_after_call`, a hook may change the result to
+    something that `output_schema` does not describe.
+    """
 
     name: str
     description: str
     input_schema: dict[str, Any]
     output_schema: dict[str, Any] | None
+    title: str | None = None
+    annotations: dict[str, Any] = {}
+    has_after_call: bool = False
 
 
 class Receipt(Struct, frozen=True):

@@ -5,9 +5,11 @@ Both directions pass through `plain`, so the sender and the receiver refuse the 
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import enum
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +40,44 @@ _REMEDY = (
 )
 _VIEW_OWNS_PACKER = msgpack.version >= (1, 1)  # Before that, its memory was freed under it.
 _skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+
+
+class Image(msgspec.Struct, frozen=True, tag_field="type", tag="image"):
+    """The bytes of an image file, and a MIME type such as "image/png"."""
+
+    data: bytes
+    mime_type: str
+
+    def __post_init__(self) -> None:
+        data: object = self.data
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(
+                f"an Image takes the bytes of an image file, not {type(data).__name__}; "
+                "write Image(path.read_bytes(), mime_type)"
+            )
+        if not data:
+            raise ValueError("an Image takes the bytes of an image file, and these are empty")
+        mime_type: object = self.mime_type
+        if not isinstance(mime_type, str) or not re.fullmatch(r"(?ai)image/[\w.+-]+", mime_type):
+            raise ValueError(
+                f'an Image takes a MIME type such as "image/png", not {mime_type!r:.80}'
+            )
+        msgspec.structs.force_setattr(self, "data", bytes(data))
+
+    def __repr__(self) -> str:
+        return f"<Image {self.mime_type}, {len(self.data):,} bytes>"
+
+
+def as_image(value: object) -> Image | None:
+    """The image that a received value stands for, if it is the very map that one is sent as.
+
+    Its data must be bytes, which JSON cannot hold, so no user's document passes for an image.
+    """
+    match value:
+        case {"type": "image", "data": bytes(data), "mime_type": mime_type, **rest} if not rest:
+            with contextlib.suppress(ValueError):
+                return Image(data, mime_type)
+    return None
 
 
 def pack(value: object) -> bytes:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import TypeVar, overload
 
 from ..protocol.errors import did_you_mean
 from ..protocol.messages import Handler
 from ..protocol.outcomes import OWN_HOOKS
+from ..protocol.text import printable
 from .signatures.wrappers import Function, is_coroutine
 
 F = TypeVar("F", bound=Function)
+_HINTS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
+_LONGEST_NAME, _LONGEST_TITLE = 64, 200
 
 
 class Abort(Exception):
@@ -64,6 +68,9 @@ class Plugin:
         self,
         /,
         *,
+        name: str | None = None,
+        title: str | None = None,
+        annotations: Mapping[str, bool | str] | None = None,
         timeout: float | None = 300,
         stall_timeout: float | None = None,
         retries: int = 3,
@@ -75,12 +82,17 @@ class Plugin:
         function: F | None = None,
         /,
         *,
+        name: str | None = None,
+        title: str | None = None,
+        annotations: Mapping[str, bool | str] | None = None,
         timeout: float | None = 300,
         stall_timeout: float | None = None,
         retries: int = 3,
         retry_on_crash: bool = False,
     ) -> F | Callable[[F], F]:
-        """Offer a function as the tool `PLUGIN.FUNCTION`.
+        """Offer a function as the tool `PLUGIN.NAME`, where `name` defaults to the function's.
+
+        `title` and `annotations`, such as `{"readOnlyHint": True}`, are shown to MCP clients.
 
         `timeout` bounds each attempt. An attempt that aborts, or reports no progress for
         `stall_timeout`, is tried again up to `retries` times. After a crash a plain call is
@@ -90,22 +102,25 @@ class Plugin:
             raise ValueError(f"retries must be a whole number from 0 up, not {retries!r}")
 
         def register(function: F) -> F:
-            name = getattr(function, "__name__", None)
-            if name is None:
-                raise TypeError(f"@plugin.tool takes a named function, not {function!r}")
-            if name in self._handlers:
-                raise ValueError(f"two tools are named {name!r}; rename one of them")
+            if not hasattr(function, "__name__"):
+                hint = f"; write name={function!r}" if isinstance(function, str) else ""
+                raise TypeError(f"@plugin.tool takes a named function, not {function!r}{hint}")
+            key = function.__name__ if name is None else _name(name)
+            if key in self._handlers:
+                raise ValueError(f"two tools are named {key!r}; rename one of them")
             handler = Handler(
-                key=name,
-                name=name,
+                key=key,
+                name=key,
                 hook=False,
                 coroutine=is_coroutine(function),
                 timeout=_seconds("timeout", timeout),
                 stall_timeout=_seconds("stall_timeout", stall_timeout),
                 retries=retries,
                 retry_on_crash=bool(retry_on_crash),
+                title=None if title is None else _title(title),
+                annotations={} if annotations is None else _annotations(annotations),
             )
-            self._handlers[name] = (handler, function)
+            self._handlers[key] = (handler, function)
             return function
 
         return register if function is None else register(function)
@@ -140,6 +155,41 @@ class Plugin:
             return function
 
         return register
+
+
+def _name(given: object) -> str:
+    """What every MCP client takes as it is. A dot sets off the plugin's name, and `$` hides."""
+    if not isinstance(given, str) or not re.fullmatch(rf"(?a)[\w-]{{1,{_LONGEST_NAME}}}", given):
+        raise ValueError(
+            f"a tool's name must be 1 to {_LONGEST_NAME} of the characters A-Z, a-z, 0-9, _ and -, "
+            f"not {given!r:.100}; the plugin's name is put before it, and title= takes any text"
+        )
+    return str.__str__(given)
+
+
+def _title(given: object) -> str:
+    is_line = isinstance(given, str) and given.strip() and printable(given) == given
+    if not is_line or len(title := str.__str__(given)) > _LONGEST_TITLE:
+        raise ValueError(
+            f"a tool's title must be one line of 1 to {_LONGEST_TITLE} characters, "
+            f"not {given!r:.100}; longer text belongs in the docstring"
+        )
+    return title
+
+
+def _annotations(given: object) -> dict[str, object]:
+    """A client ignores a misspelt hint in silence, and may drop a server over a mistyped one."""
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f'annotations= takes a dict such as {{"readOnlyHint": True}}, not {given!r:.100}'
+        )
+    for key, value in given.items():
+        if key not in (known := (*_HINTS, "title")):
+            hint = did_you_mean(str(key), known) or f" They are {', '.join(known)}."
+            raise ValueError(f"{key!r:.100} is none of a tool's annotations.{hint}")
+        if key != "title" and not isinstance(value, bool):
+            raise TypeError(f"the annotation {key} must be True or False, not {value!r:.100}")
+    return {key: _title(value) if key == "title" else value for key, value in given.items()}
 
 
 def _seconds(name: str, value: object) -> float | None:

@@ -36,7 +36,7 @@ def examine(plugin: Plugin) -> tuple[list[messages.Handler], dict[str, Signature
         if handler.hook:
             signatures[key] = HookSignature(function)
         else:
-            tool = signatures[key] = ToolSignature(function)
+            tool = signatures[key] = ToolSignature(function, handler.name)
             handler.description = describe(inspect.cleandoc(function.__doc__ or ""))
             handler.input_schema, handler.output_schema = tool.input_schema, tool.output_schema
         handlers.append(handler)

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import re
 import sys
 from collections import Counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from .._client.asynchronous import AsyncCall, AsyncClient
 from ..protocol import errors, values
+from ..protocol.results import Tool
 from ..protocol.text import printable
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.child import ClientState
 from ..worker.mcp.jsonrpc import Json, RpcError
 from .backends import ADMIN_TOOLS, PROGRESS, Lists
+from .output_schemas import OutputSchema
 
 _LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
+_MOST_CALLERS = 10_000  # Whose lists are remembered. Any other is taken to have the newest.
+_LIST_PATIENCE = 1.0  # For a client that has been told of a change to list the tools again.
+_QUICK = 4096  # A result with more characters is checked beside the loop, as that may take long.
+_Schemas = dict[str, OutputSchema]  # By the tool's MCP name.
 
 
 class BundleBackend:
@@ -27,6 +35,10 @@ class BundleBackend:
         self._names: dict[str, str] = {}
         self._tools: list[Json] = []
         self._warned: set[str] = set()
+        self._schemas: _Schemas = {}
+        self._shown: dict[str, _Schemas] = {}  # What each caller last listed, and holds results to.
+        self._listing = asyncio.Condition()
+        self._calls: WeakKeyDictionary[AsyncCall, tuple[str, str]] = WeakKeyDictionary()
 
     def remember(self, client: ClientState) -> None:
         pass
@@ -55,10 +67,10 @@ class BundleBackend:
             print(printable(f"genswap: {warning}"), file=sys.stderr)
         self._warned = {*self.problems, *long}
         self._names = {name: tool.name for name, tool in named}
-        self._tools = [
-            {"name": name, "description": tool.description, "inputSchema": _json(tool.input_schema)}
-            for name, tool in named
-        ]
+        schemas = {name: self._schema(name, tool) for name, tool in named}
+        if schemas != self._schemas:  # Otherwise all callers go on sharing one map.
+            self._schemas = schemas
+        self._tools = [_describe(name, tool, schemas[name]) for name, tool in named]
         return {"tools/list": self._tools}
 
     async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
@@ -66,6 +78,7 @@ class BundleBackend:
         if method == "tools/list":
             with contextlib.suppress(errors.SupervisorUnavailableError):
                 await self.refresh()
+            await self._note_listing(caller)
             return {"tools": list(self._tools)}
         if method != "tools/call":
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"There is no method {method}.")
@@ -74,10 +87,37 @@ class BundleBackend:
         if name not in self._names:
             hint = errors.did_you_mean(str(name), self._names)
             raise errors.NotFoundError(f"There is no tool {name!r}.{hint}", "List the tools again.")
-        return await self._client.start(self._names[name], params.get("arguments"))
+        call = await self._client.start(self._names[name], params.get("arguments"))
+        self._calls[call] = caller, name
+        return call
 
     async def result(self, call: AsyncCall) -> Json:
-        return tool_result(await call.result())
+        """A client throws away a result that does not fit the tool's schema, and tells the agent
+        nothing of it. So such a result is given as an error, which needs no structured content.
+        """
+        value, (caller, name) = await call.result(), self._calls[call]
+        result = tool_result(value)
+        if await _misfit(result, value, self._held(caller, name)) is None:
+            return result
+        # A swap may have changed the schema a moment ago, and the client may be about to see that.
+        with contextlib.suppress(errors.GenswapError, TimeoutError):
+            await self.refresh()
+            async with asyncio.timeout(_LIST_PATIENCE), self._listing:
+                await self._listing.wait_for(
+                    lambda: self._held(caller, name) is self._schemas.get(name)
+                )
+        held = self._held(caller, name)
+        if (misfit := await _misfit(result, value, held)) is None:
+            return result
+        if held is not self._schemas.get(name):
+            remedy = "The tool has changed since you listed it. List the tools again."
+        else:
+            remedy = "Mend the tool or its return annotation, unless that changed during the call."
+        text = (
+            f"genswap: {name} ran, and its result is above. That does not fit the tool's "
+            f"outputSchema: {misfit}. {remedy}"
+        )
+        return {"content": [*result["content"], {"type": "text", "text": text}], "isError": True}
 
     def notification(self, value: Any) -> tuple[str, Json]:
         if isinstance(value, dict) and type(value.get("progress")) in (int, float):
@@ -95,13 +135,66 @@ class BundleBackend:
         result = response.get("result")
         return isinstance(result, dict) and result.get("action") == "accept", None
 
+    def _schema(self, name: str, tool: Tool) -> OutputSchema:
+        """The same object as long as the schema is the same."""
+        returns = None if tool.has_after_call else _json(tool.output_schema)
+        known = self._schemas.get(name)
+        return known if known and known.returns == returns else OutputSchema(returns)
+
+    def _held(self, caller: str, name: str) -> OutputSchema | None:
+        """The schema that a caller has for a tool. One that has none looks it up afterwards."""
+        return self._shown.get(caller, {}).get(name) or self._schemas.get(name)
+
+    async def _note_listing(self, caller: str) -> None:
+        async with self._listing:
+            self._shown.pop(caller, None)
+            self._shown[caller] = self._schemas
+            if len(self._shown) > _MOST_CALLERS:
+                del self._shown[next(iter(self._shown))]
+            self._listing.notify_all()
+
 
 def tool_result(value: object) -> Json:
+    """Images get no structured content, in which they would be sent twice."""
+    items = value if isinstance(value, list) else [value]
+    if any(map(values.as_image, items)):
+        return {"content": [_block(item) for item in items], "isError": False}
+    return {"content": [_block(value)], "structuredContent": _structured(value), "isError": False}
+
+
+def _block(value: object) -> Json:
+    if image := values.as_image(value):
+        return {"type": "image", "data": _json(image.data), "mimeType": image.mime_type}
+    return {"type": "text", "text": values.as_text(value)}
+
+
+def _structured(value: object) -> Json:
     structured = _json(value)
+    return structured if isinstance(structured, dict) else {"result": structured}
+
+
+async def _misfit(result: Json, value: object, schema: OutputSchema | None) -> str | None:
+    """Where there is a schema, this gives even a result with images its structured content."""
+    if schema is None or schema.json is None:
+        return None
+    if "structuredContent" not in result:
+        result["structuredContent"] = _structured(value)
+    if len(result["content"]) == 1 and len(result["content"][0].get("text", "")) < _QUICK:
+        return schema.misfit(result["structuredContent"])
+    return await asyncio.to_thread(schema.misfit, result["structuredContent"])
+
+
+def _describe(name: str, tool: Tool, output: OutputSchema) -> Json:
+    extras = {
+        "title": tool.title,
+        "annotations": _json(tool.annotations),
+        "outputSchema": output.json,
+    }
     return {
-        "content": [{"type": "text", "text": values.as_text(value)}],
-        "structuredContent": structured if isinstance(structured, dict) else {"result": structured},
-        "isError": False,
+        "name": name,
+        "description": tool.description,
+        "inputSchema": _json(tool.input_schema),
+        **{key: each for key, each in extras.items() if each},
     }
 
 

@@ -27,7 +27,7 @@ _QUIET = {
     "contextvars": "ContextVar",
     "decimal": "Decimal",
     "dotenv": "dotenv_values find_dotenv load_dotenv",
-    "genswap": "Abort AsyncContext Context Deny Plugin",
+    "genswap": "Abort AsyncContext Context Deny Image Plugin",
     "logging": "CRITICAL DEBUG ERROR INFO NOTSET WARN WARNING FileHandler Filter Formatter Handler "
     "Logger NullHandler StreamHandler basicConfig debug error getLogger info root warning",
     "os": "chdir cpu_count environ fspath getcwd getenv getpid name path pathsep sep",

@@ -182,9 +182,19 @@ class Operations:
 
     async def tools(self, given: ops.Nothing) -> list[Tool]:
         live = await self._live()
+        if live is None:
+            return []
         return [
-            Tool(name, each.description, each.input_schema, each.output_schema)
-            for name, each in (live.tools() if live else {}).items()
+            Tool(
+                name,
+                each.description,
+                each.input_schema,
+                each.output_schema,
+                each.title,
+                each.annotations,
+                has_after_call=bool(live.hooks_around("after_call", name)),
+            )
+            for name, each in live.tools().items()
         ]
 
     async def settings(self, given: ops.Nothing) -> msgspec.Raw:

@@ -7,7 +7,6 @@ reply, since decoding a large one would keep every other plugin's calls waiting.
 from __future__ import annotations
 
 import hashlib
-from fnmatch import fnmatchcase
 
 import msgspec
 from msgspec import Raw
@@ -26,11 +25,7 @@ def applying(hook: str, call: Call) -> list[Target]:
     """The `before_call` or `after_call` hooks for a call."""
     if call.skips_hooks or call.target is not None or call.generation is None:
         return []
-    return [
-        target
-        for target in call.generation.hooks.get(hook, ())
-        if target[1].tools is None or fnmatchcase(call.name, target[1].tools)
-    ]
+    return call.generation.hooks_around(hook, call.name)
 
 
 def policy(generation: Generation, call: Call) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
@@ -62,6 +63,14 @@ class Generation:
         for seat in sorted((each for each in self.seats.values() if each.hooks), key=rank):
             for handler in seat.hooks:
                 self.hooks.setdefault(handler.name, []).append((seat.name, handler))
+
+    def hooks_around(self, hook: str, tool: str) -> list[Target]:
+        """The `before_call` or `after_call` hooks that apply to a tool."""
+        return [
+            target
+            for target in self.hooks.get(hook, ())
+            if target[1].tools is None or fnmatchcase(tool, target[1].tools)
+        ]
 
     def tools(self) -> dict[str, Handler]:
         return {

@@ -31,9 +31,9 @@ _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 class Signature:
     """A setup or a cleanup, and the base for functions that take a value too."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, name: str | None = None) -> None:
         self.function = function
-        self.name = getattr(function, "__name__", repr(function))
+        self.name = name or getattr(function, "__name__", repr(function))
         self.wrapper = Wrapper(function)
         self.coroutine = self.wrapper.has_coroutine
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -143,7 +143,7 @@ class ToolSignature(Signature):
             schema = None if returns is Any else checks.compile(returns)[1]
             self.output_schema = schema and checks.standalone(schema)
         except (TypeError, NameError):
-            self.output_schema = None  # Results are not checked, so nothing depends on this.
+            self.output_schema = None  # A result needs no schema to be sent.
 
     def _read_parameters(self) -> Schema:
         checks, properties = Checks(), Schema()

@@ -41,10 +41,20 @@ def converter(hint: Any) -> Callable[[Any], Any]:
 
 
 def schema(hint: Any, for_results: bool) -> dict[str, Any]:
+    if for_results and _is_sent_otherwise(hint):
+        raise TypeError("pydantic's schema has aliases or computed fields that are not sent")
     make = getattr(hint, "model_json_schema", None) if _is_model(hint) else None
     mode = "serialization" if for_results else "validation"
     with _as_type_error():
         return dict((make or _adapter(hint).json_schema)(mode=mode))
+
+
+def _is_sent_otherwise(hint: Any) -> bool:
+    """Outside a model, a pydantic dataclass is sent as a plain one is: each field by its name."""
+    if _is_model(hint) and hasattr(hint, "__dataclass_fields__"):
+        aliases = (each.serialization_alias for each in hint.__pydantic_fields__.values())
+        return any(aliases) or bool(hint.__pydantic_decorators__.computed_fields)
+    return any(map(_is_sent_otherwise, typing.get_args(hint)))
 
 
 def _adapter(hint: Any) -> Any:
