@@ -1,6 +1,7 @@
 """From a file's write to the first new answer of an MCP server, and what wrapping costs a call."""
 
 import contextlib
+import importlib.metadata
 import itertools
 import json
 import os
@@ -25,6 +26,19 @@ def version() -> int:
 if __name__ == "__main__":
     mcp.run()
 """
+PROJECT = """\
+[project]
+name = "bench"
+version = "1"
+requires-python = ">=3.11"
+dependencies = ["mcp=={sdk}"]
+scripts = {{ serve = "server:mcp.run" }}
+[tool.setuptools]
+py-modules = ["server"]
+[build-system]
+requires = ["setuptools"]
+build-backend = "setuptools.build_meta"
+"""
 _versions = itertools.count(1)
 
 
@@ -34,7 +48,7 @@ class Server:
         self.path, self._form, self._forgets = folder / "server.py", (module, kind), forgets
         self.calls = self.failed = 0
         self._ids, self._buffer = itertools.count(1), b""
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         self.write(0)
         self._log = folder.with_suffix(".log")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log.open("w")}
@@ -112,8 +126,22 @@ def install_hmr(folder):
         return [folder / "bin" / "mcp-hmr", "server.py:mcp"]
 
 
+def install_project(folder):
+    """Whether uv has made it an editable project, with its own .venv and the script `serve`."""
+    folder.mkdir(parents=True)
+    (folder / "server.py").touch()
+    (folder / "pyproject.toml").write_text(PROJECT.format(sdk=importlib.metadata.version("mcp")))
+    sync = [BIN / "uv", "sync", "--compile-bytecode", "--python", sys.executable]
+    return not subprocess.run(sync, cwd=folder, capture_output=True).returncode
+
+
 def run(folder, quick):
-    wrapped = [BIN / "genswap", "mcp", "--watch", "server.py", "--", sys.executable, "server.py"]
+    front = [BIN / "genswap", "mcp", "--watch", "server.py", "--"]
+    wrapped = [*front, sys.executable, "server.py"]
+    in_projects = {
+        "uv run server.py": ("uv", ["uv", "run", "server.py"]),
+        "a console script": ("script", [".venv/bin/serve"]),
+    }
     reloading = [BIN / "fastmcp", "run", "server.py", "--reload", "--no-banner"]
     fast = {"module": "fastmcp", "kind": "FastMCP"}
     with contextlib.ExitStack() as stack:
@@ -123,10 +151,11 @@ def run(folder, quick):
                 contextlib.closing(Server(folder / name, command, **options))
             )
 
-        servers = {
-            "genswap mcp --watch": (ours := start("genswap", wrapped)),
-            "fastmcp run --reload": start("fastmcp", reloading, forgets=True, **fast),
-        }
+        servers = {"genswap mcp --watch": (ours := start("genswap", wrapped))}
+        for name, (place, command) in in_projects.items():
+            if install_project(folder / place):
+                servers[f"the same, around {name}"] = start(place, [*front, *command])
+        servers["fastmcp run --reload"] = start("fastmcp", reloading, forgets=True, **fast)
         if hmr := install_hmr(folder / "hmr-environment"):
             servers["mcp-hmr"] = start("hmr", hmr, **fast)
         time.sleep(3)
@@ -147,6 +176,13 @@ def run(folder, quick):
             f"{ratio:.2f}x its time" if hmr else "not installable",
             hmr and ratio <= 1,
         )
+        for name in in_projects:
+            ratio = took.get(f"the same, around {name}", 0) / mine
+            goals.add(
+                f"{name} within 1.5x of `python server.py`",
+                f"{ratio:.2f}x its time" if ratio else "not installable",
+                0 < ratio <= 1.5,
+            )
         ours.calls = ours.failed = 0
         edits = [ours.edit(pause=0) for _ in range(10 if quick else 100)]
         measured = f"{ours.failed} of {ours.calls:,} calls; p50 {median(edits) * 1000:.0f} ms"
