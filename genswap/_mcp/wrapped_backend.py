@@ -15,7 +15,7 @@ from ..worker.mcp import jsonrpc
 from ..worker.mcp.child import LISTS, ClientState, read_list
 from ..worker.mcp.jsonrpc import Json, RpcError
 from ..worker.mcp.plugin import CLIENT_FILE
-from .backends import PROGRESS, Lists
+from .backends import Lists
 from .sources import SERVER
 
 
@@ -42,7 +42,7 @@ class WrappedBackend:
 
     async def refresh(self) -> Lists:
         async def request(method: str, params: Json) -> Json:
-            return await self.result(await self.start(method, params, ""))
+            return await self.result(await self.start(method, params, None))
 
         with contextlib.suppress(RpcError):
             await self.replay()
@@ -53,15 +53,17 @@ class WrappedBackend:
                     lists[method] = await read_list(request, method)
         return lists
 
-    async def start(self, method: str, params: Json, caller: str) -> AsyncCall:
-        message: Any = jsonrpc.dumps([method, params])
+    async def start(self, method: str, params: Json, caller: str | None) -> AsyncCall:
+        """With no `caller` the request is our own, so nothing meant for a client may join it."""
+        message: Any = jsonrpc.dumps([method, params, caller])
         return await self._client.start(f"{SERVER}.{HIDDEN}request", message)
 
     async def result(self, call: AsyncCall) -> Json:
         return _result_of(jsonrpc.loads(await call.result()))
 
     def notification(self, value: Any) -> tuple[str, Json]:
-        return PROGRESS, dict(jsonrpc.loads(value))
+        method, params = jsonrpc.loads(value)
+        return method, params
 
     def question(self, question: Any) -> Json:
         return dict(jsonrpc.loads(question))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 
 from . import jsonrpc
 from .jsonrpc import META, Json, Peer, RpcError, meta_of
+from .running import LEVELS, LOG, Origin, Request, Running
 
 LISTS = {
     "tools/list": "tools",
@@ -23,12 +25,12 @@ LISTS = {
     "resources/list": "resources",
     "resources/templates/list": "resourceTemplates",
 }
-_ENVELOPE = [
-    META + key for key in ("protocolVersion", "clientInfo", "clientCapabilities", "logLevel")
-]
+_VERSION, _LEVEL = META + "protocolVersion", META + "logLevel"
+_ENVELOPE = (_VERSION, META + "clientInfo", META + "clientCapabilities", _LEVEL)
+_USUAL_LEVEL = "info"  # For a client of the handshake era that has set none, if one must be named.
 _MOST_PAGES = 1000
 _ROOTS_PATIENCE = 2
-Relay = Callable[[str, Json], Awaitable[Json]]  # Puts a request of the server's to the client.
+PROBE_PATIENCE = 3  # Some servers never answer a method that they do not know.
 
 
 class ClientState(Struct):
@@ -44,15 +46,24 @@ class ClientState(Struct):
 
 async def read_list(request: Callable[[str, Json], Awaitable[Json]], method: str) -> list[Any]:
     """All pages of one of `LISTS`."""
-    found: list[Any] = []
-    params: Json = {}
-    for _ in range(_MOST_PAGES):
-        page = await request(method, params)
-        found += page.get(LISTS[method]) or []
-        if not page.get("nextCursor"):
+    page = await request(method, {})
+    pages, cursors = [page], set()
+    while (cursor := page.get("nextCursor")) is not None and len(pages) < _MOST_PAGES:
+        if str(cursor) in cursors:
             break
-        params = {"cursor": page["nextCursor"]}
-    return found
+        cursors.add(str(cursor))
+        # An empty cursor is a cursor. But a server that means "no more" by it must still work, and
+        # it then refuses the cursor or gives its first page again.
+        try:
+            page = await request(method, {"cursor": cursor})
+        except RpcError:
+            if cursor != "":
+                raise
+            break
+        if page == pages[0]:
+            break
+        pages.append(page)
+    return [item for page in pages for item in page.get(LISTS[method]) or []]
 
 
 class Child:
@@ -71,18 +82,41 @@ class Child:
         self._replaying = asyncio.Lock()
         self._has_roots = asyncio.Event()
         self._tokens = itertools.count(1)
-        self._running: dict[int, tuple[Relay | None, Callable[[Json], object] | None]] = {}
-        self._listening: asyncio.Task[Json] | None = None
+        self._running = Running(on_noise)
+        self._level: str | None = None  # What a server of the handshake era was told last.
+        self._listening: asyncio.Future[Json] | None = None
 
-    async def shake_hands(self) -> None:
-        """In the client's own era if the server knows it, since then nothing is translated."""
-        ways = [self._initialize, self._discover]
-        first, second = ways[::-1] if self._client.version == jsonrpc.STATELESS_VERSION else ways
-        try:
-            await first()
-        except RpcError:
-            await second()
+    async def shake_hands(self, patience: float = PROBE_PATIENCE) -> bool:
+        """In the client's own era if the server knows it, since then nothing is translated.
+
+        Returns whether the server has ignored `server/discover`.
+        """
+        has_ignored = False
+        if self._client.version == jsonrpc.STATELESS_VERSION:
+            has_ignored = await self._probe(patience)
+        else:
+            try:
+                await self._initialize()
+            except RpcError:
+                self.hello, self._is_stateless = await self._discover(), True
         await self._tell(self._client, ClientState(roots=self._client.roots))
+        return has_ignored
+
+    async def _probe(self, patience: float) -> bool:
+        probe = _beside(self._discover())
+        await asyncio.wait([probe], timeout=patience)
+        if not probe.done() or probe.exception():
+            # The probe stays open. A server that was only slow to start may take it for the choice
+            # of an era, and then refuses `initialize`.
+            try:
+                await self._initialize()
+                return probe.cancel()
+            except RpcError:
+                await asyncio.wait([probe], timeout=PROBE_PATIENCE)
+                if not probe.done() or probe.exception():
+                    raise
+        self.hello, self._is_stateless = probe.result(), True
+        return False
 
     async def replay(self, now: ClientState) -> Json:
         """Tell the server what has changed. Returns its response; what it refuses is not kept."""
@@ -95,81 +129,133 @@ class Child:
             return response
 
     async def _tell(self, now: ClientState, before: ClientState) -> Json:
-        response: Json = {"result": {}}
         if now.roots is not None:
             self._has_roots.set()
+        if now.log_level not in (None, *LEVELS):
+            return {"error": _unknown_level(now.log_level).body}
         if self._is_stateless:
-            if self._listening is None or now.subscriptions != before.subscriptions:
+            is_open = self._listening is not None and not self._listening.done()
+            if not is_open or now.subscriptions != before.subscriptions:
                 self._listen()
-            return response
-        requests = [
-            ("resources/subscribe", {"uri": uri})
-            for uri in now.subscriptions
-            if uri not in before.subscriptions
+            return {"result": {}}
+        may_subscribe = bool((self._offered("resources") or {}).get("subscribe"))
+        responses = [
+            await self._set(f"resources/{verb}", {"uri": uri}, may_subscribe)
+            for verb, these, those in (("subscribe", now, before), ("unsubscribe", before, now))
+            for uri in these.subscriptions
+            if uri not in those.subscriptions
         ]
-        requests += [
-            ("resources/unsubscribe", {"uri": uri})
-            for uri in before.subscriptions
-            if uri not in now.subscriptions
-        ]
-        if now.log_level != before.log_level:
-            requests.append(("logging/setLevel", {"level": now.log_level or ""}))
-        for method, params in requests:
-            try:
-                response = {"result": await self.peer.request(method, params)}
-            except RpcError as error:  # A new generation goes on: it may have dropped the feature.
-                response = {"error": error.body}
+        if now.log_level not in (None, before.log_level):
+            responses.append(await self._set_level(self._lowest_level()))
         if now.roots != before.roots:
             self.peer.notify("notifications/roots/list_changed")
-        return response
+        return next(
+            (each for each in responses if "error" in each), [{"result": {}}, *responses][-1]
+        )
 
-    async def request(
-        self,
-        method: str,
-        params: Json,
-        relay: Relay | None = None,
-        on_progress: Callable[[Json], object] | None = None,
-    ) -> Json:
-        token = next(self._tokens)
-        meta = {key: value for key, value in meta_of(params).items() if key not in _ENVELOPE}
-        if on_progress is not None:
-            meta["progressToken"] = token
-        if self._is_stateless:
-            meta = self._envelope() | meta_of(params) | meta
-        params = {key: value for key, value in params.items() if key != "_meta"}
-        params |= {"_meta": meta} if meta else {}
-        self._running[token] = (relay, on_progress)
+    async def _set(self, method: str, params: Json, is_offered: bool) -> Json:
+        """The response. A refusal does not stop a start: an edit may have dropped the feature."""
         try:
-            result = await self.peer.request(method, params)
-            # Only this process accepts its `requestState`, so the rounds are played out here.
-            while result.get("resultType") == "input_required":
-                again = {"inputResponses": await self._gather_input(result, relay)}
-                again |= {key: result[key] for key in ("requestState",) if key in result}
-                result = await self.peer.request(method, params | again)
-            return result
+            async with asyncio.timeout(None if is_offered else PROBE_PATIENCE):
+                return {"result": await self.peer.request(method, params)}
+        except RpcError as error:
+            return {"error": error.body}
+        except TimeoutError:
+            problem = f"The server does not offer {method}."
+            return {"error": RpcError(jsonrpc.METHOD_NOT_FOUND, problem).body}
+
+    async def _set_level(self, level: str | None) -> Json:
+        self._level, is_offered = level, self._offered("logging") is not None
+        return await self._set("logging/setLevel", {"level": level}, is_offered)
+
+    def _lowest_level(self) -> str | None:
+        """The handshake era has one level for all requests, so it must suit each of them."""
+        wanted = {self._client.log_level, *(each.level for each in self._running.requests.values())}
+        return next((level for level in LEVELS if level in wanted), None)
+
+    def _offered(self, feature: str) -> Json | None:
+        offer = (self.hello.get("capabilities") or {}).get(feature)
+        return offer if isinstance(offer, dict) else None
+
+    async def request(self, method: str, params: Json, origin: Origin | None = None) -> Json:
+        """With no `origin` the request is our own, and takes no questions or notifications."""
+        given, token = meta_of(params), next(self._tokens)
+        if origin is None:
+            return await self._exchange(method, self._addressed(params, token, None), None)
+        request = Request(method, origin, _VERSION in given, self._level_for(given))
+        self._running.begin(token, request)
+        try:
+            if request.level is not None and not self._is_stateless:
+                level = self._lowest_level()
+                if level != self._level and self._offered("logging") is not None:
+                    await self._set_level(level)
+            params = self._addressed(params, token, request.level)
+            return await self._exchange(method, params, request)
+        except asyncio.CancelledError:
+            request.is_cancelled = True
+            raise
         finally:
-            del self._running[token]
+            self._running.end(token)
+
+    def _level_for(self, meta: Json) -> str | None:
+        if _VERSION in meta:
+            if (level := meta.get(_LEVEL)) not in (None, *LEVELS):
+                raise _unknown_level(level)
+            return level
+        has_own_level = not self._is_stateless and self._level is None
+        return self._client.log_level or (None if has_own_level else _USUAL_LEVEL)
+
+    def _addressed(self, params: Json, token: int, level: str | None) -> Json:
+        """The parameters with the `_meta` of the server's era, and a progress token of our own."""
+        meta = meta_of(params)
+        if not self._is_stateless:
+            meta = {key: value for key, value in meta.items() if key not in _ENVELOPE}
+        else:
+            meta = self._envelope() | meta | ({_LEVEL: level} if level else {})
+        if "progressToken" in meta:
+            meta["progressToken"] = token
+        params = {key: value for key, value in params.items() if key != "_meta"}
+        return params | {"_meta": meta} if meta else params
+
+    async def _exchange(self, method: str, params: Json, request: Request | None) -> Json:
+        result = await self.peer.request(method, params)
+        # Only this process accepts its `requestState`, so the rounds are played out here.
+        while result.get("resultType") == "input_required":
+            again = {key: result[key] for key in ("requestState",) if key in result}
+            if questions := result.get("inputRequests"):
+                again["inputResponses"] = {
+                    key: await self._input(each["method"], each.get("params") or {}, request)
+                    for key, each in questions.items()
+                }
+            else:
+                await asyncio.sleep(0.05)  # It only wants to be asked again.
+            result = await self.peer.request(method, params | again)
+        return result
+
+    async def _input(self, method: str, params: Json, request: Request | None) -> Json:
+        """The answer to a question of the stateless era, whose request is known."""
+        if request is None or (method == "roots/list" and not request.is_stateless):
+            return await self._answer_for_client(method)
+        if params.get("mode") == "url" and not request.is_stateless:
+            params = {"elicitationId": os.urandom(12).hex(), **params}  # That era requires one.
+        return await request.origin.ask(method, params)
 
     async def requested(self, method: str, params: Json, id: str | int) -> Json:
-        # The handshake era does not say which call a request belongs to. The newest is likeliest,
-        # and if that one ends first, it was another.
-        tried: list[Relay] = []
-        while relays := [each for each, _ in self._running.values() if each and each not in tried]:
-            tried.append(relays[-1])
-            try:
-                return await self._answer(method, params, relays[-1])
-            except asyncio.CancelledError:
-                if (task := asyncio.current_task()) is None or task.cancelling():
-                    raise
-        return await self._answer(method, params, None)
+        if method == "ping":
+            return {}
+        # We are told the roots of a client of the handshake era, and must ask for any other's.
+        requests = self._running.requests.values()
+        is_known = method == "roots/list" and not any(each.is_stateless for each in requests)
+        answer = None if is_known else await self._running.ask(method, params)
+        return await self._answer_for_client(method) if answer is None else answer
 
     def notified(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
             token = params.get("progressToken")
-            _, on_progress = self._running.get(token if type(token) is int else 0, (None, None))
-            if on_progress is not None:
-                with contextlib.suppress(asyncio.CancelledError):  # The call is being stopped.
-                    on_progress(params)
+            if type(token) is int and (request := self._running.requests.get(token)):
+                request.tell(method, params)
+        elif method == LOG and self._running.log(params):
+            pass
         elif method != "notifications/subscriptions/acknowledged":
             meta_of(params).pop(META + "subscriptionId", None)
             self._on_notification(method, params)
@@ -192,18 +278,17 @@ class Child:
         self.hello = await self.peer.request("initialize", params)
         self.peer.notify("notifications/initialized")
 
-    async def _discover(self) -> None:
+    async def _discover(self) -> Json:
         hello = await self.peer.request("server/discover", {"_meta": self._envelope()})
-        if jsonrpc.STATELESS_VERSION not in hello.get("supportedVersions", ()):
+        if jsonrpc.STATELESS_VERSION not in (hello.get("supportedVersions") or ()):
             raise RpcError(jsonrpc.UNSUPPORTED_VERSION, "The server knows no version of ours.")
-        self.hello, self._is_stateless = hello, True
+        return hello
 
     def _envelope(self) -> Json:
-        client = self._client
-        info = client.info or {"name": "genswap", "version": "0"}
-        given = (jsonrpc.STATELESS_VERSION, info, client.capabilities, client.log_level)
         return {
-            key: value for key, value in zip(_ENVELOPE, given, strict=True) if value is not None
+            _VERSION: jsonrpc.STATELESS_VERSION,
+            META + "clientInfo": self._client.info or {"name": "genswap", "version": "0"},
+            META + "clientCapabilities": self._client.capabilities,
         }
 
     def _listen(self) -> None:
@@ -212,29 +297,26 @@ class Child:
         wanted: Json = {f"{kind}ListChanged": True for kind in ("tools", "prompts", "resources")}
         wanted["resourceSubscriptions"] = self._client.subscriptions
         params = {"notifications": wanted, "_meta": self._envelope()}
-        self._listening = asyncio.ensure_future(self.peer.request("subscriptions/listen", params))
-        self._listening.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self._listening = _beside(self.peer.request("subscriptions/listen", params))
 
-    async def _gather_input(self, result: Json, relay: Relay | None) -> Json:
-        requests = result.get("inputRequests") or {}
-        if not requests:
-            await asyncio.sleep(0.05)  # It only wants to be asked again.
-        return {
-            key: await self._answer(each["method"], each.get("params") or {}, relay)
-            for key, each in requests.items()
-        }
-
-    async def _answer(self, method: str, params: Json, relay: Relay | None) -> Json:
-        if method == "ping":
-            return {}
-        is_stateless_client = self._client.version == jsonrpc.STATELESS_VERSION
-        if method == "roots/list" and not (relay and is_stateless_client):
+    async def _answer_for_client(self, method: str) -> Json:
+        if method == "roots/list":
             if self._client.roots is None and "roots" in self._client.capabilities:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._has_roots.wait(), _ROOTS_PATIENCE)
             return {"roots": self._client.roots or []}
-        if relay is not None:
-            return await relay(method, params)
         if method == "elicitation/create":
             return {"action": "decline"}
         raise RpcError(jsonrpc.INVALID_REQUEST, f"{method} can be passed on only during a call.")
+
+
+def _beside(request: Awaitable[Json]) -> asyncio.Future[Json]:
+    """Start a request whose error may go unread."""
+    task = asyncio.ensure_future(request)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    return task
+
+
+def _unknown_level(level: object) -> RpcError:
+    problem = f"{level!r} is no log level. The levels are {', '.join(LEVELS)}."
+    return RpcError(jsonrpc.INVALID_PARAMS, problem)

@@ -25,10 +25,12 @@ from ..plugin import Plugin
 from ..signatures.wrappers import Function
 from ..threads.real import start_thread
 from . import jsonrpc, process
-from .child import Child, ClientState, read_list
+from .child import PROBE_PATIENCE, Child, ClientState, read_list
 from .jsonrpc import Json, RpcError
+from .running import LOG, Origin
 
 CLIENT_FILE = "client.json"  # In the data folder, written by the MCP front.
+_IGNORES_PROBE = "ignores-probe"  # This file is there if the last process did.
 
 
 class ToolError(Exception):
@@ -65,7 +67,7 @@ class CommandPlugin:
         self._child = child = Child(self._client(ctx), self._pass_on, ctx.log.warning)
         await child.peer.open(self._process.stdout, self._process.stdin)
         self._watcher = asyncio.ensure_future(self._end_if_mute())
-        await child.shake_hands()
+        await self._shake_hands(ctx)
         has_tools = "tools" in (child.hello.get("capabilities") or {})
         tools = await read_list(child.request, "tools/list") if has_tools else []
         self.imports = self._process.imports()
@@ -83,6 +85,17 @@ class CommandPlugin:
         if self._is_wrapped:
             self._offer(f"{messages.HIDDEN}request", self._forward, timeout=None)
             self._offer(f"{messages.HIDDEN}replay", self._replay, timeout=30)
+
+    async def _shake_hands(self, ctx: AsyncContext) -> None:
+        """Only the first start waits for a server that ignores `server/discover`."""
+        if not self._is_wrapped:
+            await self._child.shake_hands()
+            return
+        mark = ctx.data_dir / _IGNORES_PROBE
+        patience = 0 if mark.exists() else min(PROBE_PATIENCE, ctx.remaining / 3)
+        has_ignored = await self._child.shake_hands(patience)
+        with contextlib.suppress(OSError):
+            (mark.touch if has_ignored else mark.unlink)()
 
     async def _close(self, ctx: AsyncContext) -> None:
         """As the protocol has it: close stdin, then SIGTERM. The supervisor has the SIGKILL."""
@@ -121,14 +134,17 @@ class CommandPlugin:
                 await ctx.ask(params.get("message"))
                 return {"action": "accept", "content": {}}
 
-            def progress(params: Json) -> None:
-                ctx._progress({key: params[key] for key in params if key != "progressToken"})
+            def notify(method: str, params: Json) -> None:
+                if method != LOG:
+                    ctx._progress({key: params[key] for key in params if key != "progressToken"})
 
             params = {
                 "name": name,
                 "arguments": jsonrpc.loads(msgspec.json.encode(arguments or {})),
+                "_meta": {"progressToken": 0},
             }
-            return _value_of(await self._child.request("tools/call", params, relay, progress))
+            origin = Origin("", relay, notify)
+            return _value_of(await self._child.request("tools/call", params, origin))
 
         call.__name__ = name  # For errors.
         return call
@@ -143,15 +159,13 @@ class CommandPlugin:
                 raise RpcError.of(answer["error"])
             return dict(answer["result"])
 
-        def progress(params: Json) -> None:
-            ctx._progress(jsonrpc.dumps(params))
+        def notify(method: str, params: Json) -> None:
+            ctx._progress(jsonrpc.dumps([method, params]))
 
-        method, params = jsonrpc.loads(message)
-        wants_progress = "progressToken" in jsonrpc.meta_of(params)
+        method, params, caller = jsonrpc.loads(message)
+        origin = None if caller is None else Origin(caller, relay, notify)
         try:
-            result = await self._child.request(
-                method, params, relay, progress if wants_progress else None
-            )
+            result = await self._child.request(method, params, origin)
         except RpcError as error:
             return jsonrpc.dumps({"error": error.body})
         return jsonrpc.dumps({"result": result})
