@@ -70,6 +70,7 @@ class Draining(Struct, frozen=True):
 
     generation: str
     in_flight: int
+    holds: int = 0
 
 
 class LastDeploy(Struct, frozen=True):
