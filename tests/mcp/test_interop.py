@@ -1,14 +1,14 @@
 """Against programs that others wrote for Node. `make interop` runs these."""
 
 import json
-import os
 import subprocess
 
 import pytest
+from opencode_rig import PROGRAMS, opencode
 from rig import GENSWAP, REPO, version
+from typed_tools import CASES, DESCRIBED, SOURCE
 
 pytestmark = pytest.mark.interop
-PROGRAMS = REPO / "tests/interop/node_modules/.bin"
 
 
 def test_server_everything_is_the_same_wrapped_as_direct_before_and_after_a_swap(rig):
@@ -23,24 +23,30 @@ def test_server_everything_is_the_same_wrapped_as_direct_before_and_after_a_swap
     assert survey(*GENSWAP, "mcp", "--", *server) == [direct, direct]
 
 
+def test_the_typescript_client_accepts_a_plugins_tools_and_results(rig):
+    more = """
+@plugin.tool(name="get-photo", title="A photo", annotations={"readOnlyHint": True})
+def photo() -> list[str | Image]: return ["Here", Image(b"png", "image/png")]
+@plugin.tool
+def wrong() -> int: return "one"
+"""
+    rig.plugin("app", SOURCE + more)
+    script = REPO / "tests/interop/call_each.mjs"
+    command = ["node", script, *GENSWAP, "mcp", "plugins", "--no-admin-tools"]
+    seen = json.loads(subprocess.check_output(command, cwd=rig.folder))
+    for number, case in enumerate(CASES):
+        tool, result = seen[f"app_case{number}"].values()
+        assert ("outputSchema" in tool, result["structuredContent"]) == (case in DESCRIBED, case[2])
+    tool, result = seen["app_get-photo"].values()
+    assert (tool["title"], tool["annotations"]) == ("A photo", {"readOnlyHint": True})
+    assert result["content"][1] == {"type": "image", "data": "cG5n", "mimeType": "image/png"}
+    wrong = seen["app_wrong"]["result"]
+    assert wrong["isError"] and wrong["content"][0]["text"] == "one"
+
+
 def test_opencode_connects(rig):
     rig.plugin("app", version(1))
-    server = {"type": "local", "command": [*GENSWAP, "mcp", "plugins", "--watch"]}
-    rig.file("opencode.json", json.dumps({"mcp": {"tools": server}}), rig.folder)
-    (rig.folder / "home").mkdir()
-    offline = {
-        f"OPENCODE_DISABLE_{what}": "1"
-        for what in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS")
-    }
-    env = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(rig.folder / "home"),
-        "npm_config_offline": "true",
-    }
-    command = [PROGRAMS / "opencode", "mcp", "list"]
-    shown = subprocess.check_output(
-        command, cwd=rig.folder, env=env | offline, stdin=subprocess.DEVNULL, text=True
-    )
+    shown = opencode(rig, [*GENSWAP, "mcp", "plugins", "--watch"], "mcp", "list")
     assert "connected" in shown and "failed" not in shown
 
 

@@ -1,0 +1,96 @@
+"""Runs OpenCode offline, against a model on loopback whose every step is given."""
+
+import json
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+from rig import REPO
+
+PROGRAMS = REPO / "tests/interop/node_modules/.bin"
+NPM_OFFLINE = {"npm_config_offline": "true", "npm_config_update_notifier": "false"}
+_DOWNLOADS = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+_SESSION_SECONDS = 240
+
+
+class Step(NamedTuple):
+    offered: list[str]  # The tools that the model could choose from.
+    result: str  # What it was then sent.
+
+
+def opencode(rig, command, *words, **settings):
+    """What OpenCode prints, with `command` as its MCP server `tools`."""
+    config = {"mcp": {"tools": {"type": "local", "command": command}}, **settings}
+    rig.file("opencode.json", json.dumps(config), rig.folder)
+    (home := rig.folder / ".home").mkdir()
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), **NPM_OFFLINE}
+    env |= {f"OPENCODE_DISABLE_{what}": "1" for what in _DOWNLOADS}
+    return subprocess.check_output(
+        [PROGRAMS / "opencode", *words],
+        cwd=rig.folder,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        text=True,
+        timeout=_SESSION_SECONDS,
+    )
+
+
+def run_session(rig, command, calls):
+    """Have the model make `calls`, each a tool's name and its arguments. Returns a `Step` each."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Model) as server:
+        server.calls, server.requests = calls, {}
+        threading.Thread(target=server.serve_forever).start()
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",  # OpenCode has it built in.
+            "options": {"baseURL": f"http://127.0.0.1:{server.server_port}/v1"},
+            "models": {"script": {"tool_call": True}},
+        }
+        try:
+            shown = opencode(
+                rig,
+                command,
+                *("run", "--title", "Scripted", "Work on the tools."),
+                provider={"loopback": provider},
+                enabled_providers=["loopback"],
+                model="loopback/script",
+                share="disabled",
+                lsp=False,
+                formatter=False,
+                snapshot=False,
+            )
+        finally:
+            server.shutdown()
+    assert len(calls) in server.requests, shown
+    return [
+        Step([tool["function"]["name"] for tool in server.requests[number]["tools"]], result)
+        for number, result in enumerate(_results(server.requests[len(calls)]))
+    ]
+
+
+class _Model(BaseHTTPRequestHandler):
+    """OpenAI's chat completions, as a stream of one chunk."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        number = len(_results(request))
+        self.server.requests[number] = request
+        choice = {"delta": {"content": "Done."}, "finish_reason": "stop"}
+        if number < len(self.server.calls):
+            name, arguments = self.server.calls[number]
+            function = {"name": name, "arguments": json.dumps(arguments)}
+            call = {"index": 0, "id": f"call_{number}", "type": "function", "function": function}
+            choice = {"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}
+        chunk = json.dumps({"choices": [{"index": 0, **choice}]})
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        self.wfile.write(f"data: {chunk}\n\ndata: [DONE]\n\n".encode())
+
+    def log_message(self, *words):
+        pass
+
+
+def _results(request):
+    return [message["content"] for message in request["messages"] if message["role"] == "tool"]
