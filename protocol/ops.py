@@ -107,6 +107,8 @@ ARGUMENTS: dict[str, type[Nothing]] = {
     "answer": Answer,
     "open_session": OpenSession,
     "end_session": EndSession,
+    "hold": Nothing,
+    "release": ById,
 }
 _Arguments = TypeVar("_Arguments", bound=Nothing)
 

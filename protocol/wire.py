@@ -29,6 +29,7 @@ class Request(Struct, omit_defaults=True, gc=False):
     events: bool = False
     durable: bool = False
     key: Annotated[str, Meta(max_length=1024)] | None = None
+    hold: Name | None = None
 
 
 class Reply(Struct, omit_defaults=True, gc=False):

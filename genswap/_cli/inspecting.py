@@ -87,7 +87,8 @@ def _show(status: Status) -> None:
     if status.jobs or status.sessions:
         output.say(f"Unfinished jobs: {status.jobs}. Open sessions: {status.sessions}.")
     for old in status.draining:
-        output.say(f"Generation {old.generation} is draining; calls left: {old.in_flight}.")
+        holds = f"; holds: {old.holds}" if old.holds else ""
+        output.say(f"Generation {old.generation} is draining; calls left: {old.in_flight}{holds}.")
     for call in status.retrying:
         when = f"attempt {call.attempt} after {call.delay:.1f} s"
         output.say(f"{call.name} ({call.id}) is retrying: {when}, because of {call.reason}.")

@@ -30,6 +30,7 @@ class Client:
         self.is_gone = False
         self.pending = 0  # The number of other requests that have no reply yet.
         self.subscriptions: dict[Exchange, Callable[[], None]] = {}  # How to end each one.
+        self.holds: set[str] = set()
 
     def is_behind(self, times: float = 1) -> bool:
         """Progress may fill only half of the room, since new calls are refused when it is full."""

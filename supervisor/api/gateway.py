@@ -194,6 +194,8 @@ class Gateway:
             for end in list(client.subscriptions.values()):
                 end()
             client.subscriptions.clear()
+            for hold in client.holds:
+                self._routing.release(hold)
 
 
 def _no_payload(frames: list[Packed]) -> Packed:

@@ -78,7 +78,8 @@ class Operations:
             raise errors.BadRequestError(f"The call ID {id!r} is in use.", "Make each one unique.")
         deadline = math.inf if timeout is None else core.timers.now() + timeout
         session, pinned, plan = request.session, request.generation, CALLING[request.op]
-        call = Call(id, name, payload, on_end, on_event, session, pinned, deadline, plan)
+        hold = request.hold
+        call = Call(id, name, payload, on_end, on_event, session, pinned, deadline, plan, hold)
         core.calls.submit(call)
         return call
 

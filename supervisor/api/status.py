@@ -11,6 +11,7 @@ from ...protocol.bundle import manifest
 from ...protocol.errors import GenswapError
 from ...protocol.results import Draining, PluginStatus, Retrying, Status
 from ..core.core import Core
+from ..model.generation import Generation
 from ..model.seat import Seat, Worker
 from ..model.states import CallState
 from ..processes.usage import Meter, Usage
@@ -43,7 +44,7 @@ class StatusReporter:
             generation=routing.live_id,
             pid=os.getpid(),
             plugins={name: self._plugin(seat, usage) for name, seat in seats.items()},
-            draining=[Draining(it.id, len(it.leases)) for it in routing.draining if it.leases],
+            draining=[self._draining(it) for it in routing.draining if it.leases],
             last_deploy=core.deployer.last_deploy,
             undeployed=None if undeployed in routing.was_live else undeployed,
             source=live.source if live else None,
@@ -57,6 +58,10 @@ class StatusReporter:
         while True:
             await self._core.timers.sleep(_MANIFEST_EVERY)
             await self._undeployed()
+
+    def _draining(self, generation: Generation) -> Draining:
+        holds = len(self._core.routing.holds_on(generation))
+        return Draining(generation.id, len(generation.leases) - holds, holds)
 
     def _plugin(self, seat: Seat, usage: dict[Worker, Usage]) -> PluginStatus:
         worker = seat.serving[0] if seat.serving else None

@@ -1,12 +1,16 @@
-"""The ops that stay open on a connection and go on sending: `events`, `result` and `withdraw`."""
+"""The ops that last until they are taken back or their client leaves: events, result and hold."""
 
 from __future__ import annotations
+
+import os
 
 from ...protocol import errors, ops, values, wire
 from ..core.core import Core
 from ..model.events import Report
 from ..system.log import record_of
 from .exchange import MOST_UNREAD_BYTES, Exchange
+
+MOST_HOLDS = 10_000  # This limits one client.
 
 
 class Subscriptions:
@@ -31,6 +35,24 @@ class Subscriptions:
         for subscription in [each for each in subscriptions if each.id == given.id]:
             subscriptions.pop(subscription)()
             subscription.reply(values.NIL, None)
+        exchange.reply(values.NIL, self._core.routing.live_id)
+
+    async def hold(self, exchange: Exchange, given: ops.Nothing) -> None:
+        await self._core.started
+        client, id = exchange.client, os.urandom(12).hex()
+        if len(client.holds) >= MOST_HOLDS:
+            raise errors.OverloadedError(
+                f"This client has {MOST_HOLDS:,} holds.", "Release each one when it has served."
+            )
+        if not client.is_gone:
+            generation = self._core.routing.hold(id).id
+            client.holds.add(id)
+            exchange.reply(wire.encode({"id": id, "generation": generation}), generation)
+
+    async def release(self, exchange: Exchange, given: ops.ById) -> None:
+        if given.id in exchange.client.holds:
+            exchange.client.holds.remove(given.id)
+            self._core.routing.release(given.id)
         exchange.reply(values.NIL, self._core.routing.live_id)
 
 

@@ -146,7 +146,10 @@ class Calls:
             generation = self._generation_for(call)
             if generation is None:
                 self._unrouted[call] = None
-            elif call.plan is not None:
+                return
+            if generation.handed_over and call.root.hold is not None:
+                self._check_own_code(call, generation)
+            if call.plan is not None:
                 self._follow(call, generation, call.plan, self.end)
             else:
                 self._route(call, generation)
@@ -159,9 +162,18 @@ class Calls:
         if generation is None or (call.job is not None and generation.phase is not Phase.LIVE):
             if generation is not None:
                 self._give_up_lease(call)
-            lease = call.lease = self._routing.lease(call, call.pinned)
+            lease = call.lease = self._routing.lease(call, call.pinned, call.hold)
             generation = call.generation = lease.generation if lease else None
         return generation
+
+    def _check_own_code(self, call: Call, generation: Generation) -> None:
+        """A held call neither reaches a plugin's successor nor goes without that plugin's hooks."""
+        plugin = None if call.plan else call.name.partition(".")[0]
+        names = (call.name,) if call.plan else ("before_call", "after_call")
+        for old in generation.handed_over.values():
+            if old.name == plugin or any(hook.name in names for hook in old.hooks):
+                message = f"{old.name} is exclusive, and has been handed over to newer code."
+                raise self._routing.refuse_held(generation.id, message)
 
     def _route(self, call: Call, generation: Generation) -> None:
         if call.target is not None:

@@ -69,6 +69,7 @@ class Handover:
         """At the switch. The old code is gone, so even draining generations get the new seats."""
         for old in self._old:
             for generation in self._routing.generations_with(old):
+                generation.handed_over.setdefault(old.name, old)
                 generation.seats[old.name] = self._successors[old.name]
                 generation.index_hooks()
         for old in self._old:

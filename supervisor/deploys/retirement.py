@@ -43,6 +43,8 @@ class Retirement:
         await self._calls.move_jobs(generation)
         limit, drained = generation.config.retire_after, generation.drained
         if not (drained.done or await self._timers.within(limit, drained)):
+            for hold in self._routing.holds_on(generation):
+                self._routing.release(hold)
             for call in self._calls.holding(generation):
                 self._calls.interrupt(call, Reason.SWAP)
         await self._timers.sleep(SETTLE)

@@ -53,6 +53,7 @@ class Call(Struct, eq=False):
     pinned: str | None = None
     deadline: float = math.inf  # This is for the whole call, waiting included.
     plan: Plan | None = None  # A transform or an emit follows one in place of a handler.
+    hold: str | None = None  # With this it runs in the held generation, or not at all.
     job: Durable | None = None
     parent: Call | None = None
     target: Target | None = None  # The hook to run, if this call is one step of a plan.

@@ -30,6 +30,7 @@ class Generation:
         self.phase = Phase.PREPARING
         self.seats: dict[str, Seat] = {}
         self.hooks: dict[str, list[Target]] = {}  # By name, in the order in which they run.
+        self.handed_over: dict[str, Seat] = {}  # Its exclusive seats that newer ones have replaced.
         self.settings = b""
         self.stamp = 0
         self.leases: dict[Lease, None] = {}  # In order of arrival.

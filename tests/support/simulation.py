@@ -276,10 +276,10 @@ class World:
     def deploy(self, name, **options):
         return self.begin(self.core.deployer.deploy(Order(name, **options)))
 
-    def call(self, name, on_end=lambda call: None, session=None, payload=values.NIL):
+    def call(self, name, on_end=lambda call: None, session=None, payload=values.NIL, **fields):
         events = []
         call = WatchedCall(
-            next(self.ids), name, payload, on_end, events.append, session, events=events
+            next(self.ids), name, payload, on_end, events.append, session, events=events, **fields
         )
         self.core.calls.submit(call)
         return call
