@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 
 _LIMIT = 32_000
 # A terminal obeys these too: they turn the text around, or begin a line.
@@ -15,6 +16,9 @@ _CONTROLS = {
 }
 _JSON_CONTROLS = {code: f"\\u{code:04x}" for code in _CONTROLS if code >= 0x7F}
 INDENT = "    "
+_FIRST_LINES, _LAST_LINES, _LONGEST_LINE = 10, 20, 500
+# A frame of a JavaScript or Java stack may have such a word in its name, but is no message.
+_ERROR_LINE = re.compile(r"(?!\s+at ).*?(error|exception|panic|panicked|fatal)\b", re.IGNORECASE)
 
 
 def sendable(text: str, limit: int = _LIMIT) -> str:
@@ -22,6 +26,23 @@ def sendable(text: str, limit: int = _LIMIT) -> str:
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
+
+
+def excerpt(output: str) -> str:
+    """What a failed program has said, cut down to its two ends and the lines that name errors.
+
+    Python puts its error last, while Node and Go put it before a stack of any length.
+    """
+    lines = output.splitlines()
+    errors = [at for at, line in enumerate(lines) if _ERROR_LINE.match(line[:_LONGEST_LINE])]
+    kept = {*range(_FIRST_LINES), *range(len(lines) - _LAST_LINES, len(lines))}
+    for at in errors[:2] + errors[-2:]:
+        kept.update(range(at - 5, at + 4))  # The file and the line stand near it.
+    return "\n".join(
+        sendable(line, _LONGEST_LINE if at < len(lines) - 1 else _LIMIT) if at in kept else "[...]"
+        for at, line in enumerate(lines)
+        if at in kept or at - 1 in kept
+    )
 
 
 def printable(text: str, line_break: str = f"\n{INDENT}") -> str:

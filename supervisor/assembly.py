@@ -130,8 +130,9 @@ class Assembly:
             from .adapters.auto_deploy import AutoDeploy
             from .adapters.file_changes import Watcher
 
-            watch = AutoDeploy(options.bundle, core, self._store, self._scope.child("watch"))
-            watcher = Watcher([options.bundle], options.state, loop, watch.files_changed)
+            scope = self._scope.child("watch")
+            watch = AutoDeploy(options.bundle, options.ignore, core, self._store, scope)
+            watcher = Watcher(options.bundle, options.state, loop, watch.files_changed)
             self._at_exit.callback(watcher.close)
         if options.listen is not None:
             from .adapters import remote

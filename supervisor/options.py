@@ -11,6 +11,7 @@ class Options(Struct):
     builtins: str | None = None
     host: list[str] = []
     watch: bool = False
+    ignore: list[str] = []
     listen: str | None = None
     keys: str | None = None
     http: str | None = None

@@ -7,7 +7,7 @@ import os
 
 import click
 
-from .running import TakesCommand
+from .running import TakesCommand, ignore_option
 
 
 class _Command(TakesCommand):
@@ -29,6 +29,18 @@ class _Command(TakesCommand):
     flag_value=".",
     help="Swap when BUNDLE changes or, for a COMMAND, when PATH does. May be repeated.",
 )
+@ignore_option
+@click.option(
+    "--build", metavar='"COMMAND"', help="Run this in the shell before each start, as for `tsc`."
+)
+@click.option(
+    "--wait",
+    type=click.FloatRange(0, 1e9),
+    default=20,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long a call that follows a save waits for its swap.",
+)
 @click.option("--state", metavar="DIR", help="Alone: attach to the supervisor that runs there.")
 @click.option("--exclusive", is_flag=True, help="End the old COMMAND before the new one starts.")
 @click.option(
@@ -37,12 +49,17 @@ class _Command(TakesCommand):
     default=30,
     show_default=True,
     metavar="SECONDS",
-    help="How long COMMAND may take to answer its handshake.",
+    help="How long COMMAND may take to answer its handshake, and a build to end.",
 )
-@click.option("--no-admin-tools", is_flag=True, help="Hide genswap_status and genswap_reload.")
+@click.option(
+    "--no-admin-tools", is_flag=True, help="Hide the tools genswap_status, _reload and _logs."
+)
 def mcp(
     bundle: str | None,
     watch: tuple[str, ...],
+    ignore: list[str],
+    build: str | None,
+    wait: float,
     state: str | None,
     exclusive: bool,
     start_timeout: float,
@@ -55,27 +72,31 @@ def mcp(
     a supervisor that is running already.
     """
     from .._client.asynchronous import AsyncClient
-    from .._mcp.private import PrivateSupervisor, claim_state
+    from .._mcp.private import PrivateSupervisor
+    from .._mcp.saves.build import Build
+    from .._mcp.saves.sources import BundleSource, CommandSource, Source
     from .._mcp.serve import serve
-    from .._mcp.sources import BundleSource, CommandSource, Source
 
     source: Source | None = None
     if bundle and command:
         raise click.UsageError("Give BUNDLE or a COMMAND, not both. Each PATH needs its --watch.")
+    if ignore and not watch:
+        raise click.UsageError("--ignore needs --watch.")
     if command:
         for path in watch:
             if not os.path.exists(path):
                 click.echo(f"genswap: {path!r} does not exist yet. It is watched for.", err=True)
-        source = CommandSource(command, list(watch), exclusive, start_timeout)
+        source = CommandSource(command, list(watch), ignore, exclusive, start_timeout)
     elif exclusive:
         raise click.UsageError("--exclusive is for a COMMAND. In a bundle, use genswap.toml.")
     elif bundle:
-        source = BundleSource(bundle, bool(watch))
-    elif watch:
-        raise click.UsageError("--watch needs a BUNDLE or a COMMAND.")
+        source = BundleSource(bundle, bool(watch), ignore)
+    elif watch or build:
+        raise click.UsageError(f"--{'watch' if watch else 'build'} needs a BUNDLE or a COMMAND.")
+    private = None
     if source is not None:
         identity = repr(command or os.path.abspath(bundle or ""))
-        state = os.path.abspath(state) if state else claim_state(identity)
-    client = AsyncClient(state)
-    private = PrivateSupervisor(source, state, client) if source and state else None
+        builds = Build(build, start_timeout) if build else None
+        private = PrivateSupervisor(source, identity, state, builds, wait)
+    client = private.client if private else AsyncClient(state)
     asyncio.run(serve(client, private, not no_admin_tools))

@@ -24,6 +24,26 @@ class TakesCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
+def _check_patterns(ctx: click.Context, _: object, lines: tuple[str, ...]) -> list[str]:
+    if lines:
+        from ..protocol.bundle import patterns
+
+        try:
+            patterns.verdict(lines)
+        except ValueError as error:
+            raise click.BadParameter(f"{error}. Write the pattern as in .gitignore.") from None
+    return list(lines)
+
+
+ignore_option = click.option(
+    "--ignore",
+    multiple=True,
+    metavar="PATTERN",
+    callback=_check_patterns,
+    help="Files whose change sets off no swap, as in .gitignore. May be repeated.",
+)
+
+
 @click.command(cls=TakesCommand)
 @click.argument("bundle", required=False)
 @click.option(
@@ -38,6 +58,7 @@ class TakesCommand(click.Command):
     "--builtins", metavar="DIR", help="The host's own plugins, which no deploy can touch."
 )
 @click.option("--watch", is_flag=True, help="Deploy BUNDLE whenever its content changes.")
+@ignore_option
 @click.option(
     "--listen", metavar="tcp://HOST:PORT", help="Also serve remote clients. Needs --keys."
 )
@@ -48,6 +69,7 @@ def run(
     state: str,
     builtins: str | None,
     watch: bool,
+    ignore: list[str],
     listen: str | None,
     keys: str | None,
     http: str | None,
@@ -63,6 +85,8 @@ def run(
 
     if watch and bundle is None:
         raise click.UsageError("--watch needs a BUNDLE.")
+    if ignore and not watch:
+        raise click.UsageError("--ignore needs --watch.")
     if bool(listen) != bool(keys) or not (listen or "tcp://").startswith("tcp://"):
         raise click.UsageError(
             "Give --listen tcp://HOST:PORT and --keys DIR together; see `genswap keygen`."
@@ -73,6 +97,7 @@ def run(
         builtins=builtins and os.path.abspath(builtins),
         host=command,
         watch=watch,
+        ignore=ignore,
         listen=listen,
         keys=keys and os.path.abspath(keys),
         http=http,

@@ -1,4 +1,4 @@
-"""The front's own two tools."""
+"""The front's own tools."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ import msgspec
 from .._client.asynchronous import AsyncClient
 from ..protocol.errors import BadRequestError
 from ..worker.mcp.jsonrpc import Json
+from . import logs
 from .backends import ADMIN_TOOLS
 from .bundle_backend import tool_result
 from .catalog import Catalog
 from .private import PrivateSupervisor
 
-_NO_ARGUMENTS = {"type": "object", "properties": {}}
+_LINES = {"type": "integer", "minimum": 1, "maximum": logs.MOST_LINES, "default": logs.USUAL_LINES}
 _DESCRIPTIONS = (
     "Show which generation of this server's code is live, and why the last edit was rejected.",
     "Load this server's code from disk again. Returns what changed, or the traceback.",
+    "Show the last lines that this server printed to stderr, and the deploys and builds between.",
 )
+_ARGUMENTS: tuple[Json, ...] = ({}, {}, {"lines": _LINES})
 TOOLS = [
-    {"name": name, "description": text, "inputSchema": _NO_ARGUMENTS}
-    for name, text in zip(ADMIN_TOOLS, _DESCRIPTIONS, strict=True)
+    {"name": name, "description": text, "inputSchema": {"type": "object", "properties": arguments}}
+    for name, text, arguments in zip(ADMIN_TOOLS, _DESCRIPTIONS, _ARGUMENTS, strict=True)
 ]
 # OpenCode plans its next step as soon as it has our result, with the list that it has by then.
 _LIST_PATIENCE, _AFTER_LIST = 2.0, 0.25
@@ -38,19 +41,30 @@ class Admin:
 
     async def call(self, name: str, arguments: object, listed: asyncio.Event) -> Json:
         """`listed` is set while the client that calls has the present list of tools."""
+        if name == "genswap_logs":
+            return {"content": [{"type": "text", "text": await self._logs(arguments)}]}
         return tool_result(
             await (self._client.status() if name == "genswap_status" else self._reload(listed))
         )
 
+    async def _logs(self, arguments: object) -> str:
+        given = arguments if isinstance(arguments, dict) else {}
+        count = given.get("lines") or logs.USUAL_LINES
+        if type(count) is not int or not 0 < count <= logs.MOST_LINES:
+            raise BadRequestError(
+                f"`lines` is {count!r}.", f"Give a whole number from 1 to {logs.MOST_LINES}."
+            )
+        build = self._private.swaps.build if self._private else None
+        return await logs.recent_lines(self._client, build.log if build else (), count)
+
     async def _reload(self, listed: asyncio.Event) -> object:
         before = self._tools()
         if self._private is not None:
-            receipt = await self._private.deploy(force=True)
+            receipt = await self._private.swaps.reload()
         elif source := (await self._client.status()).source:
             receipt = await self._client.deploy(source)
         else:
             raise BadRequestError("Nothing has been deployed yet.", "Run `genswap deploy BUNDLE`.")
-        assert receipt is not None
         await self._catalog.refresh()
         after = self._tools()
         if after != before or not listed.is_set():

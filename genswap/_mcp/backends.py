@@ -8,7 +8,7 @@ from .._client.asynchronous import AsyncCall
 from ..worker.mcp.child import ClientState
 from ..worker.mcp.jsonrpc import Json
 
-ADMIN_TOOLS = ("genswap_status", "genswap_reload")
+ADMIN_TOOLS = ("genswap_status", "genswap_reload", "genswap_logs")
 PROGRESS = "notifications/progress"
 Lists = dict[str, list[Any]]  # By the method that gives each.
 

@@ -1,46 +1,64 @@
-"""What is on offer, and whether the last edit was rejected. Events keep it current."""
+"""What is on offer, and whether that is the code which was saved last. Events keep it current."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._client.asynchronous import AsyncClient, AsyncEvents
 from .._client.replies import LogEvent
-from ..protocol.errors import GenswapError, OverloadedError
+from ..protocol.errors import GenswapError, OverloadedError, to_wire
+from ..protocol.text import excerpt
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.jsonrpc import Json
 from .backends import Backend, Lists
+from .private import PrivateSupervisor
 
 _CHANGES = ("generation_live", "worker_restarted", "deploy_failed")
 _FOLLOWED = [*_CHANGES, "restart_failed", "mcp_notification"]
-_TRACEBACK_LINES = 12
+_REJECTED = "the last edit was rejected"
+
+
+class Setback(NamedTuple):
+    """Why an answer does not come from the code that was saved last."""
+
+    summary: str
+    detail: str
 
 
 def explain(error: dict[str, Any]) -> str:
-    """An error of the wire's, with the end of its traceback, which has the file and the line."""
-    ending = _ending(error["details"].get("traceback"))
-    return "\n".join([f"{error['code']}: {error['message']} {error['remedy']}", *ending])
+    """An error of the wire's, with the part of its traceback that has the file and the line."""
+    said = f"{error['code']}: {error['message']} {error['remedy']}"
+    return _with_traceback(said, error["details"].get("traceback"))
 
 
-def _ending(traceback: str | None) -> list[str]:
-    return str(traceback or "").splitlines()[-_TRACEBACK_LINES:]
+def _with_traceback(said: str, traceback: str | None) -> str:
+    return f"{said}\n{excerpt(str(traceback or ''))}".rstrip()
 
 
 class Catalog:
     def __init__(
-        self, client: AsyncClient, backend: Backend, notify: Callable[[str, Json], None]
+        self,
+        client: AsyncClient,
+        backend: Backend,
+        private: PrivateSupervisor | None,
+        notify: Callable[[str, Json], None],
     ) -> None:
+        if private is not None:
+            private.on_start = backend.restore
+        self._swaps = private.swaps if private else None
         self._client = client
         self._backend = backend
         self._notify = notify
         self._turn = asyncio.Lock()
         self._stale = asyncio.Event()
         self._down: dict[str, str] = {}  # Why a plugin's worker does not start again.
+        self._has_restarted = False  # Since the live generation went live.
+        self._runs_in_place = private is not None and private.is_wrapped
+        self._rejection: str | None = None
         self.lists: Lists = {}
-        self.rejection: str | None = None
 
     async def follow(self) -> None:
         """Until the supervisor goes away."""
@@ -65,9 +83,10 @@ class Catalog:
             else:
                 self._notify(method, params)
         elif event.event == "restart_failed":
-            ending = _ending(event.get("traceback"))
-            self._down[event["plugin"]] = "\n".join([event["error"], *ending])
+            self._down[event["plugin"]] = _with_traceback(event["error"], event.get("traceback"))
         else:
+            if event.event != "deploy_failed":
+                self._has_restarted = event.event == "worker_restarted"
             self._down.clear()  # A plugin that is still down says so again at its next try.
             self._stale.set()
 
@@ -75,7 +94,7 @@ class Catalog:
         """Announces each list that really changed."""
         async with self._turn:
             with contextlib.suppress(GenswapError, TimeoutError):
-                await self.check_last_deploy()
+                await self._check_last_deploy()
                 async with asyncio.timeout(30):
                     before, self.lists = self.lists, await self._backend.refresh()
                 methods = [
@@ -86,27 +105,40 @@ class Catalog:
                 for kind in sorted({method.partition("/")[0] for method in methods}):
                     self._notify(f"notifications/{kind}/list_changed", {})
 
-    async def check_last_deploy(self) -> None:
-        status = await self._client.status()
-        last = status.last_deploy
-        self.rejection = explain(last.error) if last and last.error else None
-
-    async def catch_up(self) -> bool:
-        """Wait for the swap of any save so far. False if the time ran out."""
-        return True
-
-    async def notices(self, generation: str | None, is_current: bool) -> list[str]:
-        """What the agent must know beside a tool's result."""
-        if self.rejection is not None:
+    async def catch_up(self) -> Setback | None:
+        """Wait for the swap of any save so far. Give the result to `notices`."""
+        swaps, has_failed = self._swaps, False
+        if swaps is not None:
+            if not await swaps.catch_up(swaps.wait):
+                return Setback(
+                    f"the last save was still being swapped in after {swaps.wait:g} s (--wait)",
+                    "The swap goes on. Call again for its result.",
+                )
+            if (error := swaps.decided.error) is not None and not swaps.decided.was_deployed:
+                return Setback(_REJECTED, explain(to_wire(error)))
+            has_failed = error is not None
+        rejection = self._rejection
+        if has_failed or rejection is not None:
             with contextlib.suppress(GenswapError):
-                await self.check_last_deploy()  # Undoing the edit clears it, with no event.
-        found = [f"genswap: {problem}" for problem in self._backend.problems]
-        if self.rejection is not None:
-            served = f" Generation {generation}, the old code, answered." if generation else ""
-            found.append(f"genswap: the last edit was rejected.{served}\n{self.rejection}")
+                rejection = await self._check_last_deploy()  # An undo clears it, with no event.
+        return Setback(_REJECTED, rejection) if rejection else None
+
+    def notices(self, generation: str | None, setback: Setback | None) -> list[str]:
+        """What the agent must know beside the answer that this generation gave."""
+        found = [*self._backend.problems, *(self._swaps.problems() if self._swaps else ())]
+        if setback is None:
+            found += [f"after a crash, {why}" for why in self._down.values()]
         else:
-            found += [f"genswap: after a crash, {why}" for why in self._down.values()]
-        return found
+            who = f" Generation {generation}, the old code, answered." if generation else ""
+            if generation and self._has_restarted and self._runs_in_place:
+                who = " The server that answered was started again, from what was on disk then."
+            found.append(f"{setback.summary}.{who}\n{setback.detail}")
+        return [f"genswap: {each}" for each in found]
+
+    async def _check_last_deploy(self) -> str | None:
+        last = (await self._client.status()).last_deploy
+        self._rejection = explain(last.error) if last and last.error else None
+        return self._rejection
 
     async def _keep_fresh(self) -> None:
         while await self._stale.wait():

@@ -44,7 +44,7 @@ class Hub:
         self.is_private = private is not None
         self.is_wrapped = private is not None and private.is_wrapped
         self.audience = Audience(backend, self.is_wrapped, is_shared)
-        self.catalog = Catalog(client, backend, self.audience.announce)
+        self.catalog = Catalog(client, backend, private, self.audience.announce)
         self.conversations = Conversations(backend)
         self.admin = admin.Admin(client, self.catalog, private) if admin_tools else None
         self.ready = asyncio.Event()  # The first deploy is over, for good or ill.
@@ -166,7 +166,7 @@ class Front(Generic[_Transport]):
         hub, name, generation = self._hub, request.params.get("name"), None
         if not isinstance(name, str):
             raise RpcError(jsonrpc.INVALID_PARAMS, "tools/call needs the tool's `name`.")
-        is_current = await hub.catalog.catch_up()
+        setback = await hub.catalog.catch_up()
         try:
             if hub.admin is not None and name in ADMIN_TOOLS:
                 arguments = request.params.get("arguments")
@@ -179,7 +179,7 @@ class Front(Generic[_Transport]):
             text = explain(errors.to_wire(error))
             result = {"content": [{"type": "text", "text": text}], "isError": True}
         if isinstance(result.get("content"), list) and name != "genswap_reload":
-            notices = await hub.catalog.notices(generation, is_current)
+            notices = hub.catalog.notices(generation, setback)
             result["content"] += [{"type": "text", "text": "\n".join(notices)}] if notices else []
         return result
 

@@ -1,4 +1,4 @@
-"""A supervisor of the front's own: started for it, kept running, and deployed to on each edit."""
+"""A supervisor of the front's own, with a state folder that no other copy uses."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import fcntl
 import hashlib
 import itertools
 import os
-import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -18,90 +19,77 @@ from .._client.asynchronous import AsyncClient
 from .._client.child import Supervisor
 from .._client.steps import control
 from ..protocol import places
-from ..protocol.errors import GenswapError
 from ..protocol.results import Receipt
-from ..protocol.text import printable
-from ..supervisor.adapters.file_changes import Watcher
-from .sources import CommandSource, Source
-
-
-def claim_state(identity: str) -> str:
-    """A folder that no other copy uses. The same server gets the same one, and its data, again."""
-    name = f"{places.MCP_PREFIX}{hashlib.sha256(os.fsencode(identity)).hexdigest()[:6]}"
-    try:
-        if not os.path.isdir(places.DEFAULT_STATE):
-            os.makedirs(places.DEFAULT_STATE, mode=0o700, exist_ok=True)
-            Path(places.DEFAULT_STATE, ".gitignore").write_text("*\n")
-        for number in itertools.count(1):
-            folder = os.path.abspath(f"{places.DEFAULT_STATE}/{name}-{number}")
-            os.makedirs(folder, mode=0o700, exist_ok=True)
-            lock = os.open(f"{folder}/front.lock", os.O_RDWR | os.O_CREAT, 0o600)
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Held until we exit.
-                if not places.owner(folder):
-                    return folder
-            os.close(lock)
-    except OSError:
-        pass  # Some agents start their servers in `/`.
-    return tempfile.mkdtemp(prefix=f"genswap-{name}-")
+from .saves.build import Build
+from .saves.sources import CommandSource, Source
+from .saves.swaps import Swaps
 
 
 class PrivateSupervisor:
-    def __init__(self, source: Source, state: str, client: AsyncClient) -> None:
-        self._source = source
-        self.state = state
+    def __init__(
+        self, source: Source, identity: str, state: str | None, build: Build | None, wait: float
+    ) -> None:
+        """Without `state`, the same `identity` gets the same folder, and its data, again."""
+        self._claim: BinaryIO | None = None
+        self.state = os.path.abspath(state) if state else self._choose_folder(identity)
+        self.client = AsyncClient(self.state)
         self.is_wrapped = isinstance(source, CommandSource)
-        self._client = client
-        self._supervisor = Supervisor(state=state)
-        self._seen: dict[str, str] | None = None
-        self._turn = asyncio.Lock()
-        self._dirty = asyncio.Event()
+        self.swaps = Swaps(source, self, build, wait)
+        self.on_start: Callable[[], object] = lambda: None
+        self._supervisor = Supervisor(state=self.state)
+        self._lock: BinaryIO | None = None  # The supervisor's own, which shows if it is deleted.
+
+    def is_lost(self) -> bool:
+        """Whether it must be started: it has ended, or `git clean` has taken its folder."""
+        process = self._supervisor._process
+        return not (self._lock and _exists(self._lock) and process and process.poll() is None)
 
     async def start(self) -> None:
-        """Also after it has died."""
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
         await asyncio.to_thread(self._supervisor.stop)
-        is_ours = Path(self.state, "front.lock").exists() and not places.owner(self.state)
-        if isinstance(self._source, CommandSource) and is_ours:
-            # There is nothing to resume: the command runs from what is on disk.
-            for path in Path(self.state).glob("journal.sqlite*"):
+        if self._claim is not None and (_exists(self._claim) or self._take(self.state)):
+            # There is nothing to resume for a command, which runs from what is on disk.
+            for path in Path(self.state).glob("journal.sqlite*") if self.is_wrapped else ():
                 path.unlink()
         await asyncio.to_thread(self._supervisor.__enter__)
-        self._seen = None
+        self.on_start()
+        self._lock = Path(self.state, places.LOCK).open("rb")  # noqa: SIM115
 
     def stop(self) -> None:
         self._supervisor.stop()
 
-    async def deploy(self, force: bool = False) -> Receipt | None:
-        """None if nothing has changed."""
-        source, state, driver = self._source, self.state, self._client._driver
-        is_command = isinstance(source, CommandSource)
-        async with self._turn:
-            before, files = self._seen, await asyncio.to_thread(source.look)
-            if files == before and not force:
-                return None
-            self._seen = files
-            began = asyncio.get_running_loop().time()
-            # A command may depend on files that are not watched, so only a restart is sure.
-            order = {"path": source.bundle(state, files), "force": force and is_command}
-        reply = await driver.run(control(driver, "deploy", {**order, "provisional": not force}))
-        receipt = msgspec.msgpack.decode(reply, type=Receipt)
-        if before is not None and is_command and receipt.started:
-            changed = sorted({path for path, _ in before.items() ^ files.items()})
-            took = (asyncio.get_running_loop().time() - began) * 1000
-            what = ", ".join(changed[:10]) or "no watched file"
-            print(printable(f"genswap: {what} changed; swapped in {took:.0f} ms"), file=sys.stderr)
-        return receipt
+    async def deploy(self, path: str, is_asked_for: bool) -> Receipt:
+        # A command may depend on files that are not watched, so only a restart is sure.
+        force = is_asked_for and self.is_wrapped
+        order = {"path": path, "force": force, "provisional": not is_asked_for}
+        reply = await self.client._driver.run(control(self.client._driver, "deploy", order))
+        return msgspec.msgpack.decode(reply, type=Receipt)
 
-    async def watch(self) -> None:
-        if not self._source.watched:
-            return
-        loop = asyncio.get_running_loop()
-        with contextlib.closing(Watcher(self._source.watched, self.state, loop, self._dirty.set)):
-            async with asyncio.TaskGroup() as deploys:
-                while await self._dirty.wait():
-                    self._dirty.clear()
-                    deploys.create_task(self._deploy_quietly())
+    def _choose_folder(self, identity: str) -> str:
+        name = f"{places.MCP_PREFIX}{hashlib.sha256(os.fsencode(identity)).hexdigest()[:6]}"
+        with contextlib.suppress(OSError):  # Some agents start their servers in `/`.
+            for number in itertools.count(1):
+                if self._take(folder := os.path.abspath(f"{places.DEFAULT_STATE}/{name}-{number}")):
+                    return folder
+        return tempfile.mkdtemp(prefix=f"genswap-{name}-")
 
-    async def _deploy_quietly(self) -> None:
-        with contextlib.suppress(GenswapError, OSError):  # The log and the agent are told.
-            await self.deploy()
+    def _take(self, folder: str) -> bool:
+        """Make the folder, and hold it until we exit. False if another copy has it."""
+        if not (parent := Path(folder).parent).is_dir():
+            parent.mkdir(mode=0o700, exist_ok=True)
+            (parent / ".gitignore").write_text("*\n")
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        claim = Path(folder, "front.lock").open("ab")  # noqa: SIM115
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not places.owner(folder):
+                self._claim = claim
+                return True
+        claim.close()
+        return False
+
+
+def _exists(file: BinaryIO) -> bool:
+    return os.fstat(file.fileno()).st_nlink > 0

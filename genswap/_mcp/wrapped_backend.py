@@ -16,7 +16,7 @@ from ..worker.mcp.child import LISTS, ClientState, read_list
 from ..worker.mcp.jsonrpc import Json, RpcError
 from ..worker.mcp.plugin import CLIENT_FILE
 from .backends import Lists
-from .sources import SERVER
+from .saves.sources import SERVER
 
 
 class WrappedBackend:

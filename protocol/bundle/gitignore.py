@@ -1,14 +1,17 @@
-"""Which files below a folder git would ignore."""
+"""Which files below a folder git would ignore, and which `--ignore` names."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import patterns
 
+FILE = ".gitignore"
 Rule = tuple[patterns.Verdict, Path]  # A file's patterns, and the folder that they start from.
 
 
@@ -19,7 +22,7 @@ def ignored_below(folder: str) -> patterns.Matches:
     ignored. Each file is read once, so call this again for each look at the folder.
     """
     top = Path(folder)
-    above = [place for place in top.parents if place.is_relative_to(Path.cwd())]
+    above = places_above(folder)
     outer = [rule for place in above for rule in _rules_in(place) if not _hides(rule, top)]
 
     is_output = _compile("\n".join(patterns.OUTPUT))
@@ -44,8 +47,28 @@ def ignored_below(folder: str) -> patterns.Matches:
     return is_ignored
 
 
+def places_above(folder: str) -> list[Path]:
+    return [place for place in Path(folder).parents if place.is_relative_to(Path.cwd())]
+
+
+def ignored_by(lines: Sequence[str], folder: str) -> patterns.Verdict:
+    """For paths below the folder. A pattern may start from there or from the working directory."""
+    if not lines:
+        return lambda path: None
+    says, way = patterns.verdict(lines), os.path.relpath(folder)
+
+    def verdict(path: str) -> bool | None:
+        parent = path[: path.rfind("/", 0, -1) + 1]
+        if parent and verdict(parent):
+            return True
+        said = says(path)
+        return says(f"{way}/{path}") if said is None else said
+
+    return verdict
+
+
 def _rules_in(folder: Path) -> list[Rule]:
-    file = folder / ".gitignore"
+    file = folder / FILE
     with contextlib.suppress(OSError):
         if file.is_file():
             return [(_compile(file.read_text("utf-8-sig", "surrogateescape")), folder)]

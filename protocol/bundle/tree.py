@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import hashlib
 import itertools
 import operator
@@ -16,7 +17,7 @@ from msgspec import Struct
 from .. import places
 from ..errors import BundleInvalidError
 from ..shortages import shortage_in
-from . import config, manifest, patterns
+from . import config, gitignore, manifest, patterns
 from .exclusion import Exclusion, has_dot_name, is_settings_file
 from .listing import File as File
 from .listing import Files as Files
@@ -34,7 +35,6 @@ _MARKS = frozenset({"pyvenv.cfg", "conda-meta", places.WARDEN_LOCK})
 _LEFT_OUT_ENDINGS = (".pyc", "~", ".swp")
 
 
-Excluded = patterns.Matches | None
 Signature = tuple[int, int, int, int]
 # This is what changes whenever a file does. No program can set a ctime back.
 signature: Callable[[os.stat_result], Signature] = operator.attrgetter(
@@ -56,12 +56,33 @@ class Tree(Struct):
     left_out: list[str] = []  # The `.env` files that it has, and of which `exclude` says nothing.
 
 
-def watched(tree: Tree) -> Files:
-    """The files whose change sets off a deploy. Workers write into our working directory."""
-    if not f"{os.getcwd()}/".startswith(f"{tree.root}/"):
+def watched(tree: Tree, ignore: tuple[str, ...]) -> Files:
+    """The files whose change sets off a deploy."""
+    if (is_unwatched := unwatched(tree.root, ignore)) is None:
         return tree.files
-    is_output = patterns.matcher(patterns.OUTPUT)
-    return {path: file for path, file in tree.files.items() if not is_output(path)}
+    return {path: file for path, file in tree.files.items() if not is_unwatched(path)}
+
+
+@functools.lru_cache(maxsize=4)
+def unwatched(root: str, ignore: tuple[str, ...]) -> patterns.Matches | None:
+    """The files of a bundle that `--ignore` names, and those that look like a worker's output."""
+    holds_output = f"{os.getcwd()}/".startswith(f"{root}/")  # Workers write where we run.
+    if not (ignore or holds_output):
+        return None
+    by_flag = gitignore.ignored_by(ignore, root)
+    is_output = patterns.matcher(patterns.OUTPUT if holds_output else ())
+
+    @functools.lru_cache(maxsize=MAX_FILES)
+    def is_unwatched(path: str) -> bool:
+        return is_output(path) if (said := by_flag(path)) is None else said
+
+    return is_unwatched
+
+
+def is_settled(status: os.stat_result, now_ns: int) -> bool:
+    """If not, a second write within one tick of the file system's clock would go unseen."""
+    tick_ns = 50_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
+    return now_ns - status.st_ctime_ns > tick_ns
 
 
 def left_out(name: str) -> bool:
@@ -98,27 +119,20 @@ class Scanner:
     def __init__(self) -> None:
         self._files = Listing()
         self._seen: _Seen = {}
-        self._seen_under: Excluded = None
+        self._seen_under: Exclusion | None = None
         self._exclusion: tuple[bytes, Exclusion | None] = (b"", None)
 
-    def scan(self, path: str, now_ns: int, ignored: Excluded = None) -> Tree:
-        """`now_ns` is the wall clock, which tells how recently each file changed.
-
-        `ignored` is for a folder that is no bundle: it replaces `exclude`, and broken links pass.
-        """
+    def scan(self, path: str, now_ns: int) -> Tree:
+        """`now_ns` is the wall clock, which tells how recently each file changed."""
         root = os.path.realpath(path)
         try:
             if not stat.S_ISDIR(os.stat(root).st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
-            exclusion = None if ignored else self._read_exclusion(root)
-            excluded = exclusion.excludes if exclusion else ignored
+            exclusion = self._read_exclusion(root)
             # What counted under other patterns must be judged again.
-            is_alike = excluded is self._seen_under and not ignored
-            found = _find(root, excluded, exclusion, self._seen if is_alike else {})
-            if ignored:
-                found.others = {at: it for at, it in found.others.items() if it is not _BROKEN_LINK}
+            found = _find(root, exclusion, self._seen if exclusion is self._seen_under else {})
             tree = self._hash(root, found, now_ns)
-            self._seen_under = excluded
+            self._seen_under = exclusion
         except OSError as error:
             culprit, shortage = error.filename or path, shortage_in(error.strerror or "")
             raise BundleInvalidError(
@@ -154,9 +168,7 @@ class Scanner:
             if data is not None and len(data) <= room:
                 contents[file.digest] = data
                 room -= len(data)
-            # A second write within one tick of the file system's clock would go unseen.
-            tick_ns = 50_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
-            if now_ns - status.st_ctime_ns <= tick_ns:
+            if not is_settled(status, now_ns):
                 news[prefix][name] = _UNSETTLED
         seen = found.same | {prefix: found.same[prefix] | each for prefix, each in news.items()}
         removed = [
@@ -186,9 +198,9 @@ class _Found(Struct):
     settings_files: list[str] = []  # The `.env` files that are left out.
 
 
-def _find(root: str, excluded: Excluded, dots: Exclusion | None, seen: _Seen) -> _Found:
+def _find(root: str, dots: Exclusion | None, seen: _Seen) -> _Found:
     """Every file that counts. None is opened."""
-    found = _Found()
+    found, excluded = _Found(), dots.excludes if dots else None
     size = same_count = folder_count = 0
     folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
     while folders:

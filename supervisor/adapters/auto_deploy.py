@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..core.core import Core
 from ..model.orders import Order
 from ..storage.store import Store
@@ -10,17 +12,19 @@ from ..tasks.scopes import Scope
 
 
 class AutoDeploy:
-    def __init__(self, bundle: str, core: Core, store: Store, scope: Scope) -> None:
+    def __init__(
+        self, bundle: str, ignore: list[str], core: Core, store: Store, scope: Scope
+    ) -> None:
         self._bundle = bundle
         self._core = core
-        self._store = store
+        self._look = partial(store.look, bundle, tuple(ignore))
         self._scope = scope
         self._is_dirty = False
         # The files are compared with the last look and not with what is live, so that touching one
         # does not undo a rollback.
-        self._seen = store.look(bundle)
+        self._seen = self._look()
 
-    def files_changed(self) -> None:
+    def files_changed(self, paths: set[str]) -> None:
         self._is_dirty = True
         if not self._scope.tasks():
             self._scope.start(self._catch_up())
@@ -29,7 +33,7 @@ class AutoDeploy:
         await first(self._core.started)
         while self._is_dirty and not self._core.routing.stopping:
             self._is_dirty = False
-            before, now = self._seen, self._store.look(self._bundle)
+            before, now = self._seen, self._look()
             await first(now)
             self._seen = now
             # A bundle that cannot be read is deployed too, so that the log says what is wrong.

@@ -1,12 +1,13 @@
-"""Tells when files under some paths may have changed. A burst of saves is told once."""
+"""Tells when files under a path may have changed. A burst of saves is told once."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
+import stat
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import watchfiles
@@ -25,15 +26,18 @@ _NOISY = frozenset({".git", ".venv", "__pycache__", "node_modules", places.DEFAU
 class Watcher:
     def __init__(
         self,
-        paths: Sequence[str],
+        path: str,
         skip: str,
         loop: asyncio.AbstractEventLoop,
-        on_change: Callable[[], object],
+        on_change: Callable[[set[str]], object],
     ) -> None:
-        """`on_change` also runs once the watch is in place, so that no edit falls before it."""
-        self._paths = paths
+        """`on_change` gets the real paths that were touched.
+
+        It also runs once the watch is in place, so that no edit falls before that.
+        """
+        self._path = path
         self._skip = f"{os.path.realpath(skip)}/"
-        self._tell = partial(post, loop, on_change)
+        self._tell: Callable[[set[str]], None] = lambda paths: post(loop, partial(on_change, paths))
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watcher", daemon=True)
         self._thread.start()
@@ -54,16 +58,16 @@ class Watcher:
             self._closed.wait(_QUIET_MS / 1000)
 
     def _watch(self, polls: bool | None) -> None:
-        """Until a path is deleted, made anew or pointed elsewhere, which no watch follows."""
-        roots = self._roots()
-        if not roots:
+        """Until the path is deleted, made anew or pointed elsewhere, which no watch follows."""
+        if (found := self._root()) is None:
             self._closed.wait(_RECHECK_MS / 1000)
             return
+        root, _ = found
         # An editor replaces a file when it saves, so for a file we watch its folder.
-        folders = {root if os.path.isdir(root) else os.path.dirname(root) for root in roots}
+        folder = root if os.path.isdir(root) else os.path.dirname(root)
         is_new = True
         for changes in watchfiles.watch(
-            *folders,
+            folder,
             watch_filter=None,
             debounce=_LONGEST_MS,
             step=_QUIET_MS,
@@ -71,28 +75,25 @@ class Watcher:
             rust_timeout=_RECHECK_MS,
             yield_on_timeout=True,
             force_polling=polls,
-            recursive=any(map(os.path.isdir, roots)),
+            recursive=folder == root,
             ignore_permission_denied=True,
         ):
-            if is_new or any(self._counts(path, roots) for _, path in changes):
-                self._tell()
+            paths = {path for _, path in changes if self._counts(path, root)}
+            if is_new or paths:
+                self._tell(paths)
             is_new = False
             # A new folder may get the inode number of the one that was deleted.
-            deleted = {path for change, path in changes if change is watchfiles.Change.deleted}
-            if deleted & folders or self._roots() != roots:
+            if (watchfiles.Change.deleted, folder) in changes or self._root() != found:
                 return
 
-    def _roots(self) -> dict[str, int]:
-        roots = {}
-        for path in map(os.path.realpath, self._paths):
-            with contextlib.suppress(OSError):
-                roots[path] = os.stat(path).st_ino if os.path.isdir(path) else 0
-        return roots
+    def _root(self) -> tuple[str, int] | None:
+        path = os.path.realpath(self._path)
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            return path, status.st_ino if stat.S_ISDIR(status.st_mode) else 0
+        return None
 
-    def _counts(self, path: str, roots: dict[str, int]) -> bool:
-        if path in roots:
-            return True
-        below = [path[len(root) + 1 :] for root in roots if path.startswith(f"{root}/")]
-        return not path.startswith(self._skip) and any(
-            _NOISY.isdisjoint(each.split("/")) for each in below
-        )
+    def _counts(self, path: str, root: str) -> bool:
+        if not path.startswith(f"{root}/"):
+            return path == root
+        return not path.startswith(self._skip) and _NOISY.isdisjoint(path[len(root) :].split("/"))

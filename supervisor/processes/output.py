@@ -5,16 +5,17 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
-from collections import deque
 from collections.abc import Callable
 
 import msgspec
 
 from ...protocol.messages import RECORD_MARK, LogRecord
+from ...protocol.text import excerpt
 from ..model.events import Events
 
 _LONGEST_LINE = 16 * 1024
 _LONGEST_RECORD = 1024 * 1024
+_MOST_REMEMBERED = 32 * 1024
 _MARK = RECORD_MARK.encode()
 _decode_record = msgspec.json.Decoder(LogRecord).decode
 _MOST_LINES = 100  # More than this in one read is a flood, and is passed on in one piece.
@@ -32,7 +33,7 @@ class Output:
         self.on_end: Callable[[], None] = lambda: None
         self._reader, self.writer = os.pipe()
         self._unfinished = b""
-        self._latest: deque[str] = deque(maxlen=30)
+        self._latest = bytearray()
         os.set_blocking(self._reader, False)
         loop.add_reader(self._reader, self._read)
 
@@ -51,7 +52,7 @@ class Output:
             self.writer = -1
 
     def last_words(self) -> str:
-        return "\n".join(self._latest)[-4000:]
+        return excerpt(self._latest.decode(errors="backslashreplace"))
 
     def close(self) -> None:
         """Pass on what is left. A stray that still holds the pipe cannot keep us here."""
@@ -88,12 +89,15 @@ class Output:
         except (msgspec.DecodeError, UnicodeDecodeError):  # Another writer has cut into it.
             record, before = None, line
         if before or record is None:
-            text = before.rstrip(b"\r").decode(errors="backslashreplace")
-            self._latest.append(text)
-            self.on_line(text)
+            self._remember(before)
+            self.on_line(before.rstrip(b"\r").decode(errors="backslashreplace"))
         if record is not None:
-            self._latest.append(f"{record.message}\n{record.traceback}".rstrip())
+            self._remember(f"{record.message}\n{record.traceback}".rstrip().encode())
             self.on_record(record)
+
+    def _remember(self, line: bytes) -> None:
+        self._latest += line + b"\n"
+        del self._latest[:-_MOST_REMEMBERED]
 
     def _end(self) -> None:
         if self._reader >= 0:

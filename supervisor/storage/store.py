@@ -62,12 +62,12 @@ class Store:
     def identify(self, path: str) -> Promise[str]:
         return self._thread.submit(lambda: self._read(Order(path)).generation)
 
-    def look(self, path: str) -> Promise[str]:
+    def look(self, path: str, ignore: tuple[str, ...]) -> Promise[str]:
         """A hash of what a watch cares about."""
 
         def work() -> str:
             tree = self._read(Order(path))
-            return f"{trees.hash_files(trees.watched(tree))} {tree.left_out}"
+            return f"{trees.hash_files(trees.watched(tree, ignore))} {tree.left_out}"
 
         return self._thread.submit(work)
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 from load import Load
 from rig import PRELUDE, until, update_config_map, version
@@ -91,3 +92,15 @@ def test_each_update_of_a_config_map_is_served_and_so_is_an_edit_behind_a_hidden
         until(lambda number=number: client.call("app.version") == number)
     rig.plugin("..data/app", version(4))
     until(lambda: client.call("app.version") == 4)
+
+
+def test_an_ignored_file_sets_off_no_deploy_but_is_part_of_the_next(rig):
+    rig.plugin("app", version(0))
+    rig.start("--watch", "--ignore", "cache/", "--ignore", "plugins/*.bak")
+    for number in (1, 2):
+        rig.file("cache/deep/state.json", str(number))
+        rig.file("app.bak", str(number))
+        time.sleep(0.1)  # Nothing shows that a deploy has not happened, so the watch gets time.
+        rig.file(".draft", PRELUDE + version(number)).replace(rig.bundle / "app.py")
+        swap = rig.logged("generation_live", number + 1)
+        assert sorted(swap["files"]) == ["app.bak", "app.py", "cache/deep/state.json"]

@@ -218,7 +218,7 @@ def test_a_server_that_never_shakes_hands_is_reported_and_can_be_mended(rig):
     words = bare(rig)
     rig.file("server.py", "import time; time.sleep(600)", rig.folder)
     with Lines(rig, "--start-timeout", "3", *words) as front:
-        assert len(front.ask("tools/list")["result"]["tools"]) == 2
+        assert len(front.ask("tools/list")["result"]["tools"]) == 3
         assert "handshake" in front.call("genswap_status")["content"][-1]["text"]
         bare(rig)
         front.expect(lambda message: message.get("method") == "notifications/tools/list_changed")

@@ -1,0 +1,149 @@
+"""Where a private supervisor's generations come from: a bundle, or a wrapped command."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import Protocol
+
+import tomli_w
+
+from ...protocol.bundle import config, gitignore, manifest, tree
+from ...protocol.bundle.exclusion import has_dot_name, is_settings_file
+from ...protocol.bundle.patterns import Matches
+from ...protocol.errors import GenswapError
+from ...protocol.files import forget_bytecode, replacing
+from .files import Files, WatchedPath
+
+SERVER = "server"  # The plugin that a wrapped command is.
+_SETTINGS = ".env"
+
+
+class Source(Protocol):
+    watched: list[WatchedPath]
+
+    def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
+        """The folder to deploy. `was_rushed` says that files changed under the start before."""
+
+
+class BundleSource:
+    def __init__(self, path: str, watch: bool, ignore: list[str]) -> None:
+        self._path = os.path.abspath(path)
+        self.watched = [WatchedPath(path, _BundleRules(ignore))] if watch else []
+
+    def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
+        return self._path
+
+
+class CommandSource:
+    """The command runs in place. Its bundle only names it, and says what was on disk."""
+
+    def __init__(
+        self,
+        command: list[str],
+        watch: list[str],
+        ignore: list[str],
+        exclusive: bool,
+        start_timeout: float,
+    ) -> None:
+        self._command = command
+        self._exclusive = exclusive
+        self._start_timeout = start_timeout
+        self._latest: Files = {}
+        self._rushed_starts = 0
+        # Most servers read the `.env` of their working directory, wherever their source lies.
+        is_ignored = gitignore.ignored_by(ignore, os.getcwd())
+        paths = [path for path in (*watch, _SETTINGS) if watch and not is_ignored(path)]
+        self.watched = [WatchedPath(path, _CommandRules(ignore)) for path in paths]
+
+    def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
+        for name, _ in files.items() - self._latest.items():
+            forget_bytecode(os.path.abspath(name))
+        self._latest = files
+        # Nobody knows which version a rushed start has read. So its process must never be kept for
+        # a later generation that has the same files again.
+        self._rushed_starts += was_rushed
+        lines = [f"{files[name].digest} {name}\0" for name in sorted(files)]
+        content = hashlib.sha256(os.fsencode(f"{''.join(lines)}{self._rushed_starts}"))
+        folder = Path(state, "wrapped")
+        folder.mkdir(exist_ok=True)
+        server = {
+            "command": self._command,
+            "exclusive": self._exclusive,
+            "config": {config.WRAPPED: content.hexdigest()},
+        }
+        settings = {
+            "start_timeout": self._start_timeout,
+            "handover_timeout": self._start_timeout,
+            "retire_after": 86400,  # A call or an open ask takes as long as its client allows.
+            "plugins": {SERVER: server},
+        }
+        with replacing(folder / config.FILE) as file:  # The supervisor may be reading the last one.
+            tomli_w.dump(settings, file)
+        return str(folder)
+
+
+class _BundleRules:
+    """A file counts if it is part of the generation, and its change would set off `run --watch`."""
+
+    file_name = config.FILE
+
+    def __init__(self, ignore: list[str]) -> None:
+        self._ignore = ignore
+
+    def outer_files(self, folder: str) -> list[str]:
+        return []
+
+    def read(self, folder: str) -> Matches:
+        exclusion, file = None, Path(folder, config.FILE)
+        with contextlib.suppress(OSError, GenswapError):  # The deploy says what is wrong with it.
+            if file.is_file():
+                exclusion = tree.exclusion_of(config.parse(file.read_bytes(), ""), "")
+        is_unwatched = tree.unwatched(os.path.realpath(folder), tuple(self._ignore))
+
+        def ignores(path: str) -> bool:
+            name = _name_in(path)
+            if path in (config.FILE, manifest.FILE):
+                return False
+            if tree.is_never_included(name) or (exclusion and exclusion.excludes(path)):
+                return True
+            if path.endswith("/"):
+                return name[0] == "." and not (exclusion and exclusion.enters(path))
+            if has_dot_name(path) and not (exclusion and exclusion.brings_in(path)):
+                return True
+            return is_unwatched is not None and is_unwatched(path)
+
+        return ignores
+
+
+class _CommandRules:
+    file_name = gitignore.FILE
+
+    def __init__(self, ignore: list[str]) -> None:
+        self._ignore = ignore
+
+    def outer_files(self, folder: str) -> list[str]:
+        return [str(place / gitignore.FILE) for place in gitignore.places_above(folder)]
+
+    def read(self, folder: str) -> Matches:
+        by_flag, by_git = (
+            gitignore.ignored_by(self._ignore, folder),
+            gitignore.ignored_below(folder),
+        )
+
+        def ignores(path: str) -> bool:
+            name = _name_in(path)
+            # A `.env` is hidden from git because it is secret, and not because it is output.
+            is_settings = is_settings_file(name) and path[-1] != "/"
+            if tree.is_never_included(name) or (name[0] == "." and not is_settings):
+                return True
+            said = by_flag(path)
+            return (not is_settings and by_git(path)) if said is None else said
+
+        return ignores
+
+
+def _name_in(path: str) -> str:
+    return path.removesuffix("/").rpartition("/")[2]
