@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from statistics import median
 
 import psutil
@@ -135,6 +136,13 @@ def install_project(folder):
     return not subprocess.run(sync, cwd=folder, capture_output=True).returncode
 
 
+def fill(folder, count):
+    for number in range(count):
+        path = folder / f"package{number // 50}" / f"module{number}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"NUMBER = {number}\n")
+
+
 def run(folder, quick):
     front = [BIN / "genswap", "mcp", "--watch", "server.py", "--"]
     wrapped = [*front, sys.executable, "server.py"]
@@ -187,14 +195,21 @@ def run(folder, quick):
         edits = [ours.edit(pause=0) for _ in range(10 if quick else 100)]
         measured = f"{ours.failed} of {ours.calls:,} calls; p50 {median(edits) * 1000:.0f} ms"
         goals.add(f"no failed call in {len(edits)} edits, back to back", measured, not ours.failed)
-        direct = start("direct", [sys.executable, "server.py"])
+        sized = {"direct": start("direct", [sys.executable, "server.py"])}
+        for count in (100, 20_000):
+            fill(folder / f"{count} files", count - 1)
+            command = [BIN / "genswap", "mcp", "--watch", ".", "--", sys.executable, "server.py"]
+            sized[count] = start(f"{count} files", command)
+        time.sleep(3)
         calls = alternate(
-            {each: lambda each=each: median_seconds(each.call, 200) for each in (ours, direct)}, 7
+            {key: partial(median_seconds, each.call, 200) for key, each in sized.items()}, 7
         )
-        added = (calls[ours] - calls[direct]) * 1000
-        goals.add(
-            "wrapping adds at most 1 ms",
-            f"{added:.2f} ms, to {calls[direct] * 1000:.2f} ms",
-            added <= 1,
-        )
+        direct = calls.pop("direct") * 1000
+        for count, seconds in calls.items():
+            added = seconds * 1000 - direct
+            goals.add(
+                f"wrapping adds at most 1 ms, with {count:,} files watched",
+                f"{added:.2f} ms, to {direct:.2f} ms",
+                added <= 1,
+            )
         yield goals
