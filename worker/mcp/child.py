@@ -234,7 +234,7 @@ class Child:
 
     async def _input(self, method: str, params: Json, request: Request | None) -> Json:
         """The answer to a question of the stateless era, whose request is known."""
-        if request is None or (method == "roots/list" and not request.is_stateless):
+        if request is None or (self._is_told(method) and not request.is_stateless):
             return await self._answer_for_client(method)
         if params.get("mode") == "url" and not request.is_stateless:
             params = {"elicitationId": os.urandom(12).hex(), **params}  # That era requires one.
@@ -245,7 +245,7 @@ class Child:
             return {}
         # We are told the roots of a client of the handshake era, and must ask for any other's.
         requests = self._running.requests.values()
-        is_known = method == "roots/list" and not any(each.is_stateless for each in requests)
+        is_known = self._is_told(method) and not any(each.is_stateless for each in requests)
         answer = None if is_known else await self._running.ask(method, params)
         return await self._answer_for_client(method) if answer is None else answer
 
@@ -298,6 +298,10 @@ class Child:
         wanted["resourceSubscriptions"] = self._client.subscriptions
         params = {"notifications": wanted, "_meta": self._envelope()}
         self._listening = _beside(self.peer.request("subscriptions/listen", params))
+
+    def _is_told(self, method: str) -> bool:
+        """A server that several clients share is told no roots, since each has its own."""
+        return method == "roots/list" and "roots" in self._client.capabilities
 
     async def _answer_for_client(self, method: str) -> Json:
         if method == "roots/list":
