@@ -4,7 +4,8 @@ A client on stdio is alone, so the server is told just what it said. Over HTTP o
 clients that come and go, and its handshake cannot wait for them. It is told that it may ask, and
 the front refuses for a client that cannot be asked. It gets every client's subscriptions and the
 most verbose log level, and the front hands each client its share. It is offered no roots, since a
-server that keeps them would apply one client's to all.
+server that keeps them would apply one client's to all. If it asks all the same, that is a question
+like any other, for the client whose call is running.
 """
 
 from __future__ import annotations
@@ -21,8 +22,9 @@ from ...protocol.errors import GenswapError
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import ClientState
 from ...worker.mcp.jsonrpc import Json, RpcError
+from ...worker.mcp.running import LEVELS
 from ..backends import Backend
-from .caller import LEVELS, Caller
+from .caller import Caller
 from .chores import beside
 
 MOST_SUBSCRIPTIONS = 1000  # Of one client.
@@ -93,7 +95,7 @@ class Audience:
             _ = beside(self._fetch_roots(caller))
         elif not self._has_warned:
             self._has_warned = True
-            said = "a client offers roots, which a server that several share is not told of"
+            said = "clients share the server under --http, so it is not told of a client's roots"
             print(f"genswap: {said}. Give it its folders as arguments.", file=sys.stderr)
 
     async def _fetch_roots(self, caller: Caller) -> None:

@@ -8,9 +8,9 @@ import os
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import ClientState
 from ...worker.mcp.jsonrpc import META, Endpoint, Id, Json, meta_of
+from ...worker.mcp.running import LEVELS, LOG
 
-LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
-LOG, UPDATED = "notifications/message", "notifications/resources/updated"
+UPDATED = "notifications/resources/updated"
 
 
 class Caller:

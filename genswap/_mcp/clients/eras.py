@@ -8,7 +8,7 @@ import importlib.metadata
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import LISTS
 from ...worker.mcp.jsonrpc import HANDSHAKE_VERSIONS, META, Json, RpcError, meta_of
-from .caller import LEVELS
+from ...worker.mcp.running import LEVELS
 
 _CACHEABLE = (*LISTS, "resources/read", "server/discover")
 _RETIRED_METHODS = ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")

@@ -1,0 +1,1 @@
+"""The front's other transport: Streamable HTTP, for several clients at once."""
