@@ -42,6 +42,7 @@ class _Command(TakesCommand):
     help="How long a call that follows a save waits for its swap.",
 )
 @click.option("--state", metavar="DIR", help="Alone: attach to the supervisor that runs there.")
+@click.option("--http", metavar="HOST:PORT", help="Serve Streamable HTTP at /mcp, not stdio.")
 @click.option("--exclusive", is_flag=True, help="End the old COMMAND before the new one starts.")
 @click.option(
     "--start-timeout",
@@ -61,22 +62,25 @@ def mcp(
     build: str | None,
     wait: float,
     state: str | None,
+    http: str | None,
     exclusive: bool,
     start_timeout: float,
     no_admin_tools: bool,
     command: list[str],
 ) -> None:
-    """Be a stdio MCP server whose code can be swapped under a running agent.
+    """Be an MCP server whose code can be swapped under a running agent.
 
     It offers the tools of BUNDLE, or wraps COMMAND, an MCP server in any language, or attaches to
     a supervisor that is running already.
     """
     from .._client.asynchronous import AsyncClient
+    from .._mcp.http.door import Door
     from .._mcp.private import PrivateSupervisor
     from .._mcp.saves.build import Build
     from .._mcp.saves.sources import BundleSource, CommandSource, Source
     from .._mcp.serve import serve
 
+    door = None if http is None else Door(http)
     source: Source | None = None
     if bundle and command:
         raise click.UsageError("Give BUNDLE or a COMMAND, not both. Each PATH needs its --watch.")
@@ -99,4 +103,4 @@ def mcp(
         builds = Build(build, start_timeout) if build else None
         private = PrivateSupervisor(source, identity, state, builds, wait)
     client = private.client if private else AsyncClient(state)
-    asyncio.run(serve(client, private, not no_admin_tools))
+    asyncio.run(serve(client, private, not no_admin_tools, door))
