@@ -5,7 +5,6 @@ import os
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import NamedTuple
 
 from rig import REPO
 
@@ -13,11 +12,6 @@ PROGRAMS = REPO / "tests/interop/node_modules/.bin"
 NPM_OFFLINE = {"npm_config_offline": "true", "npm_config_update_notifier": "false"}
 _DOWNLOADS = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
 _SESSION_SECONDS = 240
-
-
-class Step(NamedTuple):
-    offered: list[str]  # The tools that the model could choose from.
-    result: str  # What it was then sent.
 
 
 def opencode(rig, command, *words, **settings):
@@ -38,9 +32,9 @@ def opencode(rig, command, *words, **settings):
 
 
 def run_session(rig, command, calls):
-    """Have the model make `calls`, each a tool's name and its arguments. Returns a `Step` each."""
+    """The results that the model is sent for `calls`, each a tool's name and its arguments."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Model) as server:
-        server.calls, server.requests = calls, {}
+        server.calls, server.results = calls, []
         threading.Thread(target=server.serve_forever).start()
         provider = {
             "npm": "@ai-sdk/openai-compatible",  # OpenCode has it built in.
@@ -62,11 +56,8 @@ def run_session(rig, command, calls):
             )
         finally:
             server.shutdown()
-    assert len(calls) in server.requests, shown
-    return [
-        Step([tool["function"]["name"] for tool in server.requests[number]["tools"]], result)
-        for number, result in enumerate(_results(server.requests[len(calls)]))
-    ]
+    assert len(server.results) == len(calls), shown
+    return server.results
 
 
 class _Model(BaseHTTPRequestHandler):
@@ -74,8 +65,8 @@ class _Model(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        number = len(_results(request))
-        self.server.requests[number] = request
+        results = [each["content"] for each in request["messages"] if each["role"] == "tool"]
+        self.server.results, number = results, len(results)
         choice = {"delta": {"content": "Done."}, "finish_reason": "stop"}
         if number < len(self.server.calls):
             name, arguments = self.server.calls[number]
@@ -90,7 +81,3 @@ class _Model(BaseHTTPRequestHandler):
 
     def log_message(self, *words):
         pass
-
-
-def _results(request):
-    return [message["content"] for message in request["messages"] if message["role"] == "tool"]
