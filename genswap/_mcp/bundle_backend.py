@@ -21,7 +21,7 @@ from .backends import ADMIN_TOOLS, PROGRESS, Lists
 from .output_schemas import OutputSchema
 
 _LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
-_MOST_CALLERS = 10_000  # Whose lists are remembered. Any other is taken to have the newest.
+_MOST_CALLERS = 10_000  # Whose lists are remembered.
 _LIST_PATIENCE = 1.0  # For a client that has been told of a change to list the tools again.
 _QUICK = 4096  # A result with more characters is checked beside the loop, as that may take long.
 _Schemas = dict[str, OutputSchema]  # By the tool's MCP name.
@@ -142,8 +142,12 @@ class BundleBackend:
         return known if known and known.returns == returns else OutputSchema(returns)
 
     def _held(self, caller: str, name: str) -> OutputSchema | None:
-        """The schema that a caller has for a tool. One that has none looks it up afterwards."""
-        return self._shown.get(caller, {}).get(name) or self._schemas.get(name)
+        """The schema that a caller has for a tool. One that has none looks it up afterwards.
+
+        A stateless client over HTTP is a new caller each time, so the last list given stands in.
+        """
+        shown = self._shown.get(caller) or next(reversed(self._shown.values()), {})
+        return shown.get(name) or self._schemas.get(name)
 
     async def _note_listing(self, caller: str) -> None:
         async with self._listing:

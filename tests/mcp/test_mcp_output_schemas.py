@@ -1,6 +1,7 @@
 """Wherever a tool has an `outputSchema`, the structured content of each result fits it."""
 
 import asyncio
+import sys
 
 import jsonschema
 import pytest
@@ -10,6 +11,7 @@ from typed_tools import CASES, DESCRIBED, SOURCE
 from genswap._mcp.output_schemas import OutputSchema
 
 both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
+WAITING = {"name": "app_answer", "arguments": {"wait": True}}
 WRONG = """
 @plugin.tool
 def wrong() -> list[Item]: return [PEN, {"name": 5, "price": 1}]
@@ -98,8 +100,7 @@ def test_a_swap_between_the_list_and_the_call(rig, mode):
 def test_a_call_that_outlives_the_schema_that_its_client_has(rig):
     rig.serve(app=answering("int", 1))
     with Lines(rig, "--state", "state") as front:
-        params = {"name": "app_answer", "arguments": {"wait": True}}
-        front.send(id="old", method="tools/call", params=params)
+        front.send(id="old", method="tools/call", params=WAITING)
         rig.noted("waiting")
         rig.deploy(app=answering("str", "two"))
         assert front.call("app_answer")["structuredContent"] == {"result": "two"}
@@ -130,3 +131,23 @@ def test_any_schema_of_a_commands_becomes_a_valid_one(given):
 
 def test_a_schema_that_is_defined_as_itself_is_left_out():
     assert OutputSchema({"$ref": "#/$defs/A", "$defs": {"A": {"$ref": "#/$defs/A"}}}).json is None
+
+
+def test_a_client_that_lists_again_when_told_gets_the_new_type_at_once(rig, monkeypatch):
+    # On a busy machine this test may need more than the second that a client is given.
+    patient = (
+        "from genswap._mcp import bundle_backend; bundle_backend._LIST_PATIENCE = 60\n"
+        "from genswap._cli import main; main()"
+    )
+    monkeypatch.setattr("mcp_rig.GENSWAP", [sys.executable, "-c", patient])
+    rig.open("go")
+    rig.plugin("app", answering("int", 1))
+    with Lines(rig, "plugins", "--watch") as front:
+        front.ask("tools/list")
+        rig.plugin("app", answering("str", "two"))
+        front.send(id="call", method="tools/call", params=WAITING)
+        rig.noted("waiting")
+        front.expect(lambda message: message.get("method") == "notifications/tools/list_changed")
+        front.ask("tools/list")
+        result = front.expect(lambda message: message.get("id") == "call")["result"]
+        assert result["structuredContent"] == {"result": "two"}
