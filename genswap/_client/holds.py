@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 
 from msgspec.msgpack import decode
@@ -24,8 +25,21 @@ class AsyncHold(Calling[AsyncCall], Awaited):
     @classmethod
     async def take(cls, client: AsyncClient) -> AsyncHold:
         """Hold the live generation, until `release` or until the client is closed."""
-        asking = client._driver.run(control(client._driver, "hold"))
-        return cls(client, decode(await asking)["id"])
+
+        async def ask() -> AsyncHold:
+            reply = await client._driver.run(control(client._driver, "hold"))
+            return cls(client, decode(reply)["id"])
+
+        def release_unwanted(asked: asyncio.Task[AsyncHold]) -> None:
+            if not (asked.cancelled() or asked.exception()):
+                asked.result().release()
+
+        asking = asyncio.ensure_future(ask())
+        try:
+            return await asyncio.shield(asking)
+        except asyncio.CancelledError:
+            asking.add_done_callback(release_unwanted)
+            raise
 
     def release(self) -> None:
         with contextlib.suppress(GenswapError):  # A supervisor that has gone holds nothing.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from .._client.asynchronous import AsyncCall
@@ -11,6 +12,7 @@ from ..worker.mcp.jsonrpc import Json
 ADMIN_TOOLS = ("genswap_status", "genswap_reload", "genswap_logs")
 PROGRESS = "notifications/progress"
 Lists = dict[str, list[Any]]  # By the method that gives each.
+Tell = Callable[[str, str, Json], None]  # Sends one caller a method and its parameters.
 
 
 class Backend(Protocol):
@@ -40,3 +42,12 @@ class Backend(Protocol):
 
     def answer(self, response: Json) -> tuple[bool, bytes | None]:
         """From the client's response: whether the call goes on, and what it is told."""
+
+    def divert(self, method: str, params: Json, tell: Tell) -> bool:
+        """Whether a notification from outside any call is not for all. It then goes by `tell`."""
+
+    def append_later(self, made: Json, block: Json) -> None:
+        """If a tool has `made` a task in place of a result, end the task's result with `block`."""
+
+    def part(self, caller: str) -> None:
+        """That client has left."""

@@ -17,7 +17,7 @@ from ..protocol.text import printable
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.child import ClientState
 from ..worker.mcp.jsonrpc import Json, RpcError
-from .backends import ADMIN_TOOLS, PROGRESS, Lists
+from .backends import ADMIN_TOOLS, PROGRESS, Lists, Tell
 from .output_schemas import OutputSchema
 
 _LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
@@ -44,6 +44,15 @@ class BundleBackend:
         pass
 
     def restore(self) -> None:
+        pass
+
+    def divert(self, method: str, params: Json, tell: Tell) -> bool:
+        return False
+
+    def append_later(self, made: Json, block: Json) -> None:
+        pass
+
+    def part(self, caller: str) -> None:
         pass
 
     async def replay(self) -> Json:

@@ -178,9 +178,12 @@ class Front(Generic[_Transport]):
                 error.remedy = "Mend the last edit if it was rejected, and call again."
             text = explain(errors.to_wire(error))
             result = {"content": [{"type": "text", "text": text}], "isError": True}
-        if isinstance(result.get("content"), list) and name != "genswap_reload":
-            notices = hub.catalog.notices(generation, setback)
-            result["content"] += [{"type": "text", "text": "\n".join(notices)}] if notices else []
+        if name != "genswap_reload" and (notices := hub.catalog.notices(generation, setback)):
+            block = {"type": "text", "text": "\n".join(notices)}
+            if isinstance(result.get("content"), list):
+                result["content"].append(block)
+            else:
+                hub.backend.append_later(result, block)
         return result
 
     async def _change_subscription(self, method: str, uri: object) -> Json:

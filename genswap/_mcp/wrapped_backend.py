@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,11 @@ from ..worker.mcp import jsonrpc
 from ..worker.mcp.child import LISTS, ClientState, read_list
 from ..worker.mcp.jsonrpc import Json, RpcError
 from ..worker.mcp.plugin import CLIENT_FILE
-from .backends import Lists
+from ..worker.mcp.tasks import MARK
+from .backends import Lists, Tell
 from .saves.sources import SERVER
+from .wrapping.forwarding import forward, result_of
+from .wrapping.tasks import TaskCall, Tasks, concerns_tasks
 
 
 class WrappedBackend:
@@ -26,6 +30,7 @@ class WrappedBackend:
         self._client = client
         self._file = Path(state, "data", SERVER, CLIENT_FILE)
         self._remembered = ClientState()
+        self._tasks = Tasks(client)
 
     def remember(self, client: ClientState) -> None:
         self._remembered = client
@@ -38,11 +43,11 @@ class WrappedBackend:
 
     async def replay(self) -> Json:
         response, self.hello = jsonrpc.loads(await self._client.call(f"{SERVER}.{HIDDEN}replay"))
-        return _result_of(response)
+        return result_of(response)
 
     async def refresh(self) -> Lists:
         async def request(method: str, params: Json) -> Json:
-            return await self.result(await self.start(method, params, None))
+            return await self.result(await forward(self._client, method, params, None))
 
         with contextlib.suppress(RpcError):
             await self.replay()
@@ -53,27 +58,36 @@ class WrappedBackend:
                     lists[method] = await read_list(request, method)
         return lists
 
-    async def start(self, method: str, params: Json, caller: str | None) -> AsyncCall:
-        """With no `caller` the request is our own, so nothing meant for a client may join it."""
-        message: Any = jsonrpc.dumps([method, params, caller])
-        return await self._client.start(f"{SERVER}.{HIDDEN}request", message)
+    async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
+        if concerns_tasks(method, params, self.hello):
+            return await self._tasks.start(method, params, caller)
+        return await forward(self._client, method, params, caller)
 
     async def result(self, call: AsyncCall) -> Json:
-        return _result_of(jsonrpc.loads(await call.result()))
+        if isinstance(call, TaskCall):
+            return await asyncio.shield(call.outcome)
+        return result_of(jsonrpc.loads(await call.result()))
 
     def notification(self, value: Any) -> tuple[str, Json]:
         method, params = jsonrpc.loads(value)
         return method, params
 
     def question(self, question: Any) -> Json:
-        return dict(jsonrpc.loads(question))
+        method, params = jsonrpc.loads(question)
+        return {"method": method, "params": self._tasks.outward(params)}
 
     def answer(self, response: Json) -> tuple[bool, bytes | None]:
+        if "result" in response:
+            response = {"result": self._tasks.inward(response["result"])}
         return True, jsonrpc.dumps(response)  # What a decline means is the server's to say.
 
+    def divert(self, method: str, params: Json, tell: Tell) -> bool:
+        if is_about_task := MARK in params:
+            self._tasks.deliver(method, params, tell)
+        return is_about_task
 
-def _result_of(response: Json) -> Json:
-    if "error" in response:
-        raise RpcError.of(response["error"])
-    result: Json = response["result"]
-    return result
+    def append_later(self, made: Json, block: Json) -> None:
+        self._tasks.append_later(made, block)
+
+    def part(self, caller: str) -> None:
+        self._tasks.part(caller)

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...protocol import errors, values
+from ...protocol.bundle.config import WRAPPED
 from ...protocol.errors import GenswapError
 from ..calls import hooks
 from ..calls.machine import Calls
@@ -148,6 +149,8 @@ class Preparer:
             for donor in donors
             for name, spec in copy.bundle.plugins.items()
             if (seat := donor.seats.get(name)) and seat.spec.revision == spec.revision
+            # A wrapped command runs in place, so an old process may have read files of any age.
+            if donor is routing.live or WRAPPED not in spec.config.config
         )
         return list(dict.fromkeys(seats))
 

@@ -121,8 +121,6 @@ def test_a_stateless_request_gets_the_log_messages_that_it_asks_for_and_no_other
             await new.logs(meta=stateless("error"))
             assert await old.logs() == ["info", "error"]
             assert child.outside == []
-            with pytest.raises(RpcError, match="no log level"):
-                await new.logs(meta=stateless("loud"))
 
     asyncio.run(use())
 

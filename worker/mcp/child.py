@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from . import jsonrpc
 from .jsonrpc import META, Json, Peer, RpcError, meta_of
 from .running import LEVELS, LOG, Origin, Request, Running
+from .tasks import MadeTasks, made_task, related_task
 
 LISTS = {
     "tools/list": "tools",
@@ -28,9 +29,15 @@ LISTS = {
 _VERSION, _LEVEL = META + "protocolVersion", META + "logLevel"
 _ENVELOPE = (_VERSION, META + "clientInfo", META + "clientCapabilities", _LEVEL)
 _USUAL_LEVEL = "info"  # For a client of the handshake era that has set none, if one must be named.
+_PROGRESS = "notifications/progress"
+_ONLY_OURS = (
+    _PROGRESS,
+    "notifications/subscriptions/acknowledged",
+)  # These hold our tokens or IDs.
 _MOST_PAGES = 1000
 _ROOTS_PATIENCE = 2
 PROBE_PATIENCE = 3  # Some servers never answer a method that they do not know.
+_T = TypeVar("_T")
 
 
 class ClientState(Struct):
@@ -45,7 +52,7 @@ class ClientState(Struct):
 
 
 async def read_list(request: Callable[[str, Json], Awaitable[Json]], method: str) -> list[Any]:
-    """All pages of one of `LISTS`."""
+    """All pages of one of `LISTS`, or of `tasks/list`."""
     page = await request(method, {})
     pages, cursors = [page], set()
     while (cursor := page.get("nextCursor")) is not None and len(pages) < _MOST_PAGES:
@@ -63,7 +70,7 @@ async def read_list(request: Callable[[str, Json], Awaitable[Json]], method: str
         if page == pages[0]:
             break
         pages.append(page)
-    return [item for page in pages for item in page.get(LISTS[method]) or []]
+    return [item for page in pages for item in page.get(LISTS.get(method, "tasks")) or []]
 
 
 class Child:
@@ -75,6 +82,7 @@ class Child:
     ) -> None:
         self.peer = Peer(self)
         self.hello: Json = {}  # The result of `initialize` or `server/discover`.
+        self.tasks = MadeTasks()
         self._client = client
         self._on_notification = on_notification
         self._on_noise = on_noise
@@ -103,7 +111,7 @@ class Child:
         return has_ignored
 
     async def _probe(self, patience: float) -> bool:
-        probe = _beside(self._discover())
+        probe = beside(self._discover())
         await asyncio.wait([probe], timeout=patience)
         if not probe.done() or probe.exception():
             # The probe stays open. A server that was only slow to start may take it for the choice
@@ -131,8 +139,6 @@ class Child:
     async def _tell(self, now: ClientState, before: ClientState) -> Json:
         if now.roots is not None:
             self._has_roots.set()
-        if now.log_level not in (None, *LEVELS):
-            return {"error": _unknown_level(now.log_level).body}
         if self._is_stateless:
             is_open = self._listening is not None and not self._listening.done()
             if not is_open or now.subscriptions != before.subscriptions:
@@ -183,6 +189,7 @@ class Child:
         if origin is None:
             return await self._exchange(method, self._addressed(params, token, None), None)
         request = Request(method, origin, _VERSION in given, self._level_for(given))
+        request.fetches = params.get("taskId") if method == "tasks/result" else None
         self._running.begin(token, request)
         try:
             if request.level is not None and not self._is_stateless:
@@ -190,7 +197,10 @@ class Child:
                 if level != self._level and self._offered("logging") is not None:
                     await self._set_level(level)
             params = self._addressed(params, token, request.level)
-            return await self._exchange(method, params, request)
+            result = await self._exchange(method, params, request)
+            if (task := made_task(result)) is not None:
+                self.tasks.add(task["taskId"], token, given.get("progressToken"))
+            return result
         except asyncio.CancelledError:
             request.is_cancelled = True
             raise
@@ -199,9 +209,7 @@ class Child:
 
     def _level_for(self, meta: Json) -> str | None:
         if _VERSION in meta:
-            if (level := meta.get(_LEVEL)) not in (None, *LEVELS):
-                raise _unknown_level(level)
-            return level
+            return meta.get(_LEVEL)
         has_own_level = not self._is_stateless and self._level is None
         return self._client.log_level or (None if has_own_level else _USUAL_LEVEL)
 
@@ -246,17 +254,19 @@ class Child:
         # We are told the roots of a client of the handshake era, and must ask for any other's.
         requests = self._running.requests.values()
         is_known = self._is_told(method) and not any(each.is_stateless for each in requests)
+        if not is_known and (task := related_task(params)) is not None:
+            marked = self.tasks.marked(method, params) or params
+            return await self._running.ask_for_task(task, method, marked)
         answer = None if is_known else await self._running.ask(method, params)
         return await self._answer_for_client(method) if answer is None else answer
 
     def notified(self, method: str, params: Json) -> None:
-        if method == "notifications/progress":
-            token = params.get("progressToken")
-            if type(token) is int and (request := self._running.requests.get(token)):
-                request.tell(method, params)
-        elif method == LOG and self._running.log(params):
-            pass
-        elif method != "notifications/subscriptions/acknowledged":
+        token = params.get("progressToken") if method == _PROGRESS else None
+        if type(token) is int and (request := self._running.requests.get(token)):
+            request.tell(method, params)
+        elif (marked := self.tasks.marked(method, params)) is not None:
+            self._on_notification(method, marked)
+        elif method not in _ONLY_OURS and not (method == LOG and self._running.log(params)):
             meta_of(params).pop(META + "subscriptionId", None)
             self._on_notification(method, params)
 
@@ -297,7 +307,7 @@ class Child:
         wanted: Json = {f"{kind}ListChanged": True for kind in ("tools", "prompts", "resources")}
         wanted["resourceSubscriptions"] = self._client.subscriptions
         params = {"notifications": wanted, "_meta": self._envelope()}
-        self._listening = _beside(self.peer.request("subscriptions/listen", params))
+        self._listening = beside(self.peer.request("subscriptions/listen", params))
 
     def _is_told(self, method: str) -> bool:
         """A server that several clients share is told no roots, since each has its own."""
@@ -314,13 +324,8 @@ class Child:
         raise RpcError(jsonrpc.INVALID_REQUEST, f"{method} can be passed on only during a call.")
 
 
-def _beside(request: Awaitable[Json]) -> asyncio.Future[Json]:
+def beside(request: Awaitable[_T]) -> asyncio.Future[_T]:
     """Start a request whose error may go unread."""
     task = asyncio.ensure_future(request)
     task.add_done_callback(lambda task: task.cancelled() or task.exception())
     return task
-
-
-def _unknown_level(level: object) -> RpcError:
-    problem = f"{level!r} is no log level. The levels are {', '.join(LEVELS)}."
-    return RpcError(jsonrpc.INVALID_PARAMS, problem)

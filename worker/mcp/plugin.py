@@ -153,7 +153,7 @@ class CommandPlugin:
         """For the MCP front: any request, with questions and answers passed on as they are."""
 
         async def relay(method: str, params: Json) -> Json:
-            question = jsonrpc.dumps({"method": method, "params": params})
+            question = jsonrpc.dumps([method, params])
             answer = jsonrpc.loads(await ctx._activity.request_async("ask", "", question))
             if "error" in answer:
                 raise RpcError.of(answer["error"])
@@ -162,13 +162,15 @@ class CommandPlugin:
         def notify(method: str, params: Json) -> None:
             ctx._progress(jsonrpc.dumps([method, params]))
 
-        method, params, caller = jsonrpc.loads(message)
-        origin = None if caller is None else Origin(caller, relay, notify)
+        method, params, caller, maker = jsonrpc.loads(message)
+        origin, tasks = None if caller is None else Origin(caller, relay, notify), self._child.tasks
         try:
-            result = await self._child.request(method, params, origin)
+            if maker is not None:
+                tasks.check(params, maker)
+            response = {"result": await self._child.request(method, params, origin)}
         except RpcError as error:
-            return jsonrpc.dumps({"error": error.body})
-        return jsonrpc.dumps({"result": result})
+            response = {"error": error.body}
+        return jsonrpc.dumps({**response, "process": tasks.process})
 
     async def _replay(self, ctx: AsyncContext, nothing: object) -> bytes:
         """For the MCP front: catch up with its client. Returns the response, and the hello."""

@@ -35,6 +35,7 @@ class Request(Struct, eq=False):
     origin: Origin
     is_stateless: bool
     level: str | None  # The lowest level of the log messages that the server should send for it.
+    fetches: object = None  # The ID of the task, if this is `tasks/result`.
     is_answered: bool = False
     is_cancelled: bool = False
 
@@ -43,10 +44,10 @@ class Request(Struct, eq=False):
         is_over = self.is_answered or self.is_cancelled
         return not is_over and (self.method in _ASKABLE or not self.is_stateless)
 
-    def wants(self, level: object) -> bool:
+    def wants(self, message: Json) -> bool:
         if not self.is_stateless:
             return True  # Its level belongs to its connection, so the front applies it.
-        return self.level is not None and level in LEVELS[LEVELS.index(self.level) :]
+        return is_loud_enough(message, self.level)
 
     def tell(self, method: str, params: Json) -> bool:
         """False if it is too late."""
@@ -66,6 +67,7 @@ class Running:
 
     def begin(self, token: int, request: Request) -> None:
         self.requests[token] = request
+        self._changed.set()
 
     def end(self, token: int) -> None:
         request = self.requests.pop(token)
@@ -81,7 +83,7 @@ class Running:
         told: set[str] = set()
         is_unwanted = False
         for request in reversed(self.requests.values()):
-            if not request.wants(params.get("level")):
+            if not request.wants(params):
                 is_unwanted = True
             elif request.origin.caller not in told and request.tell(LOG, params):
                 told.add(request.origin.caller)
@@ -104,6 +106,18 @@ class Running:
                 return answer
         return None
 
+    async def ask_for_task(self, id: str, method: str, params: Json) -> Json:
+        """A task's question waits for `tasks/result`, which is how its client offers to hear it."""
+        tried: list[Request] = []
+        while True:
+            fetching = (each for each in self.requests.values() if each.fetches == id)
+            if (request := next((each for each in fetching if each not in tried), None)) is None:
+                await self._change()
+            elif (answer := await _put(request, method, params)) is not None:
+                return answer
+            else:
+                tried.append(request)
+
     async def _narrow_down(self, suspects: list[Request]) -> bool:
         """Wait until the unanswered ones are all one client's, as the asker's stays unanswered."""
         try:
@@ -119,6 +133,12 @@ class Running:
     async def _change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
+
+
+def is_loud_enough(message: Json, least: object) -> bool:
+    """Whether a log message reaches a client that asked for `least`, or with None for nothing."""
+    level = message.get("level")
+    return least in LEVELS and (level not in LEVELS or LEVELS.index(level) >= LEVELS.index(least))
 
 
 async def _put(request: Request, method: str, params: Json) -> Json | None:

@@ -55,12 +55,18 @@ class Audience:
 
     def part(self, caller: Caller) -> None:
         self._callers.pop(caller.id, None)
+        self._backend.part(caller.id)
         if caller.said.subscriptions or not caller.is_stateless:
             self._settle_soon()
 
     def announce(self, method: str, params: Json) -> None:
-        for caller in self._callers.values():
-            caller.tell(method, params, not self._is_shared)
+        if not self._backend.divert(method, params, self._tell_one):
+            for caller in self._callers.values():
+                caller.tell(method, params, not self._is_shared)
+
+    def _tell_one(self, id: str, method: str, params: Json) -> None:
+        if id in self._callers:
+            self._callers[id].tell(method, params, is_alone=True)
 
     async def set_level(self, caller: Caller, level: str) -> Json:
         async with self._turn:

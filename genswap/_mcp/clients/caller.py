@@ -8,7 +8,7 @@ import os
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import ClientState
 from ...worker.mcp.jsonrpc import META, Endpoint, Id, Json, meta_of
-from ...worker.mcp.running import LEVELS, LOG
+from ...worker.mcp.running import LEVELS, LOG, is_loud_enough
 
 UPDATED = "notifications/resources/updated"
 
@@ -55,12 +55,6 @@ class Caller:
             return True
         # Any other kind may be about another client's work, such as the status of its task.
         return method == UPDATED and _is_within(params.get("uri"), self.said.subscriptions)
-
-
-def is_loud_enough(message: Json, least: object) -> bool:
-    """Whether a log message reaches a client that asked for `least`, or with None for nothing."""
-    level = message.get("level")
-    return least in LEVELS and (level not in LEVELS or LEVELS.index(level) >= LEVELS.index(least))
 
 
 def _is_wanted(method: str, params: Json, wanted: Json) -> bool:

@@ -18,9 +18,9 @@ from ...protocol.errors import GenswapError
 from ...protocol.results import CallEvent
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.jsonrpc import META, Id, Json, RpcError, meta_of
-from ...worker.mcp.running import LEVELS, LOG
+from ...worker.mcp.running import LEVELS, LOG, is_loud_enough
 from ..backends import PROGRESS, Backend
-from .caller import Caller, is_loud_enough
+from .caller import Caller
 from .chores import beside
 
 _PATIENCE = 3600  # For a stateless client to come back with its answer.

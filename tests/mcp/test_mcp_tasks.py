@@ -1,0 +1,227 @@
+"""MCP tasks of a wrapped server, through swaps, crashes and several clients."""
+
+import asyncio
+import contextlib
+import os
+import pathlib
+import sys
+
+import mcp_puppet
+import pytest
+from mcp_rig import Lines
+from rig import alive, until
+
+from genswap import AsyncClient, OverloadedError
+from genswap._mcp.wrapped_backend import WrappedBackend
+from genswap._mcp.wrapping import task_table
+from genswap.protocol.bundle.config import WRAPPED
+from genswap.worker.mcp.jsonrpc import META, STATELESS_VERSION, RpcError
+
+PUPPET = [sys.executable, "-S", mcp_puppet.__file__]
+RELATED = META + "related-task"
+# It speaks only 2026-07-28, where the server chooses to make a task and `tasks/get` has the result.
+STATELESS_SERVER = """
+import json, os, sys
+task = {"taskId": "1", "status": "working", "ttlMs": None, "pid": os.getpid()}
+offer = {"tools": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}
+for line in sys.stdin:
+    message = json.loads(line)
+    if message["method"] == "tasks/update":
+        task |= {"status": "completed", "result": message["params"]["inputResponses"]}
+    result = {
+        "server/discover": {"supportedVersions": ["2026-07-28"], "capabilities": offer},
+        "tools/call": {**task, "resultType": "task"},
+        "tasks/get": task,
+    }.get(message["method"], {})
+    reply = {"error": {"code": -32601}} if message["method"] == "initialize" else {"result": result}
+    if "id" in message and message["method"] != "subscriptions/listen":
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+"""
+
+
+def make(front, ttl=None, arguments=None, **more):
+    made = front.ask("tools/call", name="do", arguments=arguments or {}, task={"ttl": ttl}, **more)
+    return made["result"]["task"]
+
+
+def swap(front):
+    assert front.call("genswap_reload")["structuredContent"]["started"]
+
+
+def about(front, method, task):
+    response = front.ask(f"tasks/{method}", taskId=task["taskId"])
+    return response.get("result") or response["error"]["message"]
+
+
+def told(front, method, accept=lambda params: True):
+    return front.expect(lambda each: each.get("method") == method and accept(each["params"]))
+
+
+def test_each_task_is_answered_by_its_own_process_which_ends_when_it_is_done_with(rig):
+    with Lines(rig, "--", *PUPPET) as front:
+        first, second = make(front), make(front, 600_000)
+        swap(front)
+        twin = make(front)  # The new process calls this one "1" too.
+        swap(front)
+        tasks = [first, second, twin]
+        assert first["taskId"] == "1" and len({each["taskId"] for each in tasks}) == 3
+        assert [about(front, "get", each) for each in tasks] == tasks
+        assert front.ask("tasks/list")["result"] == {"tasks": tasks}
+        for each in tasks:
+            told(front, "notifications/tasks/status", each.__eq__)
+
+        result = about(front, "result", twin)
+        assert (result["pid"], result["_meta"][RELATED]["taskId"]) == (twin["pid"], twin["taskId"])
+        until(lambda: not alive(twin["pid"]))
+        assert about(front, "result", first)["pid"] == first["pid"]
+        cancelled = about(front, "cancel", second)
+        until(lambda: not alive(first["pid"]))
+        assert about(front, "get", second) == cancelled == second | {"status": "cancelled"}
+
+        make(front)
+        assert "has ended" in about(front, "get", first) and "has ended" in about(
+            front, "get", twin
+        )
+
+
+def test_the_result_of_a_task_says_so_if_old_code_made_it_after_a_broken_edit(rig):
+    source = pathlib.Path(mcp_puppet.__file__).read_text()
+    rig.file("server.py", source, rig.folder)
+    with Lines(rig, "--watch", "server.py", "--", sys.executable, "-S", "server.py") as front:
+        rig.file("server.py", "undefined", rig.folder)
+        task = make(front)
+        rig.file("server.py", f"{source}# Mended.", rig.folder)
+        (notice,) = about(front, "result", task)["content"]
+        assert "the old code" in notice["text"] and "NameError" in notice["text"]
+
+
+def test_undoing_an_edit_does_not_bring_back_the_process_that_a_task_keeps(rig):
+    rig.file("helper", "one", rig.folder)
+    with Lines(rig, "--watch", "helper", "--", *PUPPET) as front:
+        pids = {make(front)["pid"]}
+        for text in ("two", "one"):
+            rig.file("helper", text, rig.folder)
+            pids.add(front.call("do")["pid"])
+        assert len(pids) == 3
+
+
+def test_a_task_keeps_its_process_only_for_its_ttl(rig):
+    with Lines(rig, "--", *PUPPET) as front:
+        task = make(front, 300)
+        swap(front)
+        until(lambda: not alive(task["pid"]))
+        assert "has ended" in about(front, "get", task)
+
+
+def test_an_old_tasks_progress_and_question_reach_the_client_under_its_own_id(rig):
+    with Lines(rig, "--", *PUPPET, capabilities={"elicitation": {}}) as front:
+        make(front)
+        swap(front)
+        task = make(front, arguments={"asks": True}, _meta={"progressToken": "mine"})
+        related = {"_meta": {RELATED: {"taskId": task["taskId"]}}}
+        swap(front)
+        about(front, "get", task)  # The server now asks, with no call to carry the question.
+        progress = told(front, "notifications/progress")["params"]
+        assert progress == {"progressToken": "mine", "progress": 1, **related}
+        front.send(id="fetch", method="tasks/result", params={"taskId": task["taskId"]})
+        question = told(front, "elicitation/create")
+        assert question["params"] == {"message": "Name?", **related}
+        front.send(id=question["id"], result={"action": "accept", **related})
+        answer = front.expect(lambda each: each.get("id") == "fetch")["result"]["answer"]
+        assert answer == {"action": "accept", "_meta": {RELATED: {"taskId": "1"}}}
+
+
+@pytest.mark.parametrize("ending", ["crash", "handover"])
+def test_a_task_whose_process_is_gone_is_never_answered_with_its_twin(rig, ending):
+    with Lines(rig, "--exclusive", "--", *PUPPET) as front:
+        lost = make(front)
+        if ending == "crash":
+            os.kill(lost["pid"], 9)
+            until(lambda: front.call("do").get("pid"))
+        else:
+            swap(front)
+        twin = make(front)
+        assert "has ended" in about(front, "cancel", lost)
+        assert front.ask("tasks/list")["result"] == {"tasks": [twin]}
+
+
+def test_a_task_of_the_stateless_era_outlives_a_swap(rig):
+    offer = {"extensions": {META + "tasks": {}}}
+    meta = {META + "protocolVersion": STATELESS_VERSION, META + "clientCapabilities": offer}
+    with Lines(rig, "--", sys.executable, "-Sc", STATELESS_SERVER) as front:
+
+        def ask(method, **params):
+            return front.ask(method, _meta=meta, **params)["result"]
+
+        old = ask("tools/call", name="any")
+        swap(front)
+        new = ask("tools/call", name="any")
+        ask("tasks/update", taskId=old["taskId"], inputResponses={"name": "Ada"})
+        assert ask("tasks/get", taskId=new["taskId"])["status"] == "working"
+        assert ask("tasks/get", taskId=old["taskId"])["result"] == {"name": "Ada"}
+        until(lambda: not alive(old["pid"]))
+
+
+class Shared:
+    """The backend that several clients share, on the rig's supervisor."""
+
+    def __init__(self, rig, client):
+        self.backend, self.client = WrappedBackend(client, str(rig.state)), client
+        self.backend.restore()
+        self._bundle = rig.bundle
+        rig.config(f"[plugins.server]\ncommand = {PUPPET}\nconfig = {{ '{WRAPPED}' = 'yes' }}")
+
+    async def swap(self):
+        await self.client.deploy(self._bundle, force=True)
+
+    async def ask(self, caller, method, **params):
+        started = await self.backend.start(method, params, caller)
+        return started if isinstance(started, dict) else await self.backend.result(started)
+
+    async def make(self, caller):
+        return (await self.ask(caller, "tools/call", name="do", arguments={}, task={}))["task"]
+
+
+@contextlib.asynccontextmanager
+async def shared(rig):
+    async with AsyncClient(rig.state) as client:
+        server = Shared(rig, client)
+        rig.start()
+        yield server
+
+
+def test_a_client_has_only_its_own_tasks_and_they_keep_no_process_once_it_leaves(rig):
+    async def use():
+        async with shared(rig) as server:
+            ada, bob = await server.make("ada"), await server.make("bob")
+            await server.swap()
+            assert await server.ask("bob", "tasks/list") == {"tasks": [bob]}
+            for method in ("tasks/get", "tasks/result", "tasks/cancel"):
+                with pytest.raises(RpcError, match="no task"):
+                    await server.ask("bob", method, taskId=ada["taskId"])
+            server.backend.part("bob")
+            assert await server.ask("ada", "tasks/get", taskId=ada["taskId"]) == ada
+            server.backend.part("ada")
+            await asyncio.to_thread(until, lambda: not alive(ada["pid"]))
+
+    asyncio.run(use())
+
+
+def test_old_processes_and_open_tasks_are_bounded(rig, monkeypatch):
+    monkeypatch.setattr(task_table, "MOST_PROCESSES", 2)
+    monkeypatch.setattr(task_table, "MOST_TASKS", 3)
+
+    async def use():
+        async with shared(rig) as server:
+            tasks = []
+            for _ in range(3):
+                tasks.append(await server.make("ada"))
+                await server.swap()
+            await asyncio.to_thread(until, lambda: not alive(tasks[0]["pid"]))
+            tasks.append(await server.make("ada"))
+            tasks.append(await server.make("ada"))
+            assert await server.ask("ada", "tasks/list") == {"tasks": tasks[2:]}
+            with pytest.raises(OverloadedError, match="not been fetched"):
+                await server.make("ada")
+
+    asyncio.run(use())
