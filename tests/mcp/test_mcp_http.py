@@ -309,7 +309,7 @@ def test_a_stateless_request_must_agree_with_its_headers(echo):
     assert outcome("tools/list", *future) == (400, -32022)
     for meta in ({}, {META + "protocolVersion": "2026-07-28"}, envelope(logLevel="loud")):
         assert outcome(meta=meta) == (400, -32602)
-    assert outcome("no/such") == outcome("ping") == (404, -32601)
+    assert outcome("no/such") == outcome("ping") == outcome("initialize") == (404, -32601)
     assert outcome("resources/read", name=None, uri="note://x") == (200, -32602)
 
 

@@ -46,14 +46,16 @@ async def eventually(probe, accept):
 
 
 class Lines:
-    def __init__(self, rig, *words, capabilities=None):
+    def __init__(self, rig, *words, capabilities=None, program=GENSWAP, shakes_hands=True):
         with open(rig.folder / "stderr", "a") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self.process = subprocess.Popen([*GENSWAP, "mcp", *words], cwd=rig.folder, **pipes)
+            self.process = subprocess.Popen([*program, "mcp", *words], cwd=rig.folder, **pipes)
         self.others = []
         self._ids = itertools.count(1)
         self._inbox = queue.SimpleQueue()
         threading.Thread(target=lambda: [*map(self._inbox.put, self.process.stdout)]).start()
+        if not shakes_hands:
+            return
         hello = {"protocolVersion": "2025-06-18", "capabilities": capabilities or {}}
         self.hello = self.ask("initialize", clientInfo={"name": "t", "version": "1"}, **hello)[
             "result"

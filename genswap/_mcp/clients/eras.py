@@ -11,7 +11,13 @@ from ...worker.mcp.jsonrpc import HANDSHAKE_VERSIONS, META, Json, RpcError, meta
 from ...worker.mcp.running import LEVELS
 
 _CACHEABLE = (*LISTS, "resources/read", "server/discover")
-_RETIRED_METHODS = ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
+_RETIRED_METHODS = (
+    "initialize",
+    "ping",
+    "logging/setLevel",
+    "resources/subscribe",
+    "resources/unsubscribe",
+)
 # A missing resource, and a URL that must be visited first.
 _RETIRED_CODES = {-32002: jsonrpc.INVALID_PARAMS, -32042: jsonrpc.INTERNAL_ERROR}
 
@@ -22,8 +28,9 @@ def is_stateless(method: str, params: Json) -> bool:
     return method == "server/discover" or META + "protocolVersion" in meta_of(params)
 
 
-def unsupported(version: object) -> RpcError:
-    data = {"supported": [*HANDSHAKE_VERSIONS, jsonrpc.STATELESS_VERSION], "requested": version}
+def unsupported(version: str, *supported: str) -> RpcError:
+    """The client will try one of these in the same way, so they are those of its own era."""
+    data = {"supported": list(supported), "requested": version}
     return RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version.", data=data)
 
 
@@ -31,7 +38,7 @@ def check_stateless(method: str, params: Json) -> None:
     meta = meta_of(params)
     version = meta.get(META + "protocolVersion")
     if isinstance(version, str) and version != jsonrpc.STATELESS_VERSION:
-        raise unsupported(version)
+        raise unsupported(version, jsonrpc.STATELESS_VERSION)
     for key, kind in (("protocolVersion", str), ("clientCapabilities", dict)):
         if not isinstance(meta.get(META + key), kind):
             raise RpcError(jsonrpc.INVALID_PARAMS, f"{method} needs `{META}{key}` in its `_meta`.")

@@ -114,10 +114,10 @@ class _Server:
         message = await _read(request)
         single = message if isinstance(message, dict) else {}
         method, params = single.get("method") or "", single.get("params") or {}
-        if method == "initialize" and single.get("id") is not None:
+        has_envelope = META + "protocolVersion" in meta_of(params)
+        if method == "initialize" and single.get("id") is not None and not has_envelope:
             return await self._initialize(request, message)
-        is_new = request.headers.get(mirrors.VERSION) == jsonrpc.STATELESS_VERSION
-        if is_new or eras.is_stateless(method, params):
+        if has_envelope or request.headers.get(mirrors.VERSION) == jsonrpc.STATELESS_VERSION:
             return await self._post_stateless(request, single)
         session = self._session_of(request)
         with session.visited():
@@ -183,7 +183,7 @@ class _Server:
     def _session_of(self, request: web.Request) -> Session:
         version = request.headers.get(mirrors.VERSION)
         if version is not None and version not in HANDSHAKE_VERSIONS:
-            raise _Refusal(400, eras.unsupported(version))
+            raise _Refusal(400, eras.unsupported(version, *HANDSHAKE_VERSIONS))
         if _SESSION not in request.headers:
             raise _Refusal(400, f"Send the {_SESSION} that came with the answer to `initialize`.")
         if (session := self.sessions.get(request.headers[_SESSION])) is None:
