@@ -1,10 +1,10 @@
 """Wherever a tool has an `outputSchema`, the structured content of each result fits it."""
 
 import asyncio
-import sys
 
 import jsonschema
 import pytest
+from mcp_http import Served, with_constants
 from mcp_rig import Lines, connect
 from typed_tools import CASES, DESCRIBED, SOURCE
 
@@ -97,6 +97,18 @@ def test_a_swap_between_the_list_and_the_call(rig, mode):
     asyncio.run(use())
 
 
+def test_a_stateless_client_over_http_is_held_to_its_list_too(rig):
+    rig.plugin("app", answering("int", 1))
+    served = Served(rig, "plugins", "--watch")
+    served.stateless("tools/list").last()
+    rig.plugin("app", answering("str", "two"))
+    unlisted = served.stateless("tools/call", name="app_answer").last()["result"]
+    assert unlisted["isError"] and unlisted["content"][0]["text"] == "two"
+    served.stateless("tools/list").last()
+    listed = served.stateless("tools/call", name="app_answer").last()["result"]
+    assert listed["structuredContent"] == {"result": "two"}
+
+
 def test_a_call_that_outlives_the_schema_that_its_client_has(rig):
     rig.serve(app=answering("int", 1))
     with Lines(rig, "--state", "state") as front:
@@ -135,11 +147,7 @@ def test_a_schema_that_is_defined_as_itself_is_left_out():
 
 def test_a_client_that_lists_again_when_told_gets_the_new_type_at_once(rig, monkeypatch):
     # On a busy machine this test may need more than the second that a client is given.
-    patient = (
-        "from genswap._mcp import bundle_backend; bundle_backend._LIST_PATIENCE = 60\n"
-        "from genswap._cli import main; main()"
-    )
-    monkeypatch.setattr("mcp_rig.GENSWAP", [sys.executable, "-c", patient])
+    monkeypatch.setattr("mcp_rig.GENSWAP", with_constants("bundle_backend", _LIST_PATIENCE=60))
     rig.open("go")
     rig.plugin("app", answering("int", 1))
     with Lines(rig, "plugins", "--watch") as front:
