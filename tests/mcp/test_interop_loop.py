@@ -7,6 +7,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+from mcp_http import with_constants
 from mcp_rig import Lines
 from opencode_rig import NPM_OFFLINE, PROGRAMS, run_session
 from rig import GENSWAP
@@ -137,3 +138,13 @@ def test_a_whole_opencode_session(rig, project):
     results = run_session(rig, [*GENSWAP, "mcp", *project.words], calls)
     check_answers(project, *results[1:8:2])
     assert results[-1] == "added"
+
+
+def test_opencode_gets_a_plugins_result_right_after_an_edit_of_its_type(rig):
+    rig.plugin("app", '@plugin.tool(name="get-count")\ndef count() -> int: return 1')
+    path, call = str(rig.bundle / "app.py"), ("tools_app_get-count", {})
+    edit = {"filePath": path, "oldString": "int: return 1", "newString": "str: return 'two'"}
+    calls = [("read", {"filePath": path}), call, ("edit", edit), call]
+    # On a busy machine OpenCode may need more than a second to list the tools again.
+    front = with_constants("bundle_backend", _LIST_PATIENCE=60)
+    assert run_session(rig, [*front, "mcp", "plugins", "--watch"], calls)[1::2] == ["1", "two"]
