@@ -15,6 +15,8 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
+import msgspec
+
 Json = dict[str, Any]
 Id = str | int
 Outlet = Callable[[Json | list[Json]], None]  # Carries a message, or a batch, to the other end.
@@ -29,6 +31,7 @@ LONGEST_LINE = 60 * 1024 * 1024  # Leaves room within the wire's 64 MiB.
 LARGEST_BATCH = 1000
 _ENDS = 200  # Of a line that cannot be read, this much at each end is searched for its ID.
 _ID = re.compile(rb'"id"\s*:\s*(\d{1,18}|"[\w-]{1,64}")')
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class RpcError(Exception):
@@ -52,11 +55,20 @@ class Listener(Protocol):
 
 
 def dumps(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    """In ASCII, since some readers take U+2028 for the end of a line, or decode by the locale."""
+    try:
+        if (data := msgspec.json.encode(value)).isascii():
+            return data
+    except UnicodeEncodeError:  # Only the slower encoder takes half of a surrogate pair.
+        pass
+    return _encode(value).encode()
 
 
 def loads(data: bytes) -> Any:
-    return json.loads(data, parse_constant=lambda name: None)  # NaN is not JSON.
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # The slower decoder is more forgiving.
+        return json.loads(data, parse_constant=lambda name: None)  # NaN is not JSON.
 
 
 def meta_of(params: Json) -> Json:
