@@ -229,6 +229,10 @@ def test_a_question_goes_to_its_caller_if_that_one_can_be_asked(echo, join):
         assert question["method"] == method
         assert able.post(id=question["id"], result=answer).status == 202
         assert call.last()["result"]["got"]["result"] == answer
+    call = join(capabilities={"elicitation": {}}).call("act", say=ask("elicitation/create"))
+    call.next()
+    call.close()  # Its client is gone, and its question must not stand in the way of the next.
+    until(lambda: "hung up" in json.dumps(told(able)["last_answer"]))
     declined = {"action": "decline"}
     assert told(unable, *ask("elicitation/create"))["got"]["result"] == declined
     assert told(able, *ask("elicitation/create", mode="url"))["got"]["result"] == declined

@@ -53,6 +53,7 @@ for line in sys.stdin:
     message = json.loads(line)
     id, method, params = message.get("id"), message.get("method"), message.get("params") or {}
     if method is None:
+        told["last_answer"] = message
         send(id=askers.pop(id), result={"content": [], "got": message})
     elif method == "tools/call":
         act(id, **params.get("arguments") or {})

@@ -135,12 +135,12 @@ class _Server:
         self, session: Session, request: web.Request, message: Any
     ) -> web.StreamResponse:
         """In this era a client that hangs up has not cancelled, so its call runs on."""
-        peer, reply = session.front.peer, Reply(request, session.tell)
+        peer = session.front.peer
         is_request = isinstance(message, list) or ("id" in message and "method" in message)
         if is_request and len(peer.serving) >= MOST_REQUESTS:
             raise _Refusal(429, f"This session has {MOST_REQUESTS} requests running. Cancel some.")
-        work = peer.take(message, reply.put)
-        return await reply.send(work, {_SESSION: session.id})
+        reply = Reply(request, peer, session.tell)
+        return await reply.send(peer.take(message, reply.put), {_SESSION: session.id})
 
     async def _post_stateless(self, request: web.Request, message: Json) -> web.StreamResponse:
         """In this era hanging up is the way to cancel."""
@@ -153,8 +153,8 @@ class _Server:
             await self._check_stateless(request, method, params)
         except RpcError as error:
             raise _Refusal(_STATUS.get(error.body["code"], 400), error, id) from None
-        reply = Reply(request, lambda message: None)
-        front = Front(self._hub, lambda listener: Endpoint(listener, reply.put))
+        front = Front(self._hub, lambda listener: Endpoint(listener, lambda news: reply.put(news)))
+        reply: Reply = Reply(request, front.peer, lambda message: None)
         try:
             return await reply.send_with_status(front.peer.take(message, reply.put), _STATUS)
         finally:

@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from ...worker.mcp import jsonrpc
-from ...worker.mcp.jsonrpc import Json, Outlet
+from ...worker.mcp.jsonrpc import Endpoint, Id, Json, Outlet, RpcError
 from ...worker.mcp.running import LOG
 from ..backends import PROGRESS
 
@@ -80,16 +80,23 @@ class Reply:
     """The answer to one POST: its response, after whatever else is said about the request.
 
     What cannot go this way, since the client has hung up or takes no events, goes to `elsewhere`.
+    A question does not outlast the hanging up, or its call would wait for a client that has left.
     """
 
-    def __init__(self, request: web.Request, elsewhere: Outlet) -> None:
+    def __init__(self, request: web.Request, peer: Endpoint, elsewhere: Outlet) -> None:
         self._request = request
+        self._peer = peer
         self._elsewhere = elsewhere
+        self._questions: list[Id] = []
         self._may_stream = accepts(request, EVENTS)
         self._outbox = Outbox()
         self._first: asyncio.Future[Json | list[Json] | None] = asyncio.Future()
 
     def put(self, message: Json | list[Json]) -> None:
+        if isinstance(message, dict) and "method" in message and "id" in message:
+            self._questions.append(message["id"])
+            if self._outbox.is_closed:
+                return self._end()
         if "method" in message and (self._outbox.is_closed or not self._may_stream):
             return self._elsewhere(message)
         self._outbox.put(message)
@@ -137,6 +144,9 @@ class Reply:
     def _end(self, work: object = None) -> None:
         self._outbox.close()
         self._begin(None)
+        while self._questions:
+            gone = RpcError(jsonrpc.INTERNAL_ERROR, "The client has hung up.")
+            self._peer.fail(self._questions.pop(), gone)
 
 
 def accepts(request: web.Request, kind: str) -> bool:
