@@ -36,15 +36,15 @@ class Caller:
 
     def tell(self, method: str, params: Json, is_alone: bool) -> None:
         """Pass on a notification that belongs to no call, if it is for this client."""
-        copies = [
-            {**params, "_meta": {**meta_of(params), META + "subscriptionId": id}}
+        copies: dict[Id | None, Json] = {
+            id: {**params, "_meta": {**meta_of(params), META + "subscriptionId": id}}
             for id, wanted in self.listens.items()
             if _is_wanted(method, params, wanted)
-        ]
+        }
         if self.is_initialized and not self.is_stateless and self._is_for(method, params, is_alone):
-            copies.append(params)
-        for copy in copies:
-            self.peer.notify(method, copy)
+            copies[None] = params
+        for about, copy in copies.items():
+            self.peer.notify(method, copy, about)
         if copies and method == "notifications/tools/list_changed":
             self.listed.clear()
 

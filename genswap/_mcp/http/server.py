@@ -153,8 +153,8 @@ class _Server:
             await self._check_stateless(request, method, params)
         except RpcError as error:
             raise _Refusal(_STATUS.get(error.body["code"], 400), error, id) from None
-        front = Front(self._hub, lambda listener: Endpoint(listener, lambda news: reply.put(news)))
-        reply: Reply = Reply(request, front.peer, lambda message: None)
+        front = Front(self._hub, lambda listener: Endpoint(listener, _nowhere))
+        reply = Reply(request, front.peer, _nowhere)
         try:
             return await reply.send_with_status(front.peer.take(message, reply.put), _STATUS)
         finally:
@@ -189,6 +189,10 @@ class _Server:
         if (session := self.sessions.get(request.headers[_SESSION])) is None:
             raise _Refusal(404, "There is no such session, or it has ended. Send `initialize`.")
         return session
+
+
+def _nowhere(message: object) -> None:
+    """A stateless client can be reached only through the reply to its request."""
 
 
 async def _read(request: web.Request) -> Any:
