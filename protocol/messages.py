@@ -145,6 +145,7 @@ class Load(_Message):
     launched_at: float = 0
     may_fork: bool = False  # This is the very interpreter that `command` names.
     has_uses: bool = False  # If so, `folder` has only a part of the bundle, and may lack `helpers`.
+    working_directory: str | None = None  # For a command, if it is not the supervisor's.
 
 
 class Ahead(Struct):
@@ -153,6 +154,7 @@ class Ahead(Struct):
     steps: tuple[Step, ...]
     extras: list[str]  # Standard modules, and what the libraries load on demand.
     bundle: Load | None  # Where to find any of the bundle's own packages that are among the steps.
+    is_for_command: bool = False  # If so, the libraries must not see what the worker has borrowed.
 
 
 class ReadAhead(_Message):

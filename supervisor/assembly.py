@@ -82,7 +82,7 @@ class Assembly:
         self._at_exit.callback(context.term)
         self._bursts = Bursts(loop)
         self.children = children = Children(loop, state.warden_lock)
-        environments = Environments(
+        self.environments = environments = Environments(
             state, children, deploy_thread, timers, events, scope.child("environments")
         )
         launcher = Launcher(

@@ -140,6 +140,8 @@ class _Server:
             left = began + stop.budget - timers.now() if self._signals < 2 else 0
             if not await timers.within(left, host.exited):
                 host.signal(signal.SIGKILL)
+        left = began + stop.budget - timers.now()
+        await timers.within(min(max(left, 0), 1), parts.environments.close())
         left = began + stop.budget + _OVERTIME - timers.now()
         await timers.within(min(max(left, _SHORTEST_SWEEP), _LONGEST_SWEEP), parts.children.close())
         left = began + stop.budget - timers.now()

@@ -2,7 +2,7 @@
 
 A plugin's environment need not have genswap, and any copy that it has is ignored: a worker runs
 the supervisor's own. The libraries that a worker needs are borrowed from the supervisor too, if
-the environment lacks them and has the same kind of Python.
+the environment lacks them and has the same kind of Python. An empty TAG suits any kind.
 """
 
 import importlib.machinery
@@ -39,14 +39,12 @@ def _boot(birth: str, package: str, tag: str, *loans: str) -> None:
     if sys.hexversion < 0x030B0000:
         _refuse(f"{sys.executable} is older than Python 3.11, which a worker needs")
     lacking = [name for name in NEEDS if importlib.util.find_spec(name) is None]
-    if tag == importlib.machinery.EXTENSION_SUFFIXES[0]:
+    if tag in ("", importlib.machinery.EXTENSION_SUFFIXES[0]):
         sys.meta_path.append(_Borrowed(dict(loan.split("=", 1) for loan in loans)))
     missing = [NEEDS[name] for name in lacking if importlib.util.find_spec(name) is None]
     if missing:
         command = f"{sys.executable} -m pip install {' '.join(missing)}"
         _refuse(f"its environment lacks what a worker needs; run `{command}`")
-    if not birth:
-        return
     borrowed = {name: _origin(name) for name in lacking}
     if _origin("genswap") != package:
         borrowed["genswap"] = package
@@ -55,7 +53,9 @@ def _boot(birth: str, package: str, tag: str, *loans: str) -> None:
     module = sys.modules["genswap"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     importlib.import_module("genswap.worker.children").borrowed.update(borrowed)
-    importlib.import_module("genswap.worker.warm.template").main(birth)
+    template = importlib.import_module("genswap.worker.warm.template")
+    if birth:
+        template.main(birth)
 
 
 if __name__ == "__main__":

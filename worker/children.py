@@ -11,7 +11,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ..protocol.files import replacing
 
@@ -24,6 +24,20 @@ spec.loader.exec_module(module)
 # genswap and the libraries that it needs, where this interpreter would not find them by itself.
 # `boot.py` fills this in.
 borrowed: dict[str, str] = {}
+
+
+@contextlib.contextmanager
+def nothing_borrowed() -> Iterator[None]:
+    """Within this block an import finds only what this interpreter has by itself."""
+    lenders = [each for each in sys.meta_path if type(each).__name__ == "_Borrowed"]
+    names = [name for name in sys.modules if name.partition(".")[0] in borrowed]
+    hidden = {name: sys.modules.pop(name) for name in names}
+    sys.meta_path[:] = [each for each in sys.meta_path if each not in lenders]
+    try:
+        yield
+    finally:
+        sys.meta_path += lenders
+        sys.modules.update(hidden)
 
 
 def point_to(files: Mapping[str, str], folder: str) -> None:

@@ -14,17 +14,18 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 
-def wind_up(folder: str) -> None:
-    """Join threads, run exit handlers and close files. `folder` holds the user's own modules."""
+def wind_up(is_own: Callable[[str], bool]) -> None:
+    """Join threads, run exit handlers and close files. `is_own` knows the user's own files."""
     with contextlib.suppress(BaseException):
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
     for name, module in list(sys.modules.items()):
         with contextlib.suppress(Exception):
-            if object.__getattribute__(module, "__dict__")["__file__"].startswith(f"{folder}/"):
+            if is_own(object.__getattribute__(module, "__dict__")["__file__"]):
                 names = vars(sys.modules.pop(name))
                 # Data goes first, while finalizers can still use modules, classes and functions.
                 for key in [k for k, value in names.items() if _is_data(k, value)]:

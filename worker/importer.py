@@ -65,7 +65,7 @@ class Importer:
             from .mcp.plugin import CommandPlugin  # Other plugins' workers never need it.
 
             standard_logging.release()  # A server's stderr reaches its agent as it was written.
-            self.command = CommandPlugin(load, libraries, self._send)
+            self.command = CommandPlugin(load, libraries, self._send, self._start_over)
             return self.command.plugin
         name = loader.open_bundle(load, libraries.own.modules)
         ahead = [] if self._is_rehearsal else libraries.ahead
@@ -80,10 +80,13 @@ class Importer:
 
     def ready(self, has_cleanups: bool) -> messages.Ready:
         """It says what the next spare may load. Call this after the setups."""
+        if self.command is not None:
+            lesson = self.command.lesson
+            if lesson.too_early:
+                self._send(lesson.too_early)
+            return messages.Ready(lesson.extras, lesson.steps, has_cleanups=has_cleanups)
         if too_early := self._libraries.watcher.too_early:
             self._send(too_early)
-        if self.command is not None:
-            return messages.Ready(self.command.imports, has_cleanups=has_cleanups)
         extras, steps = self._follower.extras(), tuple(self._follower.steps)
         return messages.Ready(extras, steps, bytecode.take_used(), has_cleanups)
 

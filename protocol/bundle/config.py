@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import tomllib
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -80,14 +81,15 @@ class PythonCommand(Struct, frozen=True):
     arguments: list[str]
 
 
-def python_command(command: list[str]) -> PythonCommand | None:
+def python_command(command: Sequence[str]) -> PythonCommand | None:
     """What `python FILE ...` or `python -m MODULE ...` runs. None for any other command."""
     if not re.fullmatch(r"python[\d.]*", command[0].rpartition("/")[2]):
         return None
-    words = command[2:] if command[1:2] == ["-u"] else command[1:]
+    words = list(command[1:])
+    words = words[1:] if words[:1] == ["-u"] else words
     if len(words) > 1 and words[0] == "-m":
         return PythonCommand(words[1], True, words[2:])
-    if words and words[0].endswith(".py") and not words[0].startswith("-"):
+    if words and not words[0].startswith("-"):
         return PythonCommand(words[0], False, words[1:])
     return None
 

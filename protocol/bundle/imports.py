@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 
 from ..messages import Imports
 from .source import Import, Source
@@ -21,7 +21,7 @@ class Walk:
 
     def __init__(
         self,
-        files: Collection[str],
+        files: Container[str],
         source: Callable[[str], Source],
         read: Callable[[str], bytes],
         plugins: Container[str] = (),
@@ -127,6 +127,7 @@ class Walk:
     def _is_own(self, top: str) -> bool:
         if top in self._plugins:
             return False
+        assert isinstance(self._files, Iterable), "`preload` needs files that can be listed."
         inside = (it for it in self._files if it.startswith(f"{top}/") and it.endswith(".py"))
         return bool(self._files_for(top) or any(inside))
 

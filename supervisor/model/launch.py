@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...protocol.bundle.reader import Bundle, PluginSpec
 
@@ -37,6 +38,20 @@ class Copy(Protocol):
         """The copy for a plugin with `uses`. It has no folder until the store's `repair`."""
 
 
+class Invocation(Struct, frozen=True):
+    """A command line, and what it starts under. The last three are as in `Launch`."""
+
+    words: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]  # Where its variables differ from the supervisor's.
+    folder: str | None = None
+    held: str = ""
+    loans: str = ""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return os.environ | dict(self.env)
+
+
 class Launch(Struct, frozen=True):
     """All that is settled about a process before it is told which plugin it runs.
 
@@ -53,7 +68,10 @@ class Launch(Struct, frozen=True):
     shadowed: tuple[str, ...]
     # This is set if the worker runs a Python command in a fork of itself. That command's libraries
     # are known only once it has run, so the command stands in for them.
-    forked_command: tuple[str, ...]
+    forked_command: tuple[str, ...] = ()
+    folder: str | None = None  # The working directory, if it is not the supervisor's.
+    held: str = ""  # This names the run of uv that provides its environment, and must stay alive.
+    loans: str = ""  # Where it borrows what a worker needs, if not from the supervisor.
 
     @property
     def interpreter(self) -> str:
@@ -73,15 +91,25 @@ class Launch(Struct, frozen=True):
         return variables | dict(self.env)
 
 
-def launch_of(spec: PluginSpec, bundle: Bundle, python: str | None) -> Launch:
+def launch_of(spec: PluginSpec, bundle: Bundle, python: str | Invocation | None) -> Launch:
     shadowed = sys.stdlib_module_names.intersection(bundle.helpers)
-    return Launch(
-        python=python,
+    launch = Launch(
+        python=None,
         env=tuple(sorted(spec.config.env.items())),
         is_warm=spec.config.preload is not False,
         own_packages=spec.imports.own,
         shadowed=(*sorted(shadowed), *spec.imports.leading) if shadowed else (),
-        forked_command=tuple(spec.config.command or ()) if python else (),
+    )
+    if not isinstance(python, Invocation):
+        return replace(launch, python=python)
+    return replace(
+        launch,
+        python=python.words[0],
+        env=python.env,
+        forked_command=python.words,
+        folder=python.folder,
+        held=python.held,
+        loans=python.loans,
     )
 
 

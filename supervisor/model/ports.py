@@ -14,7 +14,7 @@ from ..tasks.promises import Promise
 from ..tasks.timers import Timers
 from .events import Events
 from .history import Entry
-from .launch import Copy, Launch
+from .launch import Copy, Invocation, Launch
 from .orders import Order
 from .seat import Seat, Worker
 
@@ -41,11 +41,17 @@ class Launcher(Protocol):
 class Environments(Protocol):
     def interpreter(
         self, spec: PluginSpec, copy: Copy, report: Callable[[str], None]
-    ) -> Promise[str | None]:
-        """The plugin's interpreter, built if need be, or None for the supervisor's own."""
+    ) -> Promise[str | Invocation | None]:
+        """The plugin's interpreter, built if need be, or None for the supervisor's own.
+
+        For a command it is the Python program that a worker can fork in that command's place.
+        """
 
     def mend(self, seat: Seat) -> Promise[Launch]:
-        """The seat's launch, with a new environment if the one that it names is damaged."""
+        """The seat's launch, with a new environment if the one that it names is damaged.
+
+        A command is asked again what it would run.
+        """
 
 
 class Freshness(Protocol):

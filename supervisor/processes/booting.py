@@ -21,12 +21,16 @@ class Upgraded(OSError):
     remedy = "Restart the supervisor, so that it and its workers run the same version."
 
 
-def boot_command(python: str, birth: str) -> list[str]:
-    """With an empty `birth` it only finds out whether that interpreter can run a worker."""
+def boot_command(python: str, birth: str, loans: str = "") -> list[str]:
+    """With an empty `birth` it only finds out whether that interpreter can run a worker.
+
+    `loans` is a folder of libraries that suit that interpreter, to be lent in place of our own.
+    """
     check_version()
-    tag = importlib.machinery.EXTENSION_SUFFIXES[0]
+    tag = "" if loans else importlib.machinery.EXTENSION_SUFFIXES[0]
+    lent = [f"{name}={loans}" for name in _LENT] if loans else _loans()
     script, package = f"{_PACKAGE}/worker/boot.py", f"{_PACKAGE}/__init__.py"
-    return [python, "-u", "-P", script, birth, package, tag, *_loans()]
+    return [python, "-u", "-P", script, birth, package, tag, *lent]
 
 
 def programs_beside(python: str | None) -> str | None:

@@ -27,7 +27,7 @@ from .environment_checks import EnvironmentChecks
 from .local_sources import LocalSources
 from .programs import Program
 
-_WORKER_NEEDS = ("pyzmq>=26", "msgpack>=1", "msgspec>=0.19", "setproctitle>=1.3")
+WORKER_NEEDS = ("pyzmq>=26", "msgpack>=1", "msgspec>=0.19", "setproctitle>=1.3")
 _OURSELVES = re.compile(r"\s*genswap\s*($|[\[<>=!~;@(])", re.IGNORECASE)
 
 
@@ -84,7 +84,7 @@ class Builds:
         wanted = [each for each in spec.requires if not _OURSELVES.match(each)]
         base = sys.executable if suits_us(spec.requires_python) else spec.requires_python
         if base != sys.executable:
-            wanted += _WORKER_NEEDS  # Ours cannot be lent to another version of Python.
+            wanted += WORKER_NEEDS  # Ours cannot be lent to another version of Python.
         await self._uv(build, ["venv", "--no-project", folder, f"--python={base}"])
         # Files that were linked to uv's cache would share any damage with it.
         options = ["--compile-bytecode", "--link-mode=copy", f"--python={folder}/bin/python"]
@@ -101,7 +101,7 @@ class Builds:
 
     async def _uv(self, build: Build, words: list[str]) -> None:
         spec = build.spec
-        command = [_find_uv(spec), "--color=never", "--no-progress", *words]
+        command = [find_uv(spec), "--color=never", "--no-progress", *words]
         env = spec.config.env | {"VIRTUAL_ENV": build.folder}
         uv = Program(command, env, self._children, lambda line: build.report(line))
         self._uv_exited = uv.exited
@@ -125,7 +125,7 @@ def _remedy_for(said: str) -> str:
     return "Correct the plugin's requirements and deploy again."
 
 
-def _find_uv(spec: PluginSpec) -> str:
+def find_uv(spec: PluginSpec) -> str:
     try:
         from uv import find_uv_bin
 

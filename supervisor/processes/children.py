@@ -30,6 +30,7 @@ class Children:
         self.adopts = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
             _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
         )
+        self.forks = self.adopts and os.environ.get("GENSWAP_FORK") != "0"
         self.tokens = families.new_tokens()
         self.on_suspended: Callable[[int], None] = lambda pid: None
         self._warden_lock = warden_lock
@@ -50,6 +51,7 @@ class Children:
         on_exit: OnExit,
         token: str = "",
         keep_fds: Sequence[int] = (),
+        folder: str | None = None,
     ) -> int:
         """Start a session leader, out of the reach of the terminal's Ctrl-C."""
         popen = subprocess.Popen(
@@ -59,6 +61,7 @@ class Children:
             stdout=output.writer,
             stderr=output.writer,
             pass_fds=keep_fds,
+            cwd=folder,
             start_new_session=True,
         )
         output.handed_over()

@@ -10,17 +10,13 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Collection
 from functools import partial
 
-from msgspec.structs import replace
-
-from ...protocol.bundle.config import python_command
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.files import Marks
 from ..model.events import Events
-from ..model.launch import Copy, Launch, environment_key
+from ..model.launch import Copy, Invocation, Launch, environment_key, launch_of
 from ..model.orders import unheard
 from ..model.seat import Seat
 from ..system.side_thread import SideThread
@@ -28,12 +24,13 @@ from ..system.state_folder import StateFolder
 from ..tasks.promises import Promise, first, kept
 from ..tasks.scopes import Scope
 from ..tasks.timers import Timers
-from .booting import Upgraded, boot_command
+from .booting import Upgraded
 from .builds import Builds, failure
 from .children import Children
+from .commands.interpreters import Interpreters
+from .commands.resolver import Resolver
 from .environment_checks import EnvironmentChecks
 from .local_sources import local_sources
-from .programs import Program
 
 Report = Callable[[str], None]
 
@@ -53,17 +50,20 @@ class Environments:
         self._root = state.folder("environments")
         self._children = children
         self._thread = thread
-        self._timers = timers
         self._events = events
         self._scope = scope
         self._checks = EnvironmentChecks()
-        self._usable = {sys.executable: True}
+        self._resolver = Resolver(children, timers, events)
+        loans = partial(state.folder, "loans")
+        self._interpreters = Interpreters(loans, children, timers, events, scope)
         self._latest: dict[str, str] = {}  # By key, the folder that was last asked for.
         self._builds = Builds(self._checks, children, thread, timers, scope)
 
-    def interpreter(self, spec: PluginSpec, copy: Copy, report: Report) -> Promise[str | None]:
+    def interpreter(
+        self, spec: PluginSpec, copy: Copy, report: Report
+    ) -> Promise[str | Invocation | None]:
         if spec.config.command:
-            return self._scope.run(self._interpreter_of(spec.config.command, spec.config.env))
+            return self._scope.run(self._program_of(spec, copy))
         if spec.config.python:
             return self._scope.run(_users_own(spec, spec.config.python, copy.bundle.root))
         key = environment_key(spec)
@@ -72,16 +72,20 @@ class Environments:
         return self._scope.run(self._provide(key, spec, copy, report))
 
     def mend(self, seat: Seat) -> Promise[Launch]:
+        async def anew() -> Launch:
+            python = await self.interpreter(seat.spec, seat.copy, unheard)
+            return launch_of(seat.spec, seat.copy.bundle, python)
+
         async def mend(folder: str) -> Launch:
             self._checks.doubt(folder)
             if await self._thread.submit(partial(self._checks.damage, folder)) is None:
                 return seat.launch
             while self._builds.running is not None:  # A restart must not end a deploy's build.
                 await first(self._builds.running.done)
-            return replace(
-                seat.launch, python=await self.interpreter(seat.spec, seat.copy, unheard)
-            )
+            return await anew()
 
+        if seat.spec.config.command:
+            return self._scope.run(anew())
         folder = self._folder_of(seat.launch)
         return kept(seat.launch) if folder is None else self._scope.run(mend(folder))
 
@@ -106,6 +110,8 @@ class Environments:
 
     def prune(self, in_use: Collection[Launch], keys: Collection[str]) -> None:
         """This runs on the store's thread, and never while a deploy could begin a build."""
+        held = {launch.held for launch in in_use}
+        self._children.loop.call_soon_threadsafe(self._resolver.release, held)
         build = self._builds.running
         busy = {*map(self._folder_of, in_use), build and build.folder}
         for name in os.listdir(self._state.folder("environments")):
@@ -113,6 +119,9 @@ class Environments:
             is_needed = key in keys and self._latest.get(key, folder) == folder
             if not is_needed and folder not in busy:
                 self._checks.remove(folder)
+
+    def close(self) -> Promise[None]:
+        return self._resolver.close()
 
     def _folder_of(self, launch: Launch) -> str | None:
         is_ours = launch.python is not None and launch.python.startswith(f"{self._root}/")
@@ -147,20 +156,15 @@ class Environments:
         await build.done
         return f"{build.folder}/bin/python"
 
-    async def _interpreter_of(self, command: list[str], env: dict[str, str]) -> str | None:
-        """For a Python command, its own interpreter, if a worker can run there and fork it."""
-        found = shutil.which(command[0], path=env.get("PATH")) if python_command(command) else None
-        if found is None:
+    async def _program_of(self, spec: PluginSpec, copy: Copy) -> Invocation | None:
+        """What a command comes down to, if a worker can run under that interpreter and fork it."""
+        if not self._children.forks or spec.config.preload is False:
             return None
-        python = os.path.abspath(found)
-        if python not in self._usable:
-            try:
-                trial = Program(boot_command(python, ""), env, self._children, unheard)
-            except Upgraded:
-                return None  # The launch of its worker will say so.
-            code, _ = await trial.finish(self._timers)
-            self._usable[python] = code == 0
-        return python if self._usable[python] else None
+        found = await self._resolver.resolve(spec, copy)
+        try:
+            return found and await self._interpreters.fit(found, spec)
+        except Upgraded:
+            return None  # The launch of its worker will say so.
 
 
 def _name_of(folder: str) -> str:

@@ -74,6 +74,8 @@ class Launcher:
     def launch(self, worker: Worker) -> None:
         seat, now = worker.seat, time.monotonic()
         spec, bundle = seat.spec, seat.copy.bundle
+        # uv may have changed the libraries since the deploy began.
+        is_early = seat.state is SeatState.STARTING and not seat.launch.held
         load = messages.Load(
             plugin=seat.name,
             revision=spec.revision,
@@ -85,14 +87,15 @@ class Launcher:
             plugins=bundle.reserved,
             helpers=bundle.helpers,
             imports=spec.imports,
-            command=spec.config.command,
+            command=list(seat.launch.forked_command) or spec.config.command,
             config=values.pack(spec.config.config),
             threads=spec.config.threads,
             data_dir=f"{self._data}/{seat.name}",
             bytecode_dir=self._bytecode,
-            check_since=self._deploy_began if seat.state is SeatState.STARTING else now,
+            check_since=self._deploy_began if is_early else now,
             launched_at=now,
             has_uses=spec.config.uses is not None,
+            working_directory=seat.launch.folder,
         )
         self._give_process(worker, load, [])
 
@@ -100,6 +103,7 @@ class Launcher:
         """While the bundle is read, the likeliest spare can look at its libraries' files."""
         self._deploy_began = time.monotonic()
         pools = [pool for pool in self.spares.pools.settle(seats) if pool.steps and pool.spares]
+        pools = [pool for pool in pools if not pool.launch.held]
         if pools:
             spare = max(pools, key=lambda pool: pool.taken_at).spares[0]
             spare.unsent.append(messages.Check())
@@ -253,6 +257,10 @@ class Launcher:
         self.spares.kill(process)
         if refusal.has_changed_file:
             self.spares.close(process.pool)
+            if (
+                load.command
+            ):  # Its very interpreter may have been replaced, for its other pools too.
+                self.spares.discard(process.pool.launch)
             # An import may itself change a file that it reads, so one change is all that we heed.
             load = replace(load, check_since=None)
         self._give_process(worker, load, [*process.refusals, refusal.cause])

@@ -62,7 +62,8 @@ class Pools:
             pools = [
                 pool
                 for pool in pools
-                if every.issuperset(pool.libraries) and (pool is home or pool.is_for(leading))
+                if (every.issuperset(pool.libraries) and (pool is home or pool.is_for(leading)))
+                or (load.command and pool is home)  # Only its worker reads a command's imports.
             ]
         if pools:
             return max(pools, key=lambda pool: (len(pool.libraries), pool is home))

@@ -97,7 +97,8 @@ class Pool:
     def ahead(self) -> int:
         """A file that says what to load. The caller must close it."""
         bundle = self.bundle and replace(self.bundle, code=None, config=b"")
-        return _nameless_file(messages.encode(Ahead(self.steps, list(self.extras), bundle)))
+        ahead = Ahead(self.steps, list(self.extras), bundle, bool(self.launch.forked_command))
+        return _nameless_file(messages.encode(ahead))
 
     def allowed(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
         """Those before the first lasting finding.

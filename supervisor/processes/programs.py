@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..tasks.promises import Promise
 from ..tasks.timers import Timers
@@ -20,15 +20,19 @@ class Program:
         env: dict[str, str],
         children: Children,
         on_line: Callable[[str], None],
+        folder: str | None = None,
+        keep_fds: Sequence[int] = (),
     ) -> None:
-        """This starts it, and `finish` must follow. One that cannot start exits with 127."""
+        """This starts it, and `finish` or `abandon` must follow. If it cannot, the code is 127."""
         self._children = children
         self._output: Output | None = None
         self._why_not_started = ""
         self.exited: Promise[int] = Promise()
         try:
             self._output = Output(children.loop, on_line)
-            self._pid = children.spawn(command, os.environ | env, self._output, self.exited.keep)
+            self._pid = children.spawn(
+                command, os.environ | env, self._output, self.exited.keep, "", keep_fds, folder
+            )
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             self._why_not_started = f"{command[0]} cannot be run: {cause}."
@@ -39,9 +43,13 @@ class Program:
         try:
             await timers.within(_LONGEST_RUN, self.exited)
         finally:
-            if not self.exited.done:
-                self._children.kill(self._pid)
-            if self._output is not None:
-                self._output.close()
-        said = self._output.last_words() if self._output else ""
-        return await self.exited, self._why_not_started or said
+            said = self.abandon()
+        return await self.exited, said
+
+    def abandon(self) -> str:
+        """Kill it if it still runs. Returns its last lines of output."""
+        if not self.exited.done:
+            self._children.kill(self._pid)
+        if self._output is not None:
+            self._output.close()
+        return self._why_not_started or (self._output.last_words() if self._output else "")

@@ -47,7 +47,7 @@ class Spares:
         self._on_exit = on_exit
         self._began_ns = time.time_ns()
         self._tokens = map(str, children.tokens[1:])
-        self.pools = Pools(forks=children.adopts and os.environ.get("GENSWAP_FORK") != "0")
+        self.pools = Pools(children.forks)
         self.processes: dict[str, Process] = {}
         children.on_suspended = self._suspended
 
@@ -258,8 +258,12 @@ class Spares:
             birth = messages.Birth(
                 os.getpid(), self._began_ns, self._endpoint, *fds, family, token is None
             )
-            command = boot_command(launch.interpreter, msgspec.json.encode(birth).decode())
-            return self._children.spawn(command, environment, output, on_exit, token or "", fds)
+            command = boot_command(
+                launch.interpreter, msgspec.json.encode(birth).decode(), launch.loans
+            )
+            return self._children.spawn(
+                command, environment, output, on_exit, token or "", fds, launch.folder
+            )
 
     def _capture(self) -> Output:
         output = Output(self._children.loop)

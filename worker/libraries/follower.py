@@ -68,7 +68,7 @@ class Follower:
         for each in imports.leading:
             self._reach(each)  # If it fails, the plugin's own statement is to raise the error.
         self._require_reachable()
-        self._lazy_imports = LazyImports(self._load.folder)
+        self._lazy_imports = self._watch_lazy_imports()
         with contextlib.ExitStack() as stack:
             if imports.later:
                 self._last_seen = surroundings.look()
@@ -82,6 +82,9 @@ class Follower:
         assert self._lazy_imports is not None
         lazy = self._lazy_imports.finish(step.name for step in self.steps)
         return list(filter(is_standard, self._extras)) if self.obstacle else self._extras + lazy
+
+    def _watch_lazy_imports(self) -> LazyImports:
+        return LazyImports(self._load.folder)
 
     def _hook(self) -> Callable[..., object]:
         real = builtins.__import__

@@ -27,12 +27,13 @@ class LazyImports:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> None:
-        if not is_asked_for(self._folder) and conditions() == self._conditions:
-            self._names.append(name)
+        if not self._is_asked_for() and conditions() == self._conditions:
+            self._note(name)
 
     def follow_new_surroundings(self) -> None:
         if (now := conditions()) != self._conditions:
-            self._names, self._conditions = [], now
+            self._conditions = now
+            self._forget()
 
     def finish(self, preloaded: Iterable[str]) -> list[str]:
         sys.meta_path.remove(self)
@@ -45,6 +46,23 @@ class LazyImports:
             and not from_folder([name], self._folder)
         ]
 
+    def _note(self, name: str) -> None:
+        self._names.append(name)
+
+    def _forget(self) -> None:
+        self._names = []
+
+    def _is_own(self, file: str) -> bool:
+        return file.startswith(self._folder)
+
+    def _is_asked_for(self) -> bool:
+        """Whether the import that is under way comes from one of the plugin's own statements."""
+        frame: FrameType | None = sys._getframe(1)
+        callee = ""
+        while frame and not self._is_own(frame.f_code.co_filename):
+            callee, frame = frame.f_code.co_filename, frame.f_back
+        return "importlib" in callee
+
 
 def conditions() -> tuple[object, ...]:
     """The part of the surroundings that is cheap enough to compare at every import."""
@@ -54,12 +72,3 @@ def conditions() -> tuple[object, ...]:
     with contextlib.suppress(OSError):  # It may have been deleted.
         folder = os.getcwd()
     return variables, sys.path[:], folder, threads_are_green()
-
-
-def is_asked_for(folder: str) -> bool:
-    """Whether the import that is under way comes from an `import` statement in `folder`."""
-    frame: FrameType | None = sys._getframe(1)
-    callee = ""
-    while frame and not frame.f_code.co_filename.startswith(folder):
-        callee, frame = frame.f_code.co_filename, frame.f_back
-    return "importlib" in callee

@@ -21,6 +21,7 @@ from typing import Any
 
 from ...protocol.bundle.imports import is_standard, top_of
 from ...protocol.messages import Ahead, Load, Step, TooEarly
+from ..children import nothing_borrowed
 from ..threads.real import threads_are_green
 from . import surroundings
 from .costs import Costs
@@ -63,6 +64,10 @@ class Libraries:
 
     def preload(self, ahead: Ahead) -> None:
         """Load what is not loaded yet. A failure is left for the plugin to meet itself."""
+        with nothing_borrowed() if ahead.is_for_command else contextlib.nullcontext():
+            self._preload(ahead)
+
+    def _preload(self, ahead: Ahead) -> None:
         watcher = self.watcher
         wanted = (*(step.name for step in ahead.steps), *ahead.extras)
         new = [each for each in wanted if each not in watcher.tried]

@@ -1,117 +1,125 @@
-"""Which modules of a wrapped Python server can be loaded before it starts."""
+"""Finds the files of a wrapped Python server, so that `Walk` can go through them as a plugin's."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
-import mmap
 import os
+import re
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 
-from ...protocol.bundle import source as sources
+from msgspec.structs import replace
+
+from ...protocol import files
 from ...protocol.bundle.config import PythonCommand
-from ..libraries.lazy_imports import conditions, is_asked_for
+from ...protocol.bundle.imports import Walk, top_of
+from ...protocol.bundle.source import Source, analyse
+from ...protocol.messages import Imports
+from ..libraries.library_files import is_standard_file
+
+_ENTRY = "<entry>"  # No import leads to this name.
+_INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
+_CONSOLE_SCRIPT = re.compile(
+    rb"(?m)^from ([\w.]+) import \w+\n+if __name__ .*\n(?: .*\n)* +sys\.exit\("
+)
+OURS = tuple(f"{Path(it).parent}/" for it in (os.path.dirname(__file__), files.__file__))
 
 
-def home_of(program: PythonCommand) -> str:
-    """What Python would put first on `sys.path`."""
-    return os.getcwd() if program.is_module else os.path.dirname(os.path.realpath(program.target))
+class ServerCode:
+    """The code that is never loaded ahead: all that is not installed, and the program's package.
 
-
-class ForkImports:
-    """As `LazyImports`, but the fork notes the names in memory that its worker shares."""
-
-    def __init__(self, program: PythonCommand) -> None:
-        self._home = home_of(program)
-        self._program = program.target.partition(".")[0]
-        self._conditions: object = None
-        self._shared = mmap.mmap(-1, 64 * 1024)
-
-    def begin(self) -> None:
-        """Call this in the fork, just before the program runs."""
-        self._conditions = conditions()
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if not is_asked_for(self._home) and conditions() == self._conditions:
-            with contextlib.suppress(ValueError):  # It is full.
-                self._shared.write(f"{name}\n".encode())
-
-    def names(self) -> list[str]:
-        noted = self._shared[:].rpartition(b"\n")[0].decode().split()
-        tops = {name.partition(".")[0] for name in noted} - {self._program}
-        tops = {top for top in tops if not _is_local(self._home, top) and _is_installed(top)}
-        return [name for name in noted if name.partition(".")[0] in tops]
-
-
-def _is_local(home: str, top: str) -> bool:
-    return any(os.path.isfile(f"{home}/{top}{end}") for end in (".py", "/__init__.py"))
-
-
-def _is_installed(top: str) -> bool:
-    spec = None if top in sys.stdlib_module_names else PathFinder.find_spec(top)
-    return top in sys.stdlib_module_names or "-packages/" in ((spec and spec.origin) or "")
-
-
-class LeadingImports:
-    """The installed modules that a program imports first. None if it needs a fresh interpreter."""
+    That package may read `sys.argv`, or even serve, while it is imported.
+    """
 
     def __init__(self, program: PythonCommand) -> None:
-        self._home = home_of(program)
-        self._seen: set[str] = set()
-        self._found: list[str] = []
-        self.imports: list[str] | None = None
+        self._program = program
+        self.script = None if program.is_module else os.path.join(os.getcwd(), program.target)
+        # This is what Python would put first on `sys.path`.
+        self.home = os.path.dirname(os.path.realpath(self.script)) if self.script else os.getcwd()
+        self.path = sys.path[:] if os.environ.get("PYTHONSAFEPATH") else [self.home, *sys.path]
+        stem = program.target.replace(".", "/")
+        self._main_files = (_ENTRY,) if self.script else (f"{stem}.py", f"{stem}/__main__.py")
+        self._packages: tuple[str, ...] = ()
+        self._places_of = functools.cache(self._find_places)
+        self._source = functools.cache(self._analyse)
+        self._is_broken = False
+
+    def owns(self, path: str) -> bool:
+        is_ours = path.startswith(OURS) or is_standard_file(path)
+        is_foreign = is_ours or _INSTALLED.search(path) or not path.startswith("/")
+        return not is_foreign or f"{path}/".startswith(self._packages)
+
+    def is_library(self, top: str) -> bool:
+        places = self._places_of(top)
+        return not any(map(self.owns, places)) and bool(places or top in sys.stdlib_module_names)
+
+    def plan(self, copy: str) -> Imports | None:
+        """None if it needs a fresh interpreter. Places within `copy` are relative to that."""
+        # Python remembers what each folder held, and a new process would not.
+        for place in list(filter(self.owns, sys.path_importer_cache)):
+            del sys.path_importer_cache[place]
         with contextlib.suppress(OSError, SyntaxError, ImportError, ValueError):
-            local = {name.removesuffix(".py") for name in os.listdir(self._home)}
-            if any(
-                _is_local(self._home, name) for name in (local & sys.modules.keys()) - {"__main__"}
-            ):
-                return  # One of its files would be hidden by a module that is loaded here.
-            if program.is_module:
-                self._module(program.target, ("__main__",), is_program=True)
-            else:
-                self._file(program.target)
-            self.imports = self._found
+            if main := self._main_module():
+                self._packages = tuple(f"{it}/" for it in self._places_of(top_of(main)))
+            if self._is_hidden() or not any(map(self._file, self._main_files)):
+                return None
+            imports = Walk(self, self._source, self._read).plan(_ENTRY, ())
+            later = {}
+            for place, entries in imports.later.items():
+                name, comma, line = place.rpartition(", ")
+                later[f"{self._file(name)}{comma}{line}".removeprefix(f"{copy}/")] = entries
+            return None if self._is_broken else replace(imports, later=later)
+        return None
 
-    def _module(self, name: str, members: tuple[str, ...], is_program: bool = False) -> bool:
-        top, *rest = name.split(".")
-        if _is_local(self._home, top) or (
-            os.path.isdir(f"{self._home}/{top}/{'/'.join(rest)}") and rest
-        ):
-            return self._files(self._home, [top, *rest], members)
-        spec = None if top in sys.modules else importlib.util.find_spec(top)
-        origin = (spec.origin if spec else None) or ""
-        is_source = origin.endswith(".py") and top not in sys.stdlib_module_names
-        # An editable package is the user's own code, which changes with each edit.
-        if is_source and (is_program or "-packages/" not in origin):
-            return self._files(
-                os.path.dirname(origin.removesuffix("/__init__.py")), [top, *rest], members
-            )
-        if top != "__future__" and not is_program:
-            self._found += [name, *(f"{name}:{member}" for member in members)]
-        return True
+    def __contains__(self, name: object) -> bool:
+        """Whether a name such as `package/module.py` is that of one of its files."""
+        return self._file(str(name)) is not None
 
-    def _files(self, root: str, parts: list[str], members: tuple[str, ...]) -> bool:
-        stems = [os.path.join(root, *parts[: count + 1]) for count in range(len(parts))]
-        stems += [os.path.join(root, *parts, member) for member in members]
-        paths = [stem + end for stem in stems for end in ("/__init__.py", ".py")]
-        return all(self._file(path) for path in paths if os.path.isfile(path))
+    def _main_module(self) -> str | None:
+        """The one that `-m` names, or that a console script calls."""
+        if self.script is None:
+            return self._program.target
+        found = _CONSOLE_SCRIPT.search(Path(self.script).read_bytes())
+        return found[1].decode() if found else None
 
-    def _file(self, path: str) -> bool:
-        """False once any statement other than an import would run."""
-        if path in self._seen:
-            return True
-        self._seen.add(path)
-        with open(path, "rb") as file:
-            source = sources.analyse(file.read(), path)
-        for each in source.leading:
-            if each.level:
-                root = os.path.join(os.path.dirname(path), *[".."] * (each.level - 1))
-                parts = [part for part in each.module.split(".") if part]
-                goes_on = self._files(os.path.normpath(root), parts, each.names)
-            else:
-                goes_on = self._module(each.module, each.names)
-            if not goes_on:
-                return False
-        return source.only_imports
+    def _is_hidden(self) -> bool:
+        """Whether one of its files would be hidden by a module that is loaded here."""
+        names = {name.removesuffix(".py") for name in os.listdir(self.home)} - {"__main__"}
+        stems = (f"{self.home}/{name}" for name in names & sys.modules.keys())
+        return any(os.path.isfile(stem + end) for stem in stems for end in (".py", "/__init__.py"))
+
+    def _find_places(self, top: str) -> list[str]:
+        """A module's file, or a package's folders."""
+        spec: ModuleSpec | None = PathFinder.find_spec(top, self.path)
+        if spec is None and top not in sys.modules:
+            spec = importlib.util.find_spec(top)  # An editable package may have its own finder.
+        if spec is None or top in sys.builtin_module_names:
+            return []
+        return list(spec.submodule_search_locations or filter(None, [spec.origin]))
+
+    def _file(self, name: str) -> str | None:
+        if name == _ENTRY:
+            return self.script
+        top, slash, rest = name.partition("/")
+        places = filter(self.owns, self._places_of(top.removesuffix(".py")))
+        paths = (place + slash + rest for place in places)
+        return next((it for it in paths if it.endswith(".py") and os.path.isfile(it)), None)
+
+    def _read(self, name: str) -> bytes:
+        if name == _ENTRY and self.script is None:
+            return f"from {self._program.target} import __main__".encode()
+        source = Path(self._file(name) or "").read_bytes()
+        if name in self._main_files:
+            # The walk passes over `if __name__ == "__main__":`, which in this file does run.
+            return source.replace(b"__main__", b"__this__")
+        return source
+
+    def _analyse(self, name: str) -> Source:
+        try:
+            return analyse(self._read(name), name)
+        except SyntaxError:
+            self._is_broken = True  # A fresh interpreter reports it soonest, and keeps the spares.
+            raise

@@ -39,13 +39,17 @@ class ToolError(Exception):
 
 class CommandPlugin:
     def __init__(
-        self, load: messages.Load, libraries: Libraries, send: Callable[[messages.FromWorker], None]
+        self,
+        load: messages.Load,
+        libraries: Libraries,
+        send: Callable[[messages.FromWorker], None],
+        start_over: process.StartOver,
     ) -> None:
         self._load = load
         self._libraries = libraries
         self._send = send
         self._is_stopping = False
-        self.imports: list[str] = []
+        self._start_over = start_over
         self.plugin = plugin = Plugin()
         plugin.setup(self._start)
         plugin.setup(self._connect)
@@ -54,7 +58,7 @@ class CommandPlugin:
     def _start(self, ctx: Context) -> None:
         command = [word.replace("{bundle}", self._load.folder) for word in self._load.command or ()]
         try:
-            self._process = process.start(command, self._libraries, self._load.may_fork)
+            self._process = process.start(command, self._load, self._libraries, self._start_over)
         except OSError as error:
             raise OSError(f"the command {command[0]!r} cannot be run: {error.strerror}") from None
 
@@ -70,7 +74,9 @@ class CommandPlugin:
         await self._shake_hands(ctx)
         has_tools = "tools" in (child.hello.get("capabilities") or {})
         tools = await read_list(child.request, "tools/list") if has_tools else []
-        self.imports = self._process.imports()
+        self.lesson = self._process.lesson()
+        if self.lesson.refusal:
+            self._start_over(self.lesson.refusal)
         for tool in tools:
             self._offer(
                 sendable(str(tool["name"])),

@@ -47,7 +47,8 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     pid = os.getpid()
     try:
         worker.serve()
-        wind_up(worker.folder)  # The link is still open, so a thread that hangs can be traced.
+        # The link is still open, so a thread that hangs can be traced.
+        wind_up(lambda file: file.startswith(f"{worker.folder}/"))
         if os.getpid() == pid:  # A plugin's own fork has no ZeroMQ threads to wait for.
             link.close()
     except BaseException:
