@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-
 import msgspec
 
 from .._client.asynchronous import AsyncClient
@@ -27,8 +24,6 @@ TOOLS = [
     {"name": name, "description": text, "inputSchema": {"type": "object", "properties": arguments}}
     for name, text, arguments in zip(ADMIN_TOOLS, _DESCRIPTIONS, _ARGUMENTS, strict=True)
 ]
-# OpenCode plans its next step as soon as it has our result, with the list that it has by then.
-_LIST_PATIENCE, _AFTER_LIST = 2.0, 0.25
 
 
 class Admin:
@@ -39,12 +34,11 @@ class Admin:
         self._catalog = catalog
         self._private = private
 
-    async def call(self, name: str, arguments: object, listed: asyncio.Event) -> Json:
-        """`listed` is set while the client that calls has the present list of tools."""
+    async def call(self, name: str, arguments: object) -> Json:
         if name == "genswap_logs":
             return {"content": [{"type": "text", "text": await self._logs(arguments)}]}
         return tool_result(
-            await (self._client.status() if name == "genswap_status" else self._reload(listed))
+            await (self._client.status() if name == "genswap_status" else self._reload())
         )
 
     async def _logs(self, arguments: object) -> str:
@@ -57,7 +51,7 @@ class Admin:
         build = self._private.swaps.build if self._private else None
         return await logs.recent_lines(self._client, build.log if build else (), count)
 
-    async def _reload(self, listed: asyncio.Event) -> object:
+    async def _reload(self) -> object:
         before = self._tools()
         if self._private is not None:
             receipt = await self._private.swaps.reload()
@@ -67,10 +61,6 @@ class Admin:
             raise BadRequestError("Nothing has been deployed yet.", "Run `genswap deploy BUNDLE`.")
         await self._catalog.refresh()
         after = self._tools()
-        if after != before or not listed.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(listed.wait(), _LIST_PATIENCE)
-                await asyncio.sleep(_AFTER_LIST)
         return {
             **msgspec.structs.asdict(receipt),
             "changed": receipt.changed or bool(receipt.started),  # Files may not be watched.

@@ -22,7 +22,6 @@ from .output_schemas import OutputSchema
 
 _LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
 _MOST_CALLERS = 10_000  # Whose lists are remembered.
-_LIST_PATIENCE = 1.0  # For a client that has been told of a change to list the tools again.
 _QUICK = 4096  # A result with more characters is checked beside the loop, as that may take long.
 _Schemas = dict[str, OutputSchema]  # By the tool's MCP name.
 
@@ -37,7 +36,6 @@ class BundleBackend:
         self._warned: set[str] = set()
         self._schemas: _Schemas = {}
         self._shown: dict[str, _Schemas] = {}  # What each caller last listed, and holds results to.
-        self._listing = asyncio.Condition()
         self._calls: WeakKeyDictionary[AsyncCall, tuple[str, str]] = WeakKeyDictionary()
 
     def remember(self, client: ClientState) -> None:
@@ -87,7 +85,7 @@ class BundleBackend:
         if method == "tools/list":
             with contextlib.suppress(errors.SupervisorUnavailableError):
                 await self.refresh()
-            await self._note_listing(caller)
+            self._note_listing(caller)
             return {"tools": list(self._tools)}
         if method != "tools/call":
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"There is no method {method}.")
@@ -108,13 +106,8 @@ class BundleBackend:
         result = tool_result(value)
         if await _misfit(result, value, self._held(caller, name)) is None:
             return result
-        # A swap may have changed the schema a moment ago, and the client may be about to see that.
-        with contextlib.suppress(errors.GenswapError, TimeoutError):
-            await self.refresh()
-            async with asyncio.timeout(_LIST_PATIENCE), self._listing:
-                await self._listing.wait_for(
-                    lambda: self._held(caller, name) is self._schemas.get(name)
-                )
+        with contextlib.suppress(errors.GenswapError):
+            await self.refresh()  # Somebody else's deploy may have changed the schema just now.
         held = self._held(caller, name)
         if (misfit := await _misfit(result, value, held)) is None:
             return result
@@ -158,13 +151,11 @@ class BundleBackend:
         shown = self._shown.get(caller) or next(reversed(self._shown.values()), {})
         return shown.get(name) or self._schemas.get(name)
 
-    async def _note_listing(self, caller: str) -> None:
-        async with self._listing:
-            self._shown.pop(caller, None)
-            self._shown[caller] = self._schemas
-            if len(self._shown) > _MOST_CALLERS:
-                del self._shown[next(iter(self._shown))]
-            self._listing.notify_all()
+    def _note_listing(self, caller: str) -> None:
+        self._shown.pop(caller, None)
+        self._shown[caller] = self._schemas
+        if len(self._shown) > _MOST_CALLERS:
+            del self._shown[next(iter(self._shown))]
 
 
 def tool_result(value: object) -> Json:

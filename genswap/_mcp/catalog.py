@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._client.asynchronous import AsyncClient, AsyncEvents
 from .._client.replies import LogEvent
-from ..protocol.errors import GenswapError, OverloadedError, to_wire
+from ..protocol.errors import DeployFailedError, GenswapError, OverloadedError, to_wire
 from ..protocol.text import excerpt
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.jsonrpc import Json
@@ -18,6 +18,7 @@ from .private import PrivateSupervisor
 
 _CHANGES = ("generation_live", "worker_restarted", "deploy_failed")
 _FOLLOWED = [*_CHANGES, "restart_failed", "mcp_notification"]
+_LISTS_PATIENCE = 1.0
 _REJECTED = "the last edit was rejected"
 
 
@@ -30,7 +31,10 @@ class Setback(NamedTuple):
 
 def explain(error: dict[str, Any]) -> str:
     """An error of the wire's, with the part of its traceback that has the file and the line."""
-    said = f"{error['code']}: {error['message']} {error['remedy']}"
+    remedy = error["remedy"]
+    if remedy == DeployFailedError._remedy:  # An agent has no plugin that it deploys.
+        remedy = "Mend the code, and save it again."
+    said = f"{error['code']}: {error['message']} {remedy}"
     return _with_traceback(said, error["details"].get("traceback"))
 
 
@@ -54,6 +58,8 @@ class Catalog:
         self._notify = notify
         self._turn = asyncio.Lock()
         self._stale = asyncio.Event()
+        self._has_new_lists = asyncio.Event()  # This is clear from a swap until they are read.
+        self._has_new_lists.set()
         self._down: dict[str, str] = {}  # Why a plugin's worker does not start again.
         self._has_restarted = False  # Since the live generation went live.
         self._runs_in_place = private is not None and private.is_wrapped
@@ -74,6 +80,7 @@ class Catalog:
                     return
         finally:
             refreshing.cancel()
+            self._has_new_lists.set()
 
     def _take(self, event: LogEvent) -> None:
         if event.event == "mcp_notification":
@@ -85,6 +92,8 @@ class Catalog:
         elif event.event == "restart_failed":
             self._down[event["plugin"]] = _with_traceback(event["error"], event.get("traceback"))
         else:
+            if event.event == "generation_live":
+                self._has_new_lists.clear()
             if event.event != "deploy_failed":
                 self._has_restarted = event.event == "worker_restarted"
             self._down.clear()  # A plugin that is still down says so again at its next try.
@@ -106,7 +115,7 @@ class Catalog:
                     self._notify(f"notifications/{kind}/list_changed", {})
 
     async def catch_up(self) -> Setback | None:
-        """Wait for the swap of any save so far. Give the result to `notices`."""
+        """Wait for the swap of any save so far. Give the result to `notice`."""
         swaps, has_failed = self._swaps, False
         if swaps is not None:
             if not await swaps.catch_up(swaps.wait):
@@ -117,14 +126,18 @@ class Catalog:
             if (error := swaps.decided.error) is not None and not swaps.decided.was_deployed:
                 return Setback(_REJECTED, explain(to_wire(error)))
             has_failed = error is not None
+        if not self._has_new_lists.is_set():  # A change of tools is announced before the answer.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._has_new_lists.wait(), _LISTS_PATIENCE)
+            self._has_new_lists.set()
         rejection = self._rejection
         if has_failed or rejection is not None:
             with contextlib.suppress(GenswapError):
                 rejection = await self._check_last_deploy()  # An undo clears it, with no event.
         return Setback(_REJECTED, rejection) if rejection else None
 
-    def notices(self, generation: str | None, setback: Setback | None) -> list[str]:
-        """What the agent must know beside the answer that this generation gave."""
+    def notice(self, generation: str | None, setback: Setback | None) -> str:
+        """What the agent must know beside the answer that this generation gave, if anything."""
         found = [*self._backend.problems, *(self._swaps.problems() if self._swaps else ())]
         if setback is None:
             found += [f"after a crash, {why}" for why in self._down.values()]
@@ -133,7 +146,7 @@ class Catalog:
             if generation and self._has_restarted and self._runs_in_place:
                 who = " The server that answered was started again, from what was on disk then."
             found.append(f"{setback.summary}.{who}\n{setback.detail}")
-        return [f"genswap: {each}" for each in found]
+        return "\n".join(f"genswap: {each}" for each in found)
 
     async def _check_last_deploy(self) -> str | None:
         last = (await self._client.status()).last_deploy
@@ -144,3 +157,5 @@ class Catalog:
         while await self._stale.wait():
             self._stale.clear()
             await self.refresh()
+            if not self._stale.is_set():
+                self._has_new_lists.set()

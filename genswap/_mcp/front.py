@@ -91,9 +91,9 @@ class Front(Generic[_Transport]):
         request = Request(self.caller, id, method, params, eras.is_stateless(method, params))
         if not request.is_stateless:
             return await self._serve(request)
-        eras.check_stateless(method, params)
+        eras.check_stateless(params)
         meta = meta_of(params)
-        capabilities = meta[META + "clientCapabilities"]
+        capabilities = eras.capabilities_in(params)
         if not self._has_met or capabilities != self.caller.said.capabilities:
             self._meet(jsonrpc.STATELESS_VERSION, meta.get(META + "clientInfo"), capabilities)
         try:
@@ -134,18 +134,51 @@ class Front(Generic[_Transport]):
             return await hub.audience.set_level(self.caller, level)
         if method in ("resources/subscribe", "resources/unsubscribe"):
             return await self._change_subscription(method, params.get("uri"))
-        if method == "tools/call":
-            return await self._call_tool(request)
-        await hub.catalog.catch_up()
-        try:
-            return await self._pass_on(request)
-        except GenswapError as error:
-            raise RpcError(jsonrpc.INTERNAL_ERROR, str(error)) from None
+        if method == "tools/call" and params.get("name") == "genswap_reload" and hub.admin:
+            result, _ = await self._call_tool(request)  # It makes a swap, and tells of that one.
+            await self.caller.tools.catch_up()
+            return result
+        return await self._answer_freshly(request)
 
-    async def _pass_on(self, request: Request) -> Json:
-        hub, method = self._hub, request.method
+    async def _answer_freshly(self, request: Request) -> Json:
+        """The answer comes from the code that was saved last, or says that it does not."""
+        catalog, method = self._hub.catalog, request.method
+        setback = await catalog.catch_up()
         try:
-            result, _ = await hub.conversations.attend(request)
+            if method == "tools/call":
+                await self.caller.tools.catch_up()
+                result, generation = await self._call_tool(request)
+            else:
+                result, generation = await self._pass_on(request)
+        except (GenswapError, RpcError) as error:
+            # A tool that the rejected edit was to add is unknown, and the agent must learn why.
+            body = {"code": jsonrpc.INTERNAL_ERROR, "message": str(error)}
+            body |= error.body if isinstance(error, RpcError) else {}
+            if setback is not None:
+                body["message"] = f"{body['message']}\n{catalog.notice(None, setback)}"
+            raise RpcError.of(body) from None
+        if (method == "tools/call" or setback) and (notice := catalog.notice(generation, setback)):
+            self._append(notice, method, result)
+        return result
+
+    def _append(self, notice: str, method: str, result: Json) -> None:
+        """A list has no place for text that an agent would read, so it is left as it is."""
+        block = {"type": "text", "text": notice}
+        key, item = {
+            "tools/call": ("content", block),
+            "prompts/get": ("messages", {"role": "user", "content": block}),
+            "resources/read": ("contents", {"uri": "genswap:notice", "text": notice}),
+        }.get(method, ("", None))
+        if isinstance(result.get(key), list):
+            result[key].append(item)
+        elif method == "tools/call":
+            self._hub.backend.append_later(result, block)
+
+    async def _pass_on(self, request: Request) -> tuple[Json, str | None]:
+        """The result, and the generation that gave it."""
+        hub, method, generation = self._hub, request.method, None
+        try:
+            result, generation = await hub.conversations.attend(request)
         except (GenswapError, RpcError) as error:
             # A client that is refused a list which we advertised drops the server, and us with it.
             is_lack = (
@@ -154,37 +187,28 @@ class Front(Generic[_Transport]):
             if not (method in LISTS and is_lack and method.partition("/")[0] in hub.advertised):
                 raise
             result = {LISTS[method]: hub.catalog.lists.get(method, [])}
-        if method == "tools/list" and hub.admin is not None:
-            tools = [each for each in result.get("tools") or [] if each["name"] not in ADMIN_TOOLS]
-            if result.get("nextCursor") is None:  # An empty cursor is a cursor.
-                tools += admin.TOOLS
-                self.caller.listed.set()
-            result["tools"] = tools
-        return result
+        if method == "tools/list":
+            is_last_page = result.get("nextCursor") is None  # An empty cursor is a cursor.
+            if is_last_page:
+                self.caller.tools.listed()
+            if hub.admin is not None:
+                tools = [it for it in result.get("tools") or [] if it["name"] not in ADMIN_TOOLS]
+                result["tools"] = tools + admin.TOOLS if is_last_page else tools
+        return result, generation
 
-    async def _call_tool(self, request: Request) -> Json:
-        hub, name, generation = self._hub, request.params.get("name"), None
+    async def _call_tool(self, request: Request) -> tuple[Json, str | None]:
+        hub, name = self._hub, request.params.get("name")
         if not isinstance(name, str):
             raise RpcError(jsonrpc.INVALID_PARAMS, "tools/call needs the tool's `name`.")
-        setback = await hub.catalog.catch_up()
         try:
             if hub.admin is not None and name in ADMIN_TOOLS:
-                arguments = request.params.get("arguments")
-                result = await hub.admin.call(name, arguments, self.caller.listed)
-            else:
-                result, generation = await hub.conversations.attend(request)
+                return await hub.admin.call(name, request.params.get("arguments")), None
+            return await hub.conversations.attend(request)
         except GenswapError as error:
             if hub.is_private and isinstance(error, _NOTHING_SERVES):
                 error.remedy = "Mend the last edit if it was rejected, and call again."
             text = explain(errors.to_wire(error))
-            result = {"content": [{"type": "text", "text": text}], "isError": True}
-        if name != "genswap_reload" and (notices := hub.catalog.notices(generation, setback)):
-            block = {"type": "text", "text": "\n".join(notices)}
-            if isinstance(result.get("content"), list):
-                result["content"].append(block)
-            else:
-                hub.backend.append_later(result, block)
-        return result
+            return {"content": [{"type": "text", "text": text}], "isError": True}, None
 
     async def _change_subscription(self, method: str, uri: object) -> Json:
         if not isinstance(uri, str):

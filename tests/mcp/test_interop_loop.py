@@ -7,10 +7,9 @@ import sys
 from typing import NamedTuple
 
 import pytest
-from mcp_http import with_constants
+from mcp_http import PATIENT
 from mcp_rig import Lines
 from opencode_rig import NPM_OFFLINE, PROGRAMS, run_session
-from rig import GENSWAP
 
 pytestmark = pytest.mark.interop
 
@@ -132,10 +131,10 @@ def test_a_whole_opencode_session(rig, project):
     calls = [("read", {"filePath": path}), call]
     for old, new in edits(project):
         calls += [edit(old, new), call]
-    # OpenCode offers only what it has listed, and the step after an edit comes before the swap.
+    # OpenCode offers only what it has listed, and asks nothing between an edit and the next step.
     marker = re.search(".* More tools", project.source)[0]
-    calls += [edit(marker, project.extra), ("tools_genswap_reload", {}), ("tools_extra", {})]
-    results = run_session(rig, [*GENSWAP, "mcp", *project.words], calls)
+    calls += [edit(marker, project.extra), call, ("tools_extra", {})]
+    results = run_session(rig, [*PATIENT, "mcp", *project.words], calls)
     check_answers(project, *results[1:8:2])
     assert results[-1] == "added"
 
@@ -145,6 +144,4 @@ def test_opencode_gets_a_plugins_result_right_after_an_edit_of_its_type(rig):
     path, call = str(rig.bundle / "app.py"), ("tools_app_get-count", {})
     edit = {"filePath": path, "oldString": "int: return 1", "newString": "str: return 'two'"}
     calls = [("read", {"filePath": path}), call, ("edit", edit), call]
-    # On a busy machine OpenCode may need more than a second to list the tools again.
-    front = with_constants("bundle_backend", _LIST_PATIENCE=60)
-    assert run_session(rig, [*front, "mcp", "plugins", "--watch"], calls)[1::2] == ["1", "two"]
+    assert run_session(rig, [*PATIENT, "mcp", "plugins", "--watch"], calls)[1::2] == ["1", "two"]

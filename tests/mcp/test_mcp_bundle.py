@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 from mcp import types
+from mcp_http import PATIENT
 from mcp_rig import Lines, connect, eventually, texts
 from rig import alive, until, version
 
@@ -135,7 +136,8 @@ def test_the_agent_learns_of_a_rejected_edit_until_it_is_mended(rig):
         assert "ZeroDivisionError" in front.call("genswap_reload")["content"][0]["text"]
 
 
-def test_a_change_is_announced_only_if_real_and_reload_waits_for_the_new_list(rig):
+def test_a_change_is_announced_only_if_real_and_reload_waits_for_the_new_list(rig, monkeypatch):
+    monkeypatch.setattr("mcp_rig.GENSWAP", PATIENT)
     rig.plugin("app", version(1))
     with Lines(rig, "plugins") as front:
         assert front.hello["capabilities"]["tools"]["listChanged"] is True

@@ -45,7 +45,7 @@ def test_what_a_stateless_client_is_owed(rig):
     with Lines(rig, *ECHO, shakes_hands=False) as front:
         missing = ask("resources/read", uri="note://x")
         assert missing["error"] == {"code": -32602, "message": "no"}
-        assert ask("logging/setLevel", level="info")["error"]["code"] == -32601
+        assert "result" in ask("ping")  # That version has retired it, but 0.1.0 answered it.
         assert ask("subscriptions/listen", notifications=5)["error"]["code"] == -32602
 
         uris = ["file:///notes", "note://none"]

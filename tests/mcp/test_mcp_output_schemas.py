@@ -4,7 +4,7 @@ import asyncio
 
 import jsonschema
 import pytest
-from mcp_http import Served, with_constants
+from mcp_http import PATIENT, Served
 from mcp_rig import Lines, connect
 from typed_tools import CASES, DESCRIBED, SOURCE
 
@@ -146,15 +146,13 @@ def test_a_schema_that_is_defined_as_itself_is_left_out():
 
 
 def test_a_client_that_lists_again_when_told_gets_the_new_type_at_once(rig, monkeypatch):
-    # On a busy machine this test may need more than the second that a client is given.
-    monkeypatch.setattr("mcp_rig.GENSWAP", with_constants("bundle_backend", _LIST_PATIENCE=60))
+    monkeypatch.setattr("mcp_rig.GENSWAP", PATIENT)
     rig.open("go")
     rig.plugin("app", answering("int", 1))
     with Lines(rig, "plugins", "--watch") as front:
         front.ask("tools/list")
         rig.plugin("app", answering("str", "two"))
         front.send(id="call", method="tools/call", params=WAITING)
-        rig.noted("waiting")
         front.expect(lambda message: message.get("method") == "notifications/tools/list_changed")
         front.ask("tools/list")
         result = front.expect(lambda message: message.get("id") == "call")["result"]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from mcp_http import PATIENT
 from mcp_rig import Lines
 from rig import PRELUDE, until, version
 
@@ -23,9 +24,14 @@ for request in map(json.loads, sys.stdin):
         "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}},
         "tools/list": {"tools": [{"name": it, "inputSchema": {"type": "object"}} for it in tools]},
         "tools/call": {"content": [{"type": "text", "text": str(word)}]},
+        "prompts/get": {"messages": [{"role": "user", "content": {"type": "text", "text": "p"}}]},
+        "resources/read": {"contents": [{"uri": "note:one", "text": str(word)}]},
     }.get(request["method"], {})
+    reply = {"result": result}
+    if request["method"] == "tools/call" and request["params"]["name"] not in tools:
+        reply = {"error": {"code": -32602, "message": "Unknown tool"}}
     if "id" in request:
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
 """
 # As `tsc` does, this reports on stdout and writes its output even when it fails.
 BUILD = """
@@ -120,6 +126,31 @@ def test_the_notice_is_that_of_the_last_save(project):
                 project.save(-1, f"raise KeyError('{fault} fault')")
                 answer, notice = said(agent)
                 assert answer == str(number) and f"KeyError: '{fault} fault'" in notice
+
+
+def test_errors_prompts_and_resources_tell_of_a_rejected_edit_too(wrapped):
+    with wrapped.serve() as agent:
+        wrapped.save(1)
+        assert agent.ask("resources/read", uri="note:one")["result"]["contents"][0]["text"] == "1"
+        wrapped.save(2, "1 / 0", has_extra=True)
+        error = agent.ask("tools/call", name="app_extra")["error"]
+        assert error["code"] == -32602 and "ZeroDivisionError" in error["message"]
+        old, notice = agent.ask("resources/read", uri="note:one")["result"]["contents"]
+        assert old["text"] == "1" and "old code" in notice["text"]
+        _, notice = agent.ask("prompts/get", name="p")["result"]["messages"]
+        assert "ZeroDivisionError" in notice["content"]["text"]
+
+
+def test_a_client_has_a_new_tool_by_the_time_of_its_next_result(project, monkeypatch):
+    monkeypatch.setattr("mcp_rig.GENSWAP", PATIENT)
+    with project.serve() as agent:
+        agent.ask("tools/list")
+        project.save(1, has_extra=True)
+        agent.send(id="call", method="tools/call", params={"name": "app_version"})
+        agent.expect(lambda each: each.get("method") == "notifications/tools/list_changed")
+        agent.ask("tools/list")
+        assert agent.others == []
+        assert agent.expect(lambda each: each.get("id") == "call")["result"]["content"]
 
 
 @pytest.mark.parametrize("wait", ["0", "0.2"])

@@ -22,6 +22,16 @@ def with_constants(module, **values):
     return (GENSWAP[0], "-P", "-c", f"{change}; from genswap._cli import main; main()")
 
 
+# On a busy machine a server may need more than a second to list its tools, and a client too.
+PATIENT = (
+    GENSWAP[0],
+    "-P",
+    "-c",
+    "from genswap._mcp import catalog; from genswap._mcp.clients import tool_list; "
+    "catalog._LISTS_PATIENCE = tool_list._PATIENCE = 60; from genswap._cli import main; main()",
+)
+
+
 def envelope(capabilities=None, **more):
     fields = {"protocolVersion": STATELESS, "clientCapabilities": capabilities or {}, **more}
     return {META + key: value for key, value in fields.items()}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import ClientState
 from ...worker.mcp.jsonrpc import META, Endpoint, Id, Json, meta_of
 from ...worker.mcp.running import LEVELS, LOG, is_loud_enough
+from .tool_list import ToolList
 
 UPDATED = "notifications/resources/updated"
 
@@ -27,8 +27,7 @@ class Caller:
         self.said = ClientState()
         self.listens: dict[Id, Json] = {}  # What each open `subscriptions/listen` wants.
         self.is_initialized = False
-        self.listed = asyncio.Event()  # Clear from the news of changed tools until it lists them.
-        self.listed.set()
+        self.tools = ToolList()
 
     @property
     def is_stateless(self) -> bool:
@@ -46,7 +45,7 @@ class Caller:
         for about, copy in copies.items():
             self.peer.notify(method, copy, about)
         if copies and method == "notifications/tools/list_changed":
-            self.listed.clear()
+            self.tools.changed()
 
     def _is_for(self, method: str, params: Json, is_alone: bool) -> bool:
         if method == LOG:

@@ -20,6 +20,7 @@ from ...worker.mcp import jsonrpc
 from ...worker.mcp.jsonrpc import META, Id, Json, RpcError, meta_of
 from ...worker.mcp.running import LEVELS, LOG, is_loud_enough
 from ..backends import PROGRESS, Backend
+from . import eras
 from .caller import Caller
 from .chores import beside
 
@@ -46,7 +47,7 @@ class Request(NamedTuple):
         if self.is_stateless:
             if self.method not in _MAY_NEED_INPUT:
                 return False
-            offers = meta_of(self.params)[META + "clientCapabilities"]
+            offers = eras.capabilities_in(self.params)
         need = _NEEDS.get(question["method"], "elicitation")
         if question["method"] != "elicitation/create" or need not in offers:
             return need in offers

@@ -28,24 +28,36 @@ def is_stateless(method: str, params: Json) -> bool:
     return method == "server/discover" or META + "protocolVersion" in meta_of(params)
 
 
-def unsupported(version: str, *supported: str) -> RpcError:
+def unsupported(version: object, *supported: str) -> RpcError:
     """The client will try one of these in the same way, so they are those of its own era."""
     data = {"supported": list(supported), "requested": version}
     return RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version.", data=data)
 
 
-def check_stateless(method: str, params: Json) -> None:
+def check_stateless(params: Json) -> None:
     meta = meta_of(params)
-    version = meta.get(META + "protocolVersion")
-    if isinstance(version, str) and version != jsonrpc.STATELESS_VERSION:
+    if (version := meta.get(META + "protocolVersion")) is None:
+        raise RpcError(jsonrpc.INVALID_PARAMS, f"The request lacks `{META}protocolVersion`.")
+    if version != jsonrpc.STATELESS_VERSION:
         raise unsupported(version, jsonrpc.STATELESS_VERSION)
-    for key, kind in (("protocolVersion", str), ("clientCapabilities", dict)):
-        if not isinstance(meta.get(META + key), kind):
-            raise RpcError(jsonrpc.INVALID_PARAMS, f"{method} needs `{META}{key}` in its `_meta`.")
     if meta.get(META + "logLevel") is not None:
         checked_level(meta[META + "logLevel"])
+
+
+def check_strictly(method: str, params: Json) -> None:
+    """This is for HTTP alone, since clients on stdio have always been served without it."""
+    check_stateless(params)
+    if not isinstance(meta_of(params).get(META + "clientCapabilities"), dict):
+        raise RpcError(jsonrpc.INVALID_PARAMS, f"The request lacks `{META}clientCapabilities`.")
     if method in _RETIRED_METHODS:
-        raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Version {version} has no method {method}.")
+        problem = f"Version {jsonrpc.STATELESS_VERSION} has no method {method}."
+        raise RpcError(jsonrpc.METHOD_NOT_FOUND, problem)
+
+
+def capabilities_in(params: Json) -> Json:
+    """Those of the client that sent this stateless request."""
+    given = meta_of(params).get(META + "clientCapabilities")
+    return given if isinstance(given, dict) else {}
 
 
 def checked_level(level: object) -> str:

@@ -163,7 +163,7 @@ class _Server:
     async def _check_stateless(self, request: web.Request, method: str, params: Json) -> None:
         if META + "protocolVersion" in meta_of(params):
             mirrors.check_request(request, method, params)
-        eras.check_stateless(method, params)
+        eras.check_strictly(method, params)
         if method == "tools/call":
             catalog = self._hub.catalog
             await self._hub.wait_for_start()
