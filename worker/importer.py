@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import time
 from collections.abc import Callable
@@ -38,8 +40,12 @@ class Importer:
         self.command: CommandPlugin | None = None
         self.slow_import: messages.SlowImport | None = None
 
-    def check_files(self) -> None:
+    def get_ready(self) -> None:
+        """A deploy has begun, and may spend a while on its bundle or on asking uv."""
         self._libraries.changed_file(since=time.monotonic())
+        if self._libraries.are_for_command:
+            with contextlib.suppress(Exception):  # `load_plugin` meets it again, and reports it.
+                importlib.import_module(".mcp.plugin", __package__)
 
     def check(self, load: messages.Load) -> None:
         """Returns only if all is well that can be told before the plugin runs."""

@@ -109,7 +109,7 @@ class Worker:
             case messages.ReadAhead():
                 self._main.submit(lambda: bytecode.read_ahead(message.bytecode))
             case messages.Check():
-                self._main.submit(self._importer.check_files)
+                self._main.submit(self._importer.get_ready)
             case messages.Load():
                 self._load = load = message
                 self._home = Home(

@@ -74,8 +74,6 @@ class Launcher:
     def launch(self, worker: Worker) -> None:
         seat, now = worker.seat, time.monotonic()
         spec, bundle = seat.spec, seat.copy.bundle
-        # uv may have changed the libraries since the deploy began.
-        is_early = seat.state is SeatState.STARTING and not seat.launch.held
         load = messages.Load(
             plugin=seat.name,
             revision=spec.revision,
@@ -92,7 +90,7 @@ class Launcher:
             threads=spec.config.threads,
             data_dir=f"{self._data}/{seat.name}",
             bytecode_dir=self._bytecode,
-            check_since=self._deploy_began if is_early else now,
+            check_since=self._deploy_began if seat.state is SeatState.STARTING else now,
             launched_at=now,
             has_uses=spec.config.uses is not None,
             working_directory=seat.launch.folder,
@@ -103,7 +101,6 @@ class Launcher:
         """While the bundle is read, the likeliest spare can look at its libraries' files."""
         self._deploy_began = time.monotonic()
         pools = [pool for pool in self.spares.pools.settle(seats) if pool.steps and pool.spares]
-        pools = [pool for pool in pools if not pool.launch.held]
         if pools:
             spare = max(pools, key=lambda pool: pool.taken_at).spares[0]
             spare.unsent.append(messages.Check())

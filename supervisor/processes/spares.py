@@ -52,8 +52,9 @@ class Spares:
         children.on_suspended = self._suspended
 
     def take(self, seat: Seat, load: messages.Load, refusals: int) -> Process:
-        if seat.spec.config.command:
-            check_version()  # Its worker loads more of our code than a spare has.
+        # Its worker loads more of our code than a spare has. Asking uv includes this check.
+        if seat.spec.config.command and not seat.launch.held:
+            check_version()
         pool = self.pools.choose(seat, load, refusals)
         self._catch_up(pool)
         pool.taken_at = time.monotonic()

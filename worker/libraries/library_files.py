@@ -61,6 +61,10 @@ class LibraryFiles:
             forget_bytecode(os.fsdecode(path))
         return changed[0] if changed else None
 
+    def first_installed(self) -> bytes | None:
+        """As `first_changed`, but it looks no further unless something has been installed."""
+        return self.first_changed() if changed_files(self._folders) else None
+
     def report_to(self, send: Callable[[messages.LibrariesLoaded], None]) -> None:
         self._send, self._sender_pid = send, os.getpid()
         if self._marks:

@@ -59,11 +59,13 @@ class Libraries:
         self.ahead: list[Taken] = []
         self.loaded_by_extra: dict[str, Step] = {}  # By module.
         self.survives_fork = True
+        self.are_for_command = False
         self._checked_at = 0.0
         self._changed: bytes | None = None
 
     def preload(self, ahead: Ahead) -> None:
         """Load what is not loaded yet. A failure is left for the plugin to meet itself."""
+        self.are_for_command = ahead.is_for_command
         with nothing_borrowed() if ahead.is_for_command else contextlib.nullcontext():
             self._preload(ahead)
 
@@ -104,12 +106,13 @@ class Libraries:
     def changed_file(self, since: float) -> bytes | None:
         """A file that the libraries have used or looked for, and which is no longer as it was.
 
-        A look that began after `since` on the monotonic clock is not repeated.
+        A look that began after `since` on the monotonic clock is not repeated, but for the
+        folders that packages are installed in: a deploy may have run uv after that look.
         """
         if self._changed is None and self._checked_at <= since:
             self._checked_at = time.monotonic()
             self._changed = self.files.first_changed() or self.watcher.inputs.first_that_moved()
-        return self._changed
+        return self._changed or self.files.first_installed()
 
     def _take_steps(self, ahead: Ahead) -> bytes:
         """Returns the change under which the last was taken."""

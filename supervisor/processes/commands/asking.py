@@ -1,6 +1,6 @@
 """Asks a command that is sure to start Python how it would do that, by running it.
 
-`hook/sitecustomize.py` stops that Python before its program. So whatever the command does on its
+`hook/genswap_answer.py` stops that Python before its program. So whatever the command does on its
 way, such as bringing an environment up to date, is done by the command itself and by its own rules.
 """
 
@@ -78,7 +78,7 @@ class Question:
             self._on_line(line)
 
     def _exited(self, _: object) -> None:
-        if self._answered.done:
+        if self._answered.done or self._answer.closed:  # Otherwise `answer` reads its last words.
             self._program.abandon()
 
     def _read(self) -> Invocation | None:

@@ -22,6 +22,7 @@ from ...model.events import Events
 from ...model.launch import Copy, Invocation
 from ...tasks.promises import Promise, every
 from ...tasks.timers import Timers
+from ..booting import check_version
 from ..builds import failure
 from ..children import Children
 from . import uv_run
@@ -129,6 +130,7 @@ class _Search:
         question = Question(replace(at, words=words), self._children, self._log)
         with contextlib.ExitStack() as stack:
             stack.callback(question.close)
+            check_version()  # The launch needs this, and here it costs no time.
             try:
                 answer = await question.answer(self._timers, self._copy.bundle.config.start_timeout)
             except NoAnswerError as error:
