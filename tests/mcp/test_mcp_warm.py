@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 from mcp_rig import Lines
-from rig import PATIENCE, until
+from rig import PATIENCE, alive, until, version
 from uv import find_uv_bin
 from wheels import offline_settings, write_wheel
+
+import genswap
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or os.environ.get("GENSWAP_FORK") == "0", reason="nothing is forked"
@@ -262,6 +264,16 @@ def test_a_failure_of_uv_is_the_deploys_error_and_the_old_server_serves_on(proje
         assert seen(front)["pid"] == pid
         project.declare('"sample==2"')
         assert project.swap(front)["version"] == 2
+
+
+def test_a_uv_that_hangs_is_ended_at_the_start_timeout(rig):
+    uv = rig.file("uv", "#!/bin/sh\necho $$ > pid\necho waiting\nexec sleep 600", rig.folder)
+    uv.chmod(0o755)
+    rig.serve(a=version(1))
+    rig.config(f'start_timeout = 2\n[plugins.app]\ncommand = ["{uv}", "run", "server.py"]')
+    with pytest.raises(genswap.DeployFailedError, match=r"waiting\nIt took longer than start_t"):
+        rig.deploy()
+    until(lambda: not alive(int((rig.folder / "pid").read_text())))
 
 
 def test_a_restart_after_a_crash_asks_uv_again(project):
