@@ -10,7 +10,6 @@ from ..worker.mcp.child import ClientState
 from ..worker.mcp.jsonrpc import Json
 
 ADMIN_TOOLS = ("genswap_status", "genswap_reload", "genswap_logs")
-PROGRESS = "notifications/progress"
 Lists = dict[str, list[Any]]  # By the method that gives each.
 Tell = Callable[[str, str, Json], None]  # Sends one caller a method and its parameters.
 

@@ -17,7 +17,8 @@ from ..protocol.text import printable
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.child import ClientState
 from ..worker.mcp.jsonrpc import Json, RpcError
-from .backends import ADMIN_TOOLS, PROGRESS, Lists, Tell
+from ..worker.mcp.running import PROGRESS
+from .backends import ADMIN_TOOLS, Lists, Tell
 from .output_schemas import OutputSchema
 
 _LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.

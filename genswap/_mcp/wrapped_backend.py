@@ -49,13 +49,15 @@ class WrappedBackend:
         async def request(method: str, params: Json) -> Json:
             return await self.result(await forward(self._client, method, params, None))
 
+        async def read(method: str) -> None:
+            with contextlib.suppress(RpcError):
+                lists[method] = await read_list(request, method)
+
         with contextlib.suppress(RpcError):
             await self.replay()
         lists: Lists = {}
-        for method in LISTS:
-            if method.partition("/")[0] in (self.hello.get("capabilities") or {}):
-                with contextlib.suppress(RpcError):
-                    lists[method] = await read_list(request, method)
+        offered = self.hello.get("capabilities") or {}
+        await asyncio.gather(*(read(each) for each in LISTS if each.partition("/")[0] in offered))
         return lists
 
     async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:

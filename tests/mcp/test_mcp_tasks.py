@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import pathlib
+import subprocess
 import sys
 
 import mcp_puppet
 import pytest
+from mcp_http import Served, Session
 from mcp_rig import Lines
-from rig import alive, until
+from rig import GENSWAP, PATIENCE, REPO, alive, until
 
 from genswap import AsyncClient, OverloadedError
 from genswap._mcp.wrapped_backend import WrappedBackend
 from genswap._mcp.wrapping import task_table
 from genswap.protocol.bundle.config import WRAPPED
-from genswap.worker.mcp.jsonrpc import META, STATELESS_VERSION, RpcError
+from genswap.worker.mcp.jsonrpc import META, STATELESS_VERSION
 
 PUPPET = [sys.executable, "-S", mcp_puppet.__file__]
 RELATED = META + "related-task"
@@ -162,66 +165,90 @@ def test_a_task_of_the_stateless_era_outlives_a_swap(rig):
         until(lambda: not alive(old["pid"]))
 
 
-class Shared:
-    """The backend that several clients share, on the rig's supervisor."""
-
-    def __init__(self, rig, client):
-        self.backend, self.client = WrappedBackend(client, str(rig.state)), client
-        self.backend.restore()
-        self._bundle = rig.bundle
-        rig.config(f"[plugins.server]\ncommand = {PUPPET}\nconfig = {{ '{WRAPPED}' = 'yes' }}")
-
-    async def swap(self):
-        await self.client.deploy(self._bundle, force=True)
-
-    async def ask(self, caller, method, **params):
-        started = await self.backend.start(method, params, caller)
-        return started if isinstance(started, dict) else await self.backend.result(started)
-
-    async def make(self, caller):
-        return (await self.ask(caller, "tools/call", name="do", arguments={}, task={}))["task"]
-
-
-@contextlib.asynccontextmanager
-async def shared(rig):
-    async with AsyncClient(rig.state) as client:
-        server = Shared(rig, client)
-        rig.start()
-        yield server
-
-
 def test_a_client_has_only_its_own_tasks_and_they_keep_no_process_once_it_leaves(rig):
-    async def use():
-        async with shared(rig) as server:
-            ada, bob = await server.make("ada"), await server.make("bob")
-            await server.swap()
-            assert await server.ask("bob", "tasks/list") == {"tasks": [bob]}
-            for method in ("tasks/get", "tasks/result", "tasks/cancel"):
-                with pytest.raises(RpcError, match="no task"):
-                    await server.ask("bob", method, taskId=ada["taskId"])
-            server.backend.part("bob")
-            assert await server.ask("ada", "tasks/get", taskId=ada["taskId"]) == ada
-            server.backend.part("ada")
-            await asyncio.to_thread(until, lambda: not alive(ada["pid"]))
+    served = Served(rig, "--", *PUPPET)
+    ada, bob = Session(served), Session(served)
 
-    asyncio.run(use())
+    def ask(session, method, **params):
+        response = session.start(method, **params).last()
+        return response.get("result") or response["error"]["message"]
+
+    with contextlib.closing(bob.news()) as news:
+        hers, his = (
+            ask(each, "tools/call", name="do", arguments={}, task={})["task"] for each in (ada, bob)
+        )
+        assert news.next()["params"] == his
+    assert not bob.call("genswap_reload").last()["result"].get("isError")
+    assert ask(bob, "tasks/list") == {"tasks": [his]}
+    for method in ("tasks/get", "tasks/result", "tasks/cancel"):
+        assert "no task" in ask(bob, method, taskId=hers["taskId"])
+    bob.end()
+    assert ask(ada, "tasks/get", taskId=hers["taskId"]) == hers
+    ada.end()
+    until(lambda: not alive(hers["pid"]))
+
+
+def backend_on(rig, settings=""):
+    """The backend by itself, on the rig's supervisor."""
+    rig.config(f"[plugins.server]\ncommand = {PUPPET}\nconfig.'{WRAPPED}' = 'yes'\n{settings}")
+    client = AsyncClient(rig.state)
+    backend = WrappedBackend(client, str(rig.state))
+    backend.restore()
+    rig.start()
+    return client, backend
+
+
+async def made_by(backend):
+    call = await backend.start("tools/call", {"name": "do", "arguments": {}, "task": {}}, "ada")
+    return (await backend.result(call))["task"]
+
+
+def test_a_task_that_is_asked_for_during_a_handover_is_made_by_the_new_process(rig):
+    client, backend = backend_on(rig, "exclusive = true\nhandover_timeout = 100")
+
+    async def use():
+        async with client:
+            old = await made_by(backend)
+            params = {"name": "do", "arguments": {"held_as": "busy"}}
+            busy = await backend.start("tools/call", params, "ada")
+            deploy = asyncio.ensure_future(client.deploy(rig.bundle))
+            making = asyncio.ensure_future(made_by(backend))
+            while not (await client.status()).plugins["server"].queued:
+                if making.done():  # The handover had not begun.
+                    making = asyncio.ensure_future(made_by(backend))
+            await busy.cancel()
+            await deploy
+            assert (await making)["pid"] != old["pid"]
+
+    rig.file("helper.txt", "An edit.")
+    asyncio.run(asyncio.wait_for(use(), PATIENCE))
 
 
 def test_old_processes_and_open_tasks_are_bounded(rig, monkeypatch):
     monkeypatch.setattr(task_table, "MOST_PROCESSES", 2)
     monkeypatch.setattr(task_table, "MOST_TASKS", 3)
+    client, backend = backend_on(rig)
 
     async def use():
-        async with shared(rig) as server:
+        async with client:
             tasks = []
             for _ in range(3):
-                tasks.append(await server.make("ada"))
-                await server.swap()
+                tasks.append(await made_by(backend))
+                await client.deploy(rig.bundle, force=True)
             await asyncio.to_thread(until, lambda: not alive(tasks[0]["pid"]))
-            tasks.append(await server.make("ada"))
-            tasks.append(await server.make("ada"))
-            assert await server.ask("ada", "tasks/list") == {"tasks": tasks[2:]}
+            tasks += [await made_by(backend), await made_by(backend)]
+            assert await backend.start("tasks/list", {}, "ada") == {"tasks": tasks[2:]}
             with pytest.raises(OverloadedError, match="not been fetched"):
-                await server.make("ada")
+                await made_by(backend)
 
     asyncio.run(use())
+
+
+@pytest.mark.interop
+def test_the_typescript_client_sees_a_task_of_server_everything_through_swaps(rig):
+    interop = REPO / "tests/interop"
+    server = [interop / "node_modules/.bin/mcp-server-everything", "stdio"]
+    command = ["node", interop / "task.mjs", *GENSWAP, "mcp", "--", *server]
+    seen = json.loads(subprocess.check_output(command, cwd=rig.folder, timeout=100))
+    assert seen["listed"] and "input_required" in seen["statuses"]
+    assert "python (snake)" in seen["result"]["content"][0]["text"]

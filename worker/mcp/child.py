@@ -1,14 +1,12 @@
-"""Speaks to an MCP server in either era of the protocol, and hides which.
+"""Greets an MCP server in either era of the protocol, and tells it what its client has said.
 
-Callers see the handshake era's shape: a request, perhaps some questions back, and a result.
+The handshake era is told once and remembers. The stateless era is told with each request.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
-import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -17,8 +15,7 @@ from msgspec.structs import replace
 
 from . import jsonrpc
 from .jsonrpc import META, Json, Peer, RpcError, meta_of
-from .running import LEVELS, LOG, Origin, Request, Running
-from .tasks import MadeTasks, made_task, related_task
+from .running import LEVELS, Running
 
 LISTS = {
     "tools/list": "tools",
@@ -29,11 +26,6 @@ LISTS = {
 _VERSION, _LEVEL = META + "protocolVersion", META + "logLevel"
 _ENVELOPE = (_VERSION, META + "clientInfo", META + "clientCapabilities", _LEVEL)
 _USUAL_LEVEL = "info"  # For a client of the handshake era that has set none, if one must be named.
-_PROGRESS = "notifications/progress"
-_ONLY_OURS = (
-    _PROGRESS,
-    "notifications/subscriptions/acknowledged",
-)  # These hold our tokens or IDs.
 _MOST_PAGES = 1000
 _ROOTS_PATIENCE = 2
 PROBE_PATIENCE = 3  # Some servers never answer a method that they do not know.
@@ -74,23 +66,14 @@ async def read_list(request: Callable[[str, Json], Awaitable[Json]], method: str
 
 
 class Child:
-    def __init__(
-        self,
-        client: ClientState,
-        on_notification: Callable[[str, Json], None],
-        on_noise: Callable[[str], None],
-    ) -> None:
-        self.peer = Peer(self)
+    def __init__(self, peer: Peer, client: ClientState, running: Running) -> None:
         self.hello: Json = {}  # The result of `initialize` or `server/discover`.
-        self.tasks = MadeTasks()
+        self._peer = peer
         self._client = client
-        self._on_notification = on_notification
-        self._on_noise = on_noise
+        self._running = running
         self._is_stateless = False
         self._replaying = asyncio.Lock()
         self._has_roots = asyncio.Event()
-        self._tokens = itertools.count(1)
-        self._running = Running(on_noise)
         self._level: str | None = None  # What a server of the handshake era was told last.
         self._listening: asyncio.Future[Json] | None = None
 
@@ -154,16 +137,15 @@ class Child:
         if now.log_level not in (None, before.log_level):
             responses.append(await self._set_level(self._lowest_level()))
         if now.roots != before.roots:
-            self.peer.notify("notifications/roots/list_changed")
-        return next(
-            (each for each in responses if "error" in each), [{"result": {}}, *responses][-1]
-        )
+            self._peer.notify("notifications/roots/list_changed")
+        refusals = [each for each in responses if "error" in each]
+        return (refusals or responses or [{"result": {}}])[0]
 
     async def _set(self, method: str, params: Json, is_offered: bool) -> Json:
         """The response. A refusal does not stop a start: an edit may have dropped the feature."""
         try:
             async with asyncio.timeout(None if is_offered else PROBE_PATIENCE):
-                return {"result": await self.peer.request(method, params)}
+                return {"result": await self._peer.request(method, params)}
         except RpcError as error:
             return {"error": error.body}
         except TimeoutError:
@@ -176,44 +158,30 @@ class Child:
 
     def _lowest_level(self) -> str | None:
         """The handshake era has one level for all requests, so it must suit each of them."""
-        wanted = {self._client.log_level, *(each.level for each in self._running.requests.values())}
+        wanted = {each.level for each in self._running.requests.values()}
+        if self._client.version != jsonrpc.STATELESS_VERSION:
+            wanted.add(self._client.log_level or _USUAL_LEVEL)
         return next((level for level in LEVELS if level in wanted), None)
 
     def _offered(self, feature: str) -> Json | None:
         offer = (self.hello.get("capabilities") or {}).get(feature)
         return offer if isinstance(offer, dict) else None
 
-    async def request(self, method: str, params: Json, origin: Origin | None = None) -> Json:
-        """With no `origin` the request is our own, and takes no questions or notifications."""
-        given, token = meta_of(params), next(self._tokens)
-        if origin is None:
-            return await self._exchange(method, self._addressed(params, token, None), None)
-        request = Request(method, origin, _VERSION in given, self._level_for(given))
-        request.fetches = params.get("taskId") if method == "tasks/result" else None
-        self._running.begin(token, request)
-        try:
-            if request.level is not None and not self._is_stateless:
-                level = self._lowest_level()
-                if level != self._level and self._offered("logging") is not None:
-                    await self._set_level(level)
-            params = self._addressed(params, token, request.level)
-            result = await self._exchange(method, params, request)
-            if (task := made_task(result)) is not None:
-                self.tasks.add(task["taskId"], token, given.get("progressToken"))
-            return result
-        except asyncio.CancelledError:
-            request.is_cancelled = True
-            raise
-        finally:
-            self._running.end(token)
-
-    def _level_for(self, meta: Json) -> str | None:
-        if _VERSION in meta:
-            return meta.get(_LEVEL)
+    def level_for(self, params: Json) -> str | None:
+        """The lowest level of the log messages that a client's request is to get."""
+        if is_stateless(params):
+            return meta_of(params).get(_LEVEL)
         has_own_level = not self._is_stateless and self._level is None
         return self._client.log_level or (None if has_own_level else _USUAL_LEVEL)
 
-    def _addressed(self, params: Json, token: int, level: str | None) -> Json:
+    async def suit_level(self) -> None:
+        """Tell a server of the handshake era the level that the running requests need."""
+        if self._is_stateless or self._offered("logging") is None:
+            return
+        if (level := self._lowest_level()) != self._level:
+            await self._set_level(level)
+
+    def addressed(self, params: Json, token: int, level: str | None) -> Json:
         """The parameters with the `_meta` of the server's era, and a progress token of our own."""
         meta = meta_of(params)
         if not self._is_stateless:
@@ -225,58 +193,6 @@ class Child:
         params = {key: value for key, value in params.items() if key != "_meta"}
         return params | {"_meta": meta} if meta else params
 
-    async def _exchange(self, method: str, params: Json, request: Request | None) -> Json:
-        result = await self.peer.request(method, params)
-        # Only this process accepts its `requestState`, so the rounds are played out here.
-        while result.get("resultType") == "input_required":
-            again = {key: result[key] for key in ("requestState",) if key in result}
-            if questions := result.get("inputRequests"):
-                again["inputResponses"] = {
-                    key: await self._input(each["method"], each.get("params") or {}, request)
-                    for key, each in questions.items()
-                }
-            else:
-                await asyncio.sleep(0.05)  # It only wants to be asked again.
-            result = await self.peer.request(method, params | again)
-        return result
-
-    async def _input(self, method: str, params: Json, request: Request | None) -> Json:
-        """The answer to a question of the stateless era, whose request is known."""
-        if request is None or (self._is_told(method) and not request.is_stateless):
-            return await self._answer_for_client(method)
-        if params.get("mode") == "url" and not request.is_stateless:
-            params = {"elicitationId": os.urandom(12).hex(), **params}  # That era requires one.
-        return await request.origin.ask(method, params)
-
-    async def requested(self, method: str, params: Json, id: str | int) -> Json:
-        if method == "ping":
-            return {}
-        # We are told the roots of a client of the handshake era, and must ask for any other's.
-        requests = self._running.requests.values()
-        is_known = self._is_told(method) and not any(each.is_stateless for each in requests)
-        if not is_known and (task := related_task(params)) is not None:
-            marked = self.tasks.marked(method, params) or params
-            return await self._running.ask_for_task(task, method, marked)
-        answer = None if is_known else await self._running.ask(method, params)
-        return await self._answer_for_client(method) if answer is None else answer
-
-    def notified(self, method: str, params: Json) -> None:
-        token = params.get("progressToken") if method == _PROGRESS else None
-        if type(token) is int and (request := self._running.requests.get(token)):
-            request.tell(method, params)
-        elif (marked := self.tasks.marked(method, params)) is not None:
-            self._on_notification(method, marked)
-        elif method not in _ONLY_OURS and not (method == LOG and self._running.log(params)):
-            meta_of(params).pop(META + "subscriptionId", None)
-            self._on_notification(method, params)
-
-    def unreadable(self, problem: str, line: bytes, id: str | int | None) -> None:
-        said = (
-            f"The server wrote a line to stdout that {problem}: {line.decode(errors='replace')!r}."
-        )
-        self._on_noise(f"{said} Only MCP messages belong there; print to stderr.")
-        self.peer.fail(id, RpcError(jsonrpc.INTERNAL_ERROR, said))
-
     async def _initialize(self) -> None:
         client = self._client
         version = client.version if client.version != jsonrpc.STATELESS_VERSION else None
@@ -285,11 +201,11 @@ class Child:
             "capabilities": client.capabilities,
             "clientInfo": self._envelope()[META + "clientInfo"],
         }
-        self.hello = await self.peer.request("initialize", params)
-        self.peer.notify("notifications/initialized")
+        self.hello = await self._peer.request("initialize", params)
+        self._peer.notify("notifications/initialized")
 
     async def _discover(self) -> Json:
-        hello = await self.peer.request("server/discover", {"_meta": self._envelope()})
+        hello = await self._peer.request("server/discover", {"_meta": self._envelope()})
         if jsonrpc.STATELESS_VERSION not in (hello.get("supportedVersions") or ()):
             raise RpcError(jsonrpc.UNSUPPORTED_VERSION, "The server knows no version of ours.")
         return hello
@@ -307,13 +223,13 @@ class Child:
         wanted: Json = {f"{kind}ListChanged": True for kind in ("tools", "prompts", "resources")}
         wanted["resourceSubscriptions"] = self._client.subscriptions
         params = {"notifications": wanted, "_meta": self._envelope()}
-        self._listening = beside(self.peer.request("subscriptions/listen", params))
+        self._listening = beside(self._peer.request("subscriptions/listen", params))
 
-    def _is_told(self, method: str) -> bool:
+    def is_told(self, method: str) -> bool:
         """A server that several clients share is told no roots, since each has its own."""
         return method == "roots/list" and "roots" in self._client.capabilities
 
-    async def _answer_for_client(self, method: str) -> Json:
+    async def answer_for_client(self, method: str) -> Json:
         if method == "roots/list":
             if self._client.roots is None and "roots" in self._client.capabilities:
                 with contextlib.suppress(TimeoutError):
@@ -322,6 +238,10 @@ class Child:
         if method == "elicitation/create":
             return {"action": "decline"}
         raise RpcError(jsonrpc.INVALID_REQUEST, f"{method} can be passed on only during a call.")
+
+
+def is_stateless(params: Json) -> bool:
+    return _VERSION in meta_of(params)
 
 
 def beside(request: Awaitable[_T]) -> asyncio.Future[_T]:

@@ -25,8 +25,9 @@ from ..plugin import Plugin
 from ..signatures.wrappers import Function
 from ..threads.real import start_thread
 from . import jsonrpc, process
-from .child import PROBE_PATIENCE, Child, ClientState, read_list
+from .child import PROBE_PATIENCE, ClientState, read_list
 from .jsonrpc import Json, RpcError
+from .relay import Relay
 from .running import LOG, Origin
 
 CLIENT_FILE = "client.json"  # In the data folder, written by the MCP front.
@@ -68,12 +69,13 @@ class CommandPlugin:
             lambda: loop.call_soon_threadsafe(self._on_exit, self._process.wait()), "reaper"
         )
         self._is_wrapped = bool(ctx.config.get(WRAPPED))
-        self._child = child = Child(self._client(ctx), self._pass_on, ctx.log.warning)
-        await child.peer.open(self._process.stdout, self._process.stdin)
+        self._relay = relay = Relay(self._client(ctx), self._pass_on, ctx.log.warning)
+        self._child = child = relay.child
+        await relay.peer.open(self._process.stdout, self._process.stdin)
         self._watcher = asyncio.ensure_future(self._end_if_mute())
         await self._shake_hands(ctx)
         has_tools = "tools" in (child.hello.get("capabilities") or {})
-        tools = await read_list(child.request, "tools/list") if has_tools else []
+        tools = await read_list(relay.request, "tools/list") if has_tools else []
         self.lesson = self._process.lesson()
         if self.lesson.refusal:
             self._start_over(self.lesson.refusal)
@@ -106,7 +108,7 @@ class CommandPlugin:
     async def _close(self, ctx: AsyncContext) -> None:
         """As the protocol has it: close stdin, then SIGTERM. The supervisor has the SIGKILL."""
         self._is_stopping = True
-        self._child.peer.close_writer()
+        self._relay.peer.close_writer()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._exited.wait(), ctx.remaining / 2)
         if not self._exited.is_set():
@@ -120,7 +122,7 @@ class CommandPlugin:
             asyncio.get_running_loop().call_later(0.01, _exit_as, code)
 
     async def _end_if_mute(self) -> None:
-        await self._child.peer.ended.wait()
+        await self._relay.peer.ended.wait()
         await asyncio.sleep(0.5)
         if not self._is_stopping:
             print("The server closed its stdout.")
@@ -131,7 +133,7 @@ class CommandPlugin:
 
     def _caller(self, name: str) -> Function:
         async def call(ctx: AsyncContext, arguments: Any) -> object:
-            async def relay(method: str, params: Json) -> Json:
+            async def ask(method: str, params: Json) -> Json:
                 # An ask is a yes or a no, so a form that needs more cannot be filled in.
                 if method != "elicitation/create":
                     raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"{method} is not supported.")
@@ -149,8 +151,8 @@ class CommandPlugin:
                 "arguments": jsonrpc.loads(msgspec.json.encode(arguments or {})),
                 "_meta": {"progressToken": 0},
             }
-            origin = Origin("", relay, notify)
-            return _value_of(await self._child.request("tools/call", params, origin))
+            origin = Origin("", ask, notify)
+            return _value_of(await self._relay.request("tools/call", params, origin))
 
         call.__name__ = name  # For errors.
         return call
@@ -158,7 +160,7 @@ class CommandPlugin:
     async def _forward(self, ctx: AsyncContext, message: bytes) -> bytes:
         """For the MCP front: any request, with questions and answers passed on as they are."""
 
-        async def relay(method: str, params: Json) -> Json:
+        async def ask(method: str, params: Json) -> Json:
             question = jsonrpc.dumps([method, params])
             answer = jsonrpc.loads(await ctx._activity.request_async("ask", "", question))
             if "error" in answer:
@@ -169,11 +171,11 @@ class CommandPlugin:
             ctx._progress(jsonrpc.dumps([method, params]))
 
         method, params, caller, maker = jsonrpc.loads(message)
-        origin, tasks = None if caller is None else Origin(caller, relay, notify), self._child.tasks
+        origin, tasks = None if caller is None else Origin(caller, ask, notify), self._relay.tasks
         try:
             if maker is not None:
                 tasks.check(params, maker)
-            response = {"result": await self._child.request(method, params, origin)}
+            response = {"result": await self._relay.request(method, params, origin)}
         except RpcError as error:
             response = {"error": error.body}
         return jsonrpc.dumps({**response, "process": tasks.process})

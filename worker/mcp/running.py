@@ -14,7 +14,7 @@ from msgspec import Struct
 from . import jsonrpc
 from .jsonrpc import Json, RpcError
 
-LOG = "notifications/message"
+LOG, PROGRESS = "notifications/message", "notifications/progress"
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 # The stateless era can answer only these with a question.
 _ASKABLE = ("tools/call", "prompts/get", "resources/read")

@@ -11,6 +11,7 @@ import os
 
 from . import jsonrpc
 from .jsonrpc import META, Json, RpcError, meta_of
+from .running import PROGRESS
 
 RELATED = META + "related-task"
 STATUS = "notifications/tasks/status"
@@ -67,7 +68,7 @@ class MadeTasks:
     def marked(self, method: str, params: Json) -> Json | None:
         """The parameters of a server's message for the front, if it is about a task."""
         id, token = related_task(params), params.get("progressToken")
-        if method == "notifications/progress":
+        if method == PROGRESS:
             id, token = self._by_token.get(token if type(token) is int else 0, (None, None))
             params = params | {"progressToken": token}
         elif method == STATUS:

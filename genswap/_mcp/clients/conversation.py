@@ -18,8 +18,8 @@ from ...protocol.errors import GenswapError
 from ...protocol.results import CallEvent
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.jsonrpc import META, Id, Json, RpcError, meta_of
-from ...worker.mcp.running import LEVELS, LOG, is_loud_enough
-from ..backends import PROGRESS, Backend
+from ...worker.mcp.running import LEVELS, LOG, PROGRESS, is_loud_enough
+from ..backends import Backend
 from . import eras
 from .caller import Caller
 from .chores import beside

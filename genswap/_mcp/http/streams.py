@@ -12,8 +12,7 @@ from aiohttp import web
 
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.jsonrpc import Endpoint, Id, Json, Outlet, RpcError
-from ...worker.mcp.running import LOG
-from ..backends import PROGRESS
+from ...worker.mcp.running import LOG, PROGRESS
 
 JSON, EVENTS = "application/json", "text/event-stream"
 BACKLOG = 4 * 1024 * 1024

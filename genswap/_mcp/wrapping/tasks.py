@@ -16,7 +16,7 @@ from ..._client.asynchronous import AsyncCall, AsyncClient
 from ..._client.holds import AsyncHold
 from ...protocol import errors
 from ...worker.mcp import jsonrpc
-from ...worker.mcp.child import beside, read_list
+from ...worker.mcp.child import beside, is_stateless, read_list
 from ...worker.mcp.jsonrpc import META, Json, RpcError, meta_of
 from ...worker.mcp.tasks import MARK, MOST_TASKS, made_task, no_such_task, related_task, renamed
 from ..backends import Tell
@@ -52,7 +52,7 @@ class Tasks:
 
     async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
         # The stateless era has no clients to tell apart, so there the ID is the only key.
-        owner = None if META + "protocolVersion" in meta_of(params) else caller
+        owner = None if is_stateless(params) else caller
         if method == "tasks/list":
             return await self._list(params, owner)
         if method.startswith("tasks/"):
