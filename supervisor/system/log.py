@@ -121,7 +121,7 @@ class _Sink:
         if not self._queue:
             self._chatter = 0
         if (
-            len(self._queue) >= (_MOST_QUEUED // 5 if size else _MOST_QUEUED)
+            len(self._queue) >= (_MOST_QUEUED // 2 if size else _MOST_QUEUED)
             or self._chatter + size > _MOST_CHATTER
         ):
             self._dropped += 1

@@ -274,6 +274,19 @@ def test_what_a_build_writes_causes_no_swap_but_a_save_meanwhile_does(wrapped):
             assert said(agent) == [str(number)]
 
 
+def test_javascript_that_is_older_than_its_typescript_is_told(wrapped):
+    wrapped.file("server.ts", "")
+    program = wrapped.rig.file("dist/server.js", "word = 'built'", wrapped.rig.folder)
+    with wrapped.serve(start="dist/server.js") as agent:
+        assert said(agent) == ["built"]
+        wrapped.file("server.ts", "edited")
+        answer, notice = said(agent)
+        assert answer == "built" and "src/server.ts" in notice and "--build" in notice
+        program.write_text("word = 'by hand'")
+        agent.call("genswap_reload")
+        assert said(agent) == ["by hand"]
+
+
 def test_a_build_that_does_not_end_is_ended(wrapped):
     with wrapped.serve("--build", "echo watching; sleep 600", "--start-timeout", "0.5") as agent:
         notice = said(agent)[-1]

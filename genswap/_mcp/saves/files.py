@@ -29,6 +29,10 @@ class File(NamedTuple):
     digest: str
     signature: Signature  # This differs after any write, even one that changes nothing.
 
+    @property
+    def modified_ns(self) -> int:
+        return self.signature[1]
+
 
 Files = dict[str, File]  # By the path from the working directory.
 

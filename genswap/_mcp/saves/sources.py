@@ -19,10 +19,12 @@ from .files import Files, WatchedPath
 
 SERVER = "server"  # The plugin that a wrapped command is.
 _SETTINGS = ".env"
+_TYPESCRIPT, _JAVASCRIPT = (".ts", ".mts", ".cts", ".tsx"), (".js", ".mjs", ".cjs")
 
 
 class Source(Protocol):
     watched: list[WatchedPath]
+    doubt: str | None  # Why the last swap may have started code that is older than the save.
 
     def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
         """The folder to deploy. `was_rushed` says that files changed under the start before."""
@@ -30,6 +32,7 @@ class Source(Protocol):
 
 class BundleSource:
     def __init__(self, path: str, watch: bool, ignore: list[str]) -> None:
+        self.doubt: str | None = None
         self._path = os.path.abspath(path)
         self.watched = [WatchedPath(path, _BundleRules(ignore))] if watch else []
 
@@ -48,6 +51,7 @@ class CommandSource:
         exclusive: bool,
         start_timeout: float,
     ) -> None:
+        self.doubt: str | None = None
         self._command = command
         self._exclusive = exclusive
         self._start_timeout = start_timeout
@@ -61,7 +65,7 @@ class CommandSource:
     def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
         for name, _ in files.items() - self._latest.items():
             forget_bytecode(os.path.abspath(name))
-        self._latest = files
+        self._latest, self.doubt = files, _uncompiled(self._command, files)
         # Nobody knows which version a rushed start has read. So its process must never be kept for
         # a later generation that has the same files again.
         self._rushed_starts += was_rushed
@@ -143,6 +147,23 @@ class _CommandRules:
             return (not is_settings and by_git(path)) if said is None else said
 
         return ignores
+
+
+def _uncompiled(command: list[str], files: Files) -> str | None:
+    """A compiled server starts as well as ever from the output of an earlier build."""
+    program = next((it for it in command if it.endswith(_JAVASCRIPT) and os.path.isfile(it)), None)
+    if program is None or any(word.endswith(_TYPESCRIPT) or "tsx" in word for word in command):
+        return None
+    written = {name: file.modified_ns for name, file in files.items()}
+    written[program] = os.stat(program).st_mtime_ns
+    code = (name for name in written if name.endswith(_TYPESCRIPT + _JAVASCRIPT))
+    newest = max((name for name in code if not name.endswith(".d.ts")), key=written.__getitem__)
+    if newest.endswith(_JAVASCRIPT) or written[newest] == written[program]:
+        return None
+    return (
+        f"{program} is older than {newest}, so the old code may have answered. If it is compiled "
+        'from that, start genswap with `--build "npx tsc"`, or with your own build.'
+    )
 
 
 def _name_in(path: str) -> str:

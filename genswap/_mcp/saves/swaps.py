@@ -114,6 +114,8 @@ class Swaps:
     def problems(self) -> list[str]:
         """Which changes are not swapped in, and what to do about it."""
         found = self._looks.problems()
+        if self._source.doubt and self.build is None:
+            found.append(self._source.doubt)
         if culprits := sorted(self._breaker.suspects()):
             found.append(
                 f"the server seems to set off its own swap by writing {_listed(culprits)}, so such "
