@@ -167,7 +167,7 @@ def run(folder, quick):
         if hmr := install_hmr(folder / "hmr-environment"):
             servers["mcp-hmr"] = start("hmr", hmr, **fast)
         time.sleep(3)
-        took = alternate({name: each.edit for name, each in servers.items()}, 3 if quick else 9)
+        took = alternate({name: each.edit for name, each in servers.items()}, 3 if quick else 25)
         table = Table(["system", "p50 ms", "failed or unanswered calls"])
         for name, each in servers.items():
             table.rows.append(
@@ -202,7 +202,7 @@ def run(folder, quick):
             sized[count] = start(f"{count} files", command)
         time.sleep(3)
         calls = alternate(
-            {key: partial(median_seconds, each.call, 200) for key, each in sized.items()}, 7
+            {key: partial(median_seconds, each.call, 200) for key, each in sized.items()}, 21
         )
         direct = calls.pop("direct") * 1000
         for count, seconds in calls.items():
