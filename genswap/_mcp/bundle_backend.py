@@ -19,10 +19,11 @@ from ..worker.mcp.child import ClientState
 from ..worker.mcp.jsonrpc import Json, RpcError
 from ..worker.mcp.running import PROGRESS
 from .backends import ADMIN_TOOLS, Lists, Tell
+from .clients import eras
 from .output_schemas import OutputSchema
 
 _LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
-_MOST_CALLERS = 10_000  # Whose lists are remembered.
+_STATELESS = ""  # All such clients as one caller, since over HTTP each request is a new one.
 _QUICK = 4096  # A result with more characters is checked beside the loop, as that may take long.
 _Schemas = dict[str, OutputSchema]  # By the tool's MCP name.
 
@@ -52,7 +53,7 @@ class BundleBackend:
         pass
 
     def part(self, caller: str) -> None:
-        pass
+        self._shown.pop(caller, None)
 
     async def replay(self) -> Json:
         return {}
@@ -83,10 +84,12 @@ class BundleBackend:
 
     async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
         name = params.get("name")
+        if eras.is_stateless(method, params):
+            caller = _STATELESS
         if method == "tools/list":
             with contextlib.suppress(errors.SupervisorUnavailableError):
                 await self.refresh()
-            self._note_listing(caller)
+            self._shown[caller] = self._schemas
             return {"tools": list(self._tools)}
         if method != "tools/call":
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"There is no method {method}.")
@@ -105,20 +108,23 @@ class BundleBackend:
         """
         value, (caller, name) = await call.result(), self._calls[call]
         result = tool_result(value)
-        if await _misfit(result, value, self._held(caller, name)) is None:
-            return result
+        if isinstance(fitted := await _fit(result, value, self._held(caller, name)), dict):
+            return fitted
         with contextlib.suppress(errors.GenswapError):
             await self.refresh()  # Somebody else's deploy may have changed the schema just now.
         held = self._held(caller, name)
-        if (misfit := await _misfit(result, value, held)) is None:
-            return result
+        if isinstance(fitted := await _fit(result, value, held), dict):
+            return fitted
         if held is not self._schemas.get(name):
             remedy = "The tool has changed since you listed it. List the tools again."
         else:
-            remedy = "Mend the tool or its return annotation, unless that changed during the call."
+            remedy = (
+                "Unless a swap changed it during the call, correct the tool's return annotation, "
+                "or make that `Any` to have no schema."
+            )
         text = (
             f"genswap: {name} ran, and its result is above. That does not fit the tool's "
-            f"outputSchema: {misfit}. {remedy}"
+            f"outputSchema: {fitted}. {remedy}"
         )
         return {"content": [*result["content"], {"type": "text", "text": text}], "isError": True}
 
@@ -145,18 +151,8 @@ class BundleBackend:
         return known if known and known.returns == returns else OutputSchema(returns)
 
     def _held(self, caller: str, name: str) -> OutputSchema | None:
-        """The schema that a caller has for a tool. One that has none looks it up afterwards.
-
-        A stateless client over HTTP is a new caller each time, so the last list given stands in.
-        """
-        shown = self._shown.get(caller) or next(reversed(self._shown.values()), {})
-        return shown.get(name) or self._schemas.get(name)
-
-    def _note_listing(self, caller: str) -> None:
-        self._shown.pop(caller, None)
-        self._shown[caller] = self._schemas
-        if len(self._shown) > _MOST_CALLERS:
-            del self._shown[next(iter(self._shown))]
+        """The schema that a caller has for a tool. One that has none looks it up afterwards."""
+        return self._shown.get(caller, {}).get(name) or self._schemas.get(name)
 
 
 def tool_result(value: object) -> Json:
@@ -178,15 +174,16 @@ def _structured(value: object) -> Json:
     return structured if isinstance(structured, dict) else {"result": structured}
 
 
-async def _misfit(result: Json, value: object, schema: OutputSchema | None) -> str | None:
-    """Where there is a schema, this gives even a result with images its structured content."""
+async def _fit(result: Json, value: object, schema: OutputSchema | None) -> Json | str:
+    """The result with structured content that fits, even if it has images, or what is wrong."""
     if schema is None or schema.json is None:
-        return None
-    if "structuredContent" not in result:
-        result["structuredContent"] = _structured(value)
+        return result
+    structured = result.get("structuredContent") or _structured(value)
     if len(result["content"]) == 1 and len(result["content"][0].get("text", "")) < _QUICK:
-        return schema.misfit(result["structuredContent"])
-    return await asyncio.to_thread(schema.misfit, result["structuredContent"])
+        fitted = schema.fit(structured)
+    else:
+        fitted = await asyncio.to_thread(schema.fit, structured)
+    return fitted if isinstance(fitted, str) else {**result, "structuredContent": fitted}
 
 
 def _describe(name: str, tool: Tool, output: OutputSchema) -> Json:

@@ -7,13 +7,17 @@ on which they agree are passed on. A result that fits here then fits there.
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..protocol.text import sendable
 from ..worker.mcp.jsonrpc import Json
+from ..worker.signatures.inexact import INEXACT
 
 _TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 # The keywords that hold no schema, with the types of their values. A `command` may send anything.
@@ -33,6 +37,13 @@ class OutputSchema:
         except RecursionError:  # It is defined as itself.
             self.json = None
 
+    def fit(self, structured: Json) -> Json | str:
+        """The structured content as it fits, or else what is wrong with it."""
+        if self.misfit(structured) is None:
+            return structured
+        mended = self._with_numbers(structured)
+        return self.misfit(mended) or mended
+
     def misfit(self, structured: Json) -> str | None:
         """What is wrong with this structured content, if anything."""
         from jsonschema.exceptions import best_match
@@ -46,6 +57,15 @@ class OutputSchema:
         error = best_match([error])
         return f"at {sendable(error.json_path, 200)}, {sendable(error.message, 400)}"
 
+    def _with_numbers(self, structured: Json) -> Json:
+        """A copy with 0 or 1 for each bool that stands for a number, as it may in Python."""
+        mended = copy.deepcopy(structured)
+        with contextlib.suppress(RecursionError):
+            for *path, last in _bools_for_numbers(self._validator.iter_errors(structured)):
+                holder: Any = functools.reduce(operator.getitem, path, mended)
+                holder[last] = int(holder[last])
+        return mended
+
     @functools.cached_property
     def _validator(self) -> Any:
         import jsonschema  # This is slow, and a front for a wrapped server never needs it.
@@ -53,8 +73,19 @@ class OutputSchema:
         return jsonschema.Draft202012Validator(self.json)
 
 
+def _bools_for_numbers(errors: Iterable[Any]) -> Iterator[Any]:
+    for error in errors:
+        yield from _bools_for_numbers(error.context)  # Those of a union's members.
+        if error.validator == "type" and isinstance(error.instance, bool):
+            kinds = _list(error.validator_value) or [error.validator_value]
+            if "integer" in kinds or "number" in kinds:
+                yield error.absolute_path
+
+
 def _of_structured_content(returns: Json) -> Json | None:
-    """None if the type says nothing, or if the result is given as image blocks."""
+    """None if the type says nothing for certain, or if the result is given as image blocks."""
+    if INEXACT.items() <= returns.items():
+        return None
     found = _map(returns.get("$defs"))
     definitions = {name: _portable(each, found) for name, each in found.items()}
     schema = _portable(returns, found)
@@ -82,8 +113,7 @@ def _portable(given: object, definitions: Json) -> Json:
         schema["description"] = f"{schema.get('description', '')} ({given['format']})".lstrip()
     kinds = _list(given.get("type")) or [given.get("type")]
     if all(kind in _TYPES for kind in kinds):
-        # NaN and the infinities become null, and `n: int = None` is common enough to be believed.
-        if "null" not in kinds and ("number" in kinds or given.get("default", ...) is None):
+        if "null" not in kinds and "number" in kinds:  # NaN and the infinities become null.
             kinds = [*kinds, "null"]
         schema["type"] = kinds if len(kinds) > 1 else kinds[0]
     if choices := [given["const"]] if "const" in given else _list(given.get("enum")):
@@ -101,9 +131,21 @@ def _portable(given: object, definitions: Json) -> Json:
         schema["properties"] = {name: _portable(each, definitions) for name, each in fields.items()}
     if required := _list(given.get("required")):
         schema["required"] = [name for name in required if isinstance(name, str)]
-    if "additionalProperties" in given and "patternProperties" not in given:
-        rest = given["additionalProperties"]
-        schema["additionalProperties"] = rest is not False and _portable(rest, definitions)
+    # A record says nothing of other fields, since a subclass may add some.
+    rest = given.get("additionalProperties")
+    if rest and not {"properties", "patternProperties"} & given.keys():
+        schema["additionalProperties"] = _portable(rest, definitions)
+    # `n: int = None` is common enough to be believed.
+    return _or_null(schema) if given.get("default", ...) is None else schema
+
+
+def _or_null(schema: Json) -> Json:
+    if "enum" in schema or "$ref" in schema:
+        return {"anyOf": [schema, {"type": "null"}]}
+    if "anyOf" in schema and {"type": "null"} not in schema["anyOf"]:
+        schema = {**schema, "anyOf": [*schema["anyOf"], {"type": "null"}]}
+    if "type" in schema and "null" not in (kinds := _list(schema["type"]) or [schema["type"]]):
+        schema = {**schema, "type": [*kinds, "null"]}
     return schema
 
 

@@ -1,14 +1,17 @@
 """Wherever a tool has an `outputSchema`, the structured content of each result fits it."""
 
 import asyncio
+from collections.abc import Sequence
 
 import jsonschema
 import pytest
-from mcp_http import PATIENT, Served
+from mcp_http import PATIENT, Served, Session
 from mcp_rig import Lines, connect
 from typed_tools import CASES, DESCRIBED, SOURCE
 
 from genswap._mcp.output_schemas import OutputSchema
+from genswap.worker.signatures.binding import ToolSignature
+from genswap.worker.signatures.inexact import INEXACT
 
 both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
 WAITING = {"name": "app_answer", "arguments": {"wait": True}}
@@ -60,7 +63,7 @@ def test_the_sdk_accepts_each_result_or_is_told_why_it_would_not(rig, mode):
             wrong = await client.call_tool("app_wrong")
             value, why = (block.text for block in wrong.content)
             assert wrong.is_error and wrong.structured_content is None and '"name":5' in value
-            assert "$.result[1].name" in why and "return annotation" in why
+            assert "$.result[1].name" in why and "return annotation" in why and "`Any`" in why
             long = await client.call_tool("app_long_and_wrong")
             assert long.is_error and len(long.content[1].text) < 1000
 
@@ -107,6 +110,28 @@ def test_a_stateless_client_over_http_is_held_to_its_list_too(rig):
     served.stateless("tools/list").last()
     listed = served.stateless("tools/call", name="app_answer").last()["result"]
     assert listed["structuredContent"] == {"result": "two"}
+
+
+def test_a_client_is_not_held_to_the_list_of_a_session_that_is_not_its_own(rig):
+    rig.plugin("app", answering("int", 1))
+    served = Served(rig, "plugins", "--watch")
+    lister = Session(served)
+    lister.start("tools/list").last()
+    rig.plugin("app", answering("str", "two"))
+    stateless = served.stateless("tools/call", name="app_answer")
+    for response in (stateless, Session(served).call("app_answer")):
+        assert response.last()["result"]["structuredContent"] == {"result": "two"}
+    assert lister.call("app_answer").last()["result"]["isError"]
+
+
+def test_an_inexact_schema_still_describes_its_tool():
+    def tool() -> Sequence[str]: ...
+
+    assert ToolSignature(tool).output_schema == {
+        "type": "array",
+        "items": {"type": "string"},
+        **INEXACT,
+    }
 
 
 def test_a_call_that_outlives_the_schema_that_its_client_has(rig):

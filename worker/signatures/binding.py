@@ -17,6 +17,7 @@ from ...protocol.text import sendable
 from ..activity import Activity
 from ..context import AsyncContext, Context
 from .checks import Checks, Convert, Schema
+from .inexact import INEXACT, is_inexact
 from .pydantic_types import is_field
 from .whole_numbers import with_ints
 from .wrappers import Function, Wrapper
@@ -142,6 +143,8 @@ class ToolSignature(Signature):
             )
             schema = None if returns is Any else checks.compile(returns)[1]
             self.output_schema = schema and checks.standalone(schema)
+            if self.output_schema and is_inexact(returns):
+                self.output_schema |= INEXACT
         except (TypeError, NameError):
             self.output_schema = None  # A result needs no schema to be sent.
 

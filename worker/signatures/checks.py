@@ -126,6 +126,10 @@ class Checks:
             )
 
         properties = {name: schema for name, (_, schema) in checks.items()}
+        if self._for_results:
+            for name, field in getattr(kind, "__dataclass_fields__", {}).items():
+                if name in properties and field.default is None:
+                    properties[name] = {**properties[name], "default": None}
         return convert, {"type": "object", "properties": properties, "required": required}
 
     def _msgspec_schema(self, hint: Any) -> Schema:

@@ -49,6 +49,51 @@ def schema(hint: Any, for_results: bool) -> dict[str, Any]:
         return dict((make or _adapter(hint).json_schema)(mode=mode))
 
 
+def fields(model: Any) -> dict[str, tuple[Any, ...]]:
+    """What decides how a model sends each field. The entry with no name is for the whole."""
+    found = {
+        name: (it.annotation, it.serialization_alias, it.exclude, getattr(it, "exclude_if", None))
+        for name, it in model.model_fields.items()
+    }
+    return {**found, "": (None, model.__pydantic_root_model__)}
+
+
+def classes_in(hint: Any) -> list[type]:
+    """The models, dataclasses and enums that pydantic meets when it serializes a `hint`."""
+    return [node["cls"] for node in _core_nodes(hint) if isinstance(node.get("cls"), type)]
+
+
+def has_own_serializer(hint: Any) -> bool:
+    """pydantic's schema describes its JSON, but a result is what `model_dump` gives."""
+    if _is_model(hint):
+        config = getattr(hint, "model_config", {})
+        if any(key.startswith(("ser_json_", "json_encoders")) for key in config):
+            return True
+        if hasattr(hint, "model_dump") and not _is_pydantics(hint.model_dump):
+            return True
+    return any(
+        callable(function := node["serialization"].get("function")) and not _is_pydantics(function)
+        for node in _core_nodes(hint)
+        if isinstance(node.get("serialization"), dict)
+    )
+
+
+def _is_pydantics(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("pydantic.")
+
+
+def _core_nodes(hint: Any) -> Iterator[dict[str, Any]]:
+    """Each map in the description from which pydantic builds its serializer."""
+    left = [_adapter(hint).core_schema] if is_theirs(hint) else []
+    while left:
+        node = left.pop()
+        if isinstance(node, dict):
+            yield node
+            left += node.values()
+        elif isinstance(node, list | tuple):
+            left += node
+
+
 def _is_sent_otherwise(hint: Any) -> bool:
     """Outside a model, a pydantic dataclass is sent as a plain one is: each field by its name."""
     if _is_model(hint) and hasattr(hint, "__dataclass_fields__"):
