@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
+
 import msgspec
 
 from .._client.asynchronous import AsyncClient
-from ..protocol.errors import BadRequestError
+from ..protocol.errors import BadRequestError, to_wire
+from ..protocol.results import LastDeploy, Status
 from ..worker.mcp.jsonrpc import Json
 from . import logs
 from .backends import ADMIN_TOOLS
@@ -37,9 +40,14 @@ class Admin:
     async def call(self, name: str, arguments: object) -> Json:
         if name == "genswap_logs":
             return {"content": [{"type": "text", "text": await self._logs(arguments)}]}
-        return tool_result(
-            await (self._client.status() if name == "genswap_status" else self._reload())
-        )
+        return tool_result(await (self._status() if name == "genswap_status" else self._reload()))
+
+    async def _status(self) -> Status:
+        status = await self._client.status()
+        if self._private and (error := self._private.swaps.error_before_deploy):
+            failed = LastDeploy(False, None, datetime.now(UTC), to_wire(error))
+            return msgspec.structs.replace(status, last_deploy=failed)
+        return status
 
     async def _logs(self, arguments: object) -> str:
         given = arguments if isinstance(arguments, dict) else {}

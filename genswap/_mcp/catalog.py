@@ -123,9 +123,9 @@ class Catalog:
                     f"the last save was still being swapped in after {swaps.wait:g} s (--wait)",
                     "The swap goes on. Call again for its result.",
                 )
-            if (error := swaps.decided.error) is not None and not swaps.decided.was_deployed:
+            if error := swaps.error_before_deploy:
                 return Setback(_REJECTED, explain(to_wire(error)))
-            has_failed = error is not None
+            has_failed = swaps.has_failed
         if not self._has_new_lists.is_set():  # A change of tools is announced before the answer.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._has_new_lists.wait(), _LISTS_PATIENCE)

@@ -53,11 +53,10 @@ class World:
 
 
 @pytest.mark.parametrize("start", [0.01, 0.1, 3, 20])
-@pytest.mark.parametrize("share, after", [(0.1, 0), (0.9, 0), (1, 0.2)])
+@pytest.mark.parametrize("share, after", [(0.1, 0), (0.9, 0), (1, 0.2), (1, 1)])
 def test_a_server_that_writes_at_its_start_or_its_exit_is_stopped(start, share, after):
     world = World(start, echoes=[start * share + after]).run()
-    assert len(world.starts) <= 10 and world.breaker.suspects() == {"file"}
-    assert not world.holds_calls
+    assert len(world.starts) <= 10 and world.is_pending and not world.holds_calls
 
 
 @pytest.mark.parametrize("start", [0.01, 0.1, 1, 8])
@@ -76,4 +75,4 @@ def test_a_later_edit_of_the_file_that_the_server_writes_is_swapped_in():
 
 def test_a_file_that_never_lies_still_is_named_and_holds_no_call():
     world = World(0.1, saves=[number / 20 for number in range(1, 2000)]).run(until=60)
-    assert len(world.starts) <= 10 and world.breaker.suspects() and not world.holds_calls
+    assert len(world.starts) <= 10 and world.is_pending and not world.holds_calls

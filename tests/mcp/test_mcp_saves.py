@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from mcp_http import PATIENT
@@ -187,6 +188,19 @@ def test_a_process_that_may_have_read_another_version_is_not_kept(wrapped):
         assert said(agent) == ["a"]
 
 
+@pytest.mark.parametrize("words", [[], ["--exclusive"]], ids=str)
+def test_an_undo_of_a_rejected_edit_gets_a_new_process(wrapped, words):
+    """The old one may have imported the rejected files late, or have been ended for them."""
+    wrapped.save(0, "word = os.getpid()")
+    with wrapped.serve(*words) as agent:
+        (before,) = said(agent)
+        wrapped.save(0, "1 / 0")
+        assert "ZeroDivisionError" in said(agent)[-1]
+        wrapped.save(0, "word = os.getpid()")
+        (after,) = said(agent)
+        assert int(after) != int(before)
+
+
 def test_a_save_that_changes_nothing_tries_a_rejected_edit_again(wrapped):
     with wrapped.serve() as agent:
         wrapped.save(0)
@@ -211,7 +225,9 @@ def test_a_dot_env_is_watched_though_git_ignores_it(wrapped, place):
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_saves_are_served_after_git_clean(project):
     def git(*words):
-        subprocess.run(["git", *words], cwd=project.rig.folder, check=True, capture_output=True)
+        # A clean fails if the supervisor writes a file into a folder that it has just emptied.
+        run = partial(subprocess.run, cwd=project.rig.folder, capture_output=True)
+        until(lambda: run(["git", *words]).returncode == 0)
 
     with project.serve() as agent:
         git("init")
@@ -252,6 +268,7 @@ def test_a_build_runs_before_each_start_and_a_failed_one_is_told(wrapped):
         assert all(part in notice for part in ("error TS2322", "is stderr", "code 2", "old code"))
         assert "[build] src/start.py(1,7): error TS2322" in said(agent, "genswap_logs")[0]
         assert agent.call("genswap_reload")["isError"]
+        assert not agent.call("genswap_status")["structuredContent"]["last_deploy"]["ok"]
         wrapped.save(2)
         assert said(agent) == ["2"]
         assert wrapped.starts() == 3
@@ -274,17 +291,36 @@ def test_what_a_build_writes_causes_no_swap_but_a_save_meanwhile_does(wrapped):
             assert said(agent) == [str(number)]
 
 
+def test_python_that_a_build_writes_is_not_served_from_old_bytecode(wrapped, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    wrapped.rig.file(".start.py", "from built import word", wrapped.rig.folder)
+    with wrapped.serve("--build", "cp src/start.py built.py", start=".start.py") as agent:
+        for number in (1, 2, 3):
+            wrapped.save(number)
+            assert said(agent) == [str(number)]
+
+
 def test_javascript_that_is_older_than_its_typescript_is_told(wrapped):
     wrapped.file("server.ts", "")
     program = wrapped.rig.file("dist/server.js", "word = 'built'", wrapped.rig.folder)
     with wrapped.serve(start="dist/server.js") as agent:
         assert said(agent) == ["built"]
         wrapped.file("server.ts", "edited")
+        wrapped.file("helper.js", "")
         answer, notice = said(agent)
         assert answer == "built" and "src/server.ts" in notice and "--build" in notice
         program.write_text("word = 'by hand'")
         agent.call("genswap_reload")
         assert said(agent) == ["by hand"]
+
+
+def test_a_command_that_runs_an_installed_copy_is_told(wrapped):
+    server = wrapped.rig.file(".server.py", SERVER, wrapped.rig.folder)
+    command = (sys.executable, server, "src/start.py", "--no-editable")
+    with Lines(wrapped.rig, "--watch", "src", "--", *command) as agent:
+        assert said(agent) == ["0"]
+        wrapped.save(1)
+        assert "--reinstall-package" in said(agent)[1]
 
 
 def test_a_build_that_does_not_end_is_ended(wrapped):
@@ -307,6 +343,8 @@ def test_a_server_that_sets_off_its_own_swap_is_stopped_and_named(project, name)
         assert said(agent) == ["0", notice] and project.starts() == starts <= 10
         project.save(1, writes)
         assert said(agent)[0] == "1"
+        project.save(2)
+        assert said(agent) == ["2"]
 
 
 def test_a_dozen_quick_saves_of_one_file_are_no_loop(project):

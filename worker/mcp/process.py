@@ -99,7 +99,9 @@ def _become(
             faulthandler.disable()
             faulthandler.unregister(signal.SIGUSR2)
             os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-            sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
+            was = sys.stdin
+            now = open(0, encoding=was.encoding, errors=was.errors, closefd=False)  # noqa: SIM115
+            sys.stdin = sys.__stdin__ = now  # type: ignore[misc]
             sys.meta_path[:] = [
                 each for each in sys.meta_path if not type(each).__module__.startswith("genswap")
             ]
@@ -129,7 +131,8 @@ def _run(program: PythonCommand, script: str | None, follower: ForkFollower) -> 
     names = vars(module)
     names["__builtins__"] = builtins
     if script is not None:
-        names.update(__file__=script, __loader__=SourceFileLoader("__main__", script))
+        loader = SourceFileLoader("__main__", script)
+        names.update(__file__=script, __cached__=None, __loader__=loader)
     with follower.follow():
         if script is None:
             runpy._run_module_as_main(program.target)  # type: ignore[attr-defined]

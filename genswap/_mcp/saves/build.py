@@ -1,4 +1,4 @@
-"""`--build`: runs the command, and tells the files that it writes from saves made meanwhile."""
+"""`--build`: runs the command, and keeps what it says."""
 
 from __future__ import annotations
 
@@ -9,16 +9,13 @@ import signal
 import sys
 import tempfile
 import time
-from collections import Counter, deque
+from collections import deque
 from typing import IO
 
 from ...protocol.errors import DeployFailedError
 from ...protocol.text import excerpt, printable
-from .files import Files
 
-# Nothing says who wrote a file. So a change during a build is taken for a save, and is built again,
-# until that file has been written in this many builds, which were all that it has seen.
-PROOF = 3
+_SECOND = 1.02  # The clock of a file system runs a little behind.
 _ENDS = 64 * 1024  # Of a longer output, this much is kept from each end.
 
 
@@ -26,10 +23,12 @@ class Build:
     def __init__(self, command: str, timeout: float) -> None:
         self._command = command
         self._timeout = timeout
-        self._sources: set[str] = set()
-        self._writes: Counter[str] = Counter()
-        self._left: Files | None = None  # What the last build left.
         self.log: deque[tuple[float, str]] = deque(maxlen=20)  # When each ended, and its output.
+
+    async def await_new_second(self) -> None:
+        """Python would take output of the same size and second for what it has compiled before."""
+        if self.log:
+            await asyncio.sleep(min(int(self.log[-1][0]) + _SECOND - time.time(), _SECOND))
 
     async def run(self) -> DeployFailedError | None:
         # A pipe would stay open for as long as any daemon that the build has started.
@@ -61,25 +60,6 @@ class Build:
             print(printable(f"genswap: {said}"), file=sys.stderr)
         details = {"phase": "build", "traceback": excerpt(output)}
         return DeployFailedError(summary, remedy, details) if fault else None
-
-    def saves_between(self, before: Files, after: Files, has_succeeded: bool) -> set[str]:
-        """Learn from one build. Returns the changed files that are not known to be its own."""
-        if self._left is not None:
-            self._sources |= {path for path, _ in before.items() - self._left.items()}
-        self._left = after
-        written = {path for path, _ in before.items() ^ after.items()}
-        self._writes.update(written)
-        if has_succeeded:  # One that failed may have stopped before it came to its files.
-            self._sources |= {path for path in after.keys() - written if not self._owns(path)}
-        return {
-            path
-            for path in written
-            if not self._owns(path)
-            and (path not in before or path not in after or before[path][0] != after[path][0])
-        }
-
-    def _owns(self, path: str) -> bool:
-        return self._writes[path] >= PROOF and path not in self._sources
 
 
 def _ends_of(file: IO[bytes]) -> bytes:

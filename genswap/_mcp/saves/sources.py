@@ -19,6 +19,10 @@ from .files import Files, WatchedPath
 
 SERVER = "server"  # The plugin that a wrapped command is.
 _SETTINGS = ".env"
+_INSTALLED_COPY = (
+    "with --no-editable, uv runs an installed copy, so the old code may have answered. Leave that "
+    "option out, or add `--reinstall-package NAME`."
+)
 _TYPESCRIPT, _JAVASCRIPT = (".ts", ".mts", ".cts", ".tsx"), (".js", ".mjs", ".cjs")
 
 
@@ -26,8 +30,8 @@ class Source(Protocol):
     watched: list[WatchedPath]
     doubt: str | None  # Why the last swap may have started code that is older than the save.
 
-    def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
-        """The folder to deploy. `was_rushed` says that files changed under the start before."""
+    def bundle(self, state: str, files: Files, is_in_doubt: bool) -> str:
+        """The folder to deploy. `is_in_doubt` says that the swap before failed or was rushed."""
 
 
 class BundleSource:
@@ -36,7 +40,7 @@ class BundleSource:
         self._path = os.path.abspath(path)
         self.watched = [WatchedPath(path, _BundleRules(ignore))] if watch else []
 
-    def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
+    def bundle(self, state: str, files: Files, is_in_doubt: bool) -> str:
         return self._path
 
 
@@ -56,21 +60,24 @@ class CommandSource:
         self._exclusive = exclusive
         self._start_timeout = start_timeout
         self._latest: Files = {}
-        self._rushed_starts = 0
+        self._epoch = 0
         # Most servers read the `.env` of their working directory, wherever their source lies.
         is_ignored = gitignore.ignored_by(ignore, os.getcwd())
         paths = [path for path in (*watch, _SETTINGS) if watch and not is_ignored(path)]
         self.watched = [WatchedPath(path, _CommandRules(ignore)) for path in paths]
 
-    def bundle(self, state: str, files: Files, was_rushed: bool) -> str:
+    def bundle(self, state: str, files: Files, is_in_doubt: bool) -> str:
         for name, _ in files.items() - self._latest.items():
             forget_bytecode(os.path.abspath(name))
-        self._latest, self.doubt = files, _uncompiled(self._command, files)
-        # Nobody knows which version a rushed start has read. So its process must never be kept for
-        # a later generation that has the same files again.
-        self._rushed_starts += was_rushed
+        self.doubt = _uncompiled(self._command, files)
+        if self._latest and "--no-editable" in self._command:
+            self.doubt = None if "--reinstall" in " ".join(self._command) else _INSTALLED_COPY
+        self._latest = files
+        # The live process may then have read other files than its own. So it must not be kept, even
+        # if an undo has brought those back.
+        self._epoch += is_in_doubt
         lines = [f"{files[name].digest} {name}\0" for name in sorted(files)]
-        content = hashlib.sha256(os.fsencode(f"{''.join(lines)}{self._rushed_starts}"))
+        content = hashlib.sha256(os.fsencode(f"{''.join(lines)}{self._epoch}"))
         folder = Path(state, "wrapped")
         folder.mkdir(exist_ok=True)
         server = {
@@ -154,11 +161,15 @@ def _uncompiled(command: list[str], files: Files) -> str | None:
     program = next((it for it in command if it.endswith(_JAVASCRIPT) and os.path.isfile(it)), None)
     if program is None or any(word.endswith(_TYPESCRIPT) or "tsx" in word for word in command):
         return None
-    written = {name: file.modified_ns for name, file in files.items()}
-    written[program] = os.stat(program).st_mtime_ns
-    code = (name for name in written if name.endswith(_TYPESCRIPT + _JAVASCRIPT))
-    newest = max((name for name in code if not name.endswith(".d.ts")), key=written.__getitem__)
-    if newest.endswith(_JAVASCRIPT) or written[newest] == written[program]:
+    folder, built = os.path.dirname(os.path.abspath(program)), os.stat(program).st_mtime_ns
+    sources = {}
+    for name, file in files.items():
+        if name.endswith(_TYPESCRIPT) and not name.endswith(".d.ts"):
+            sources[name] = file.modified_ns
+        elif name.endswith(_JAVASCRIPT) and os.path.abspath(name).startswith(f"{folder}/"):
+            built = max(built, file.modified_ns)  # A build need not write its main file again.
+    newest = max(sources, key=sources.__getitem__, default=None)
+    if newest is None or sources[newest] <= built:
         return None
     return (
         f"{program} is older than {newest}, so the old code may have answered. If it is compiled "

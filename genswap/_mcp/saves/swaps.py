@@ -15,12 +15,13 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
-from ...protocol.errors import GenswapError, StorageFailedError
+from ...protocol.errors import DeployFailedError, GenswapError
 from ...protocol.results import Receipt
 from ...protocol.text import printable
-from .build import PROOF, Build
+from .build import Build
 from .looks import Look, Looks
 from .loops import LoopBreaker
+from .outputs import MOST_BUILDS, Outputs
 from .sources import Source
 
 T = TypeVar("T")
@@ -47,6 +48,11 @@ class _Swap(Struct):
     was_deployed: bool = False  # Whether it got as far as the supervisor, which then knows its end.
     error: GenswapError | None = None
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a running process may have read a file in a state that it has left again."""
+        return self.is_rushed or self.error is not None
+
 
 class Swaps:
     def __init__(self, source: Source, target: Target, build: Build | None, wait: float) -> None:
@@ -55,14 +61,25 @@ class Swaps:
         self._source = source
         self._target = target
         self._breaker = LoopBreaker()
+        self._held_back: set[str] = set()  # The changes for which the breaker allows no start.
+        self._outputs = Outputs(each.path for each in source.watched)
         self._looks = Looks(source.watched, self._on_difference)
         self._beginning = asyncio.Lock()
         self._latest = _Swap(Look(0, {}), is_over=True)
-        self.decided = self._latest  # The newest swap whose end is the last word on its save.
+        self._decided = self._latest  # The newest swap whose end is the last word on its save.
         self._covered = 0  # The number of the newest look that no call needs to wait for.
         self._progress = asyncio.Event()  # It is set and replaced whenever that number rises.
         self._news = asyncio.Event()
         self._chores: set[asyncio.Task[object]] = set()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._decided.error is not None
+
+    @property
+    def error_before_deploy(self) -> GenswapError | None:
+        """That of the last save, if the supervisor knows nothing of it, as for a failed build."""
+        return None if self._decided.was_deployed else self._decided.error
 
     async def run(self) -> None:
         """Make the first swap, and then one for each save."""
@@ -116,10 +133,11 @@ class Swaps:
         found = self._looks.problems()
         if self._source.doubt and self.build is None:
             found.append(self._source.doubt)
-        if culprits := sorted(self._breaker.suspects()):
+        if self._held_back:
+            who = "the server or its build" if self.build else "the server"
             found.append(
-                f"the server seems to set off its own swap by writing {_listed(culprits)}, so such "
-                f"a change is no longer swapped in. Start genswap with `--ignore {culprits[0]}`."
+                f"{who} seems to set off its own swap by writing {_listed(self._held_back)}, so "
+                "that change is not swapped in. Start genswap with --ignore and a pattern for it."
             )
         return found
 
@@ -134,21 +152,21 @@ class Swaps:
         old, new = self._latest.covers.files, self._looks.newest.files
         written = {path for path, _ in old.items() ^ new.items()}
         edited = {path for path in written if path in old and path in new}
-        # A swap that failed or was rushed may have read a file in a state that it has left again.
-        if self._latest.error is None and not self._latest.is_rushed:
+        if not self._latest.is_in_doubt:
             same = {path for path in edited if old[path].digest == new[path].digest}
             return written - same, edited - same
         return written, edited
 
     async def _consider(self) -> float | None:
         """Begin a swap if one is due. Returns how long until one may be, with nothing new."""
-        if self._covered == self._looks.newest.number and not self._breaker.suspects():
+        if self._covered == self._looks.newest.number and not self._held_back:
             return None
         changed, edited = self._changes()
         due, holds_calls = self._breaker.judge(changed, edited) if changed else (math.inf, False)
         if self._latest.covers.number == 0 or due <= _now() or self._needs_restart():
             _ = await self._begin(changed, edited, is_asked_for=False)
             return None
+        self._held_back = set() if holds_calls else changed
         if not holds_calls and self._latest.is_over:
             self._cover(self._looks.newest.number)
         return None if due == math.inf else due - _now()
@@ -162,7 +180,7 @@ class Swaps:
     ) -> asyncio.Task[Receipt | GenswapError]:
         """Returns once the supervisor has the order, so that a later one can take its place."""
         began = _now()
-        was_rushed = self._latest.is_rushed
+        is_in_doubt, self._held_back = self._latest.is_in_doubt, set()
         swap = self._latest = _Swap(self._looks.newest, changed)
         self._breaker.start_began(changed, edited, began)
         path = ""
@@ -171,21 +189,22 @@ class Swaps:
                 await self._target.start()
             if self.build is not None:
                 await self._build(self.build, swap)
-            path = self._source.bundle(self._target.state, swap.covers.files, was_rushed)
-        except GenswapError as error:
-            swap.error = error
-        except OSError as error:
-            swap.error = StorageFailedError(f"The swap cannot begin: {error}.")
+            path = self._source.bundle(self._target.state, swap.covers.files, is_in_doubt)
+        except Exception as error:
+            swap.error = _tellable(error)
         return self._beside(self._finish(swap, path, is_asked_for, began))
 
     async def _build(self, build: Build, swap: _Swap) -> None:
         """Build again while it may have missed a save. What remains gets a swap of its own."""
-        for _ in range(PROOF):
+        await build.await_new_second()
+        await self._looks.update()
+        for _ in range(MOST_BUILDS):
             swap.covers = before = self._looks.newest
             failure = await build.run()
             await self._looks.update()
-            if not build.saves_between(before.files, self._looks.newest.files, failure is None):
-                swap.covers, swap.is_rushed = self._looks.newest, False
+            after = self._looks.newest
+            if not self._outputs.saves_between(before.files, after.files, failure is None):
+                swap.covers, swap.is_rushed = after, False
                 break
         if failure is not None:
             raise failure
@@ -196,23 +215,22 @@ class Swaps:
         outcome: Receipt | GenswapError
         try:
             outcome = swap.error or await self._target.deploy(path, is_asked_for)
-        except GenswapError as error:
-            outcome = swap.error = error
+        except Exception as error:
+            outcome = swap.error = _tellable(error)
         swap.was_deployed = bool(path)
-        await (
-            self._looks.update()
-        )  # What the start has written must be told from the agent's next save.
+        # What the start has written must be told from the agent's next save.
+        await self._looks.update()
         swap.is_over = True
         if swap is self._latest:
             self._breaker.start_ended(_now())
         # A later swap may mend what made this one fail, and has then the last word.
         if swap is self._latest or (swap.error is None and swap.covers.number > self._covered):
-            self.decided = swap
+            self._decided = swap
             self._cover(swap.covers.number)
         self._news.set()
         has_swapped = isinstance(outcome, Receipt) and outcome.previous and outcome.started
         if has_swapped and self._target.is_wrapped:  # The log names the files only of a bundle.
-            what = _listed(sorted(swap.changed)) or "no watched file"
+            what = _listed(swap.changed) or "no watched file"
             said = f"genswap: {what} changed; swapped in {(_now() - began) * 1000:.0f} ms"
             print(printable(said), file=sys.stderr)
         return outcome
@@ -233,9 +251,16 @@ class Swaps:
             await self._progress.wait()
 
 
+def _tellable(error: Exception) -> GenswapError:
+    """Whatever goes wrong must end the swap, since calls are waiting for that."""
+    if isinstance(error, GenswapError):
+        return error
+    return DeployFailedError(f"The swap has failed: {error!r}.", "Save again, or restart genswap.")
+
+
 def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
-def _listed(paths: list[str]) -> str:
-    return ", ".join(paths[:10])
+def _listed(paths: set[str]) -> str:
+    return ", ".join(sorted(paths)[:10])
