@@ -11,7 +11,8 @@ from ..worker.mcp.jsonrpc import Json
 
 ADMIN_TOOLS = ("genswap_status", "genswap_reload", "genswap_logs")
 Lists = dict[str, list[Any]]  # By the method that gives each.
-Tell = Callable[[str, str, Json], None]  # Sends one caller a method and its parameters.
+# Sends one caller a method and its parameters. A client that is alone gets what is nobody's too.
+Tell = Callable[[str | None, str, Json], None]
 
 
 class Backend(Protocol):
@@ -45,8 +46,8 @@ class Backend(Protocol):
     def divert(self, method: str, params: Json, tell: Tell) -> bool:
         """Whether a notification from outside any call is not for all. It then goes by `tell`."""
 
-    def append_later(self, made: Json, block: Json) -> None:
-        """If a tool has `made` a task in place of a result, end the task's result with `block`."""
+    def is_pinned(self, method: str, params: Json) -> bool:
+        """Whether a request goes to a process that is kept for it, whatever is swapped in."""
 
     def part(self, caller: str) -> None:
         """That client has left."""

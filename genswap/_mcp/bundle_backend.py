@@ -49,8 +49,8 @@ class BundleBackend:
     def divert(self, method: str, params: Json, tell: Tell) -> bool:
         return False
 
-    def append_later(self, made: Json, block: Json) -> None:
-        pass
+    def is_pinned(self, method: str, params: Json) -> bool:
+        return False
 
     def part(self, caller: str) -> None:
         self._shown.pop(caller, None)

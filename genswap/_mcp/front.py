@@ -11,7 +11,8 @@ from .._client.asynchronous import AsyncClient
 from ..protocol import errors
 from ..protocol.errors import GenswapError
 from ..worker.mcp import jsonrpc
-from ..worker.mcp.child import LISTS
+from ..worker.mcp.child import LISTS, is_stateless, page_at
+from ..worker.mcp.chores import beside
 from ..worker.mcp.jsonrpc import META, Endpoint, Id, Json, Listener, RpcError, meta_of
 from . import admin
 from .backends import ADMIN_TOOLS, Backend
@@ -21,9 +22,12 @@ from .clients.audience import Audience
 from .clients.caller import Caller
 from .clients.conversation import Conversations, Request
 from .clients.listening import listen
+from .clients.notices import Notices
 from .private import PrivateSupervisor
+from .wrapping.forwarding import result_of
 
 _START_PATIENCE = 20  # Clients give up on a silent server at about 30 s.
+_HELLO_PATIENCE = 5
 _NOTHING_SERVES = (errors.PluginUnavailableError, errors.SupervisorUnavailableError)
 _KINDS = ("tools", "prompts", "resources")
 _Transport = TypeVar("_Transport", bound=Endpoint)
@@ -41,11 +45,13 @@ class Hub:
         is_shared: bool,
     ) -> None:
         self.backend = backend
+        self.is_shared = is_shared
         self.is_private = private is not None
         self.is_wrapped = private is not None and private.is_wrapped
         self.audience = Audience(backend, self.is_wrapped, is_shared)
         self.catalog = Catalog(client, backend, private, self.audience.announce)
-        self.conversations = Conversations(backend)
+        self.conversations = Conversations(backend, self.is_wrapped and is_shared)
+        self.notices = Notices()
         self.admin = admin.Admin(client, self.catalog, private) if admin_tools else None
         self.ready = asyncio.Event()  # The first deploy is over, for good or ill.
         self.closing = asyncio.Event()
@@ -60,7 +66,11 @@ class Hub:
                 await asyncio.sleep(0)
             self.ready.set()
 
-    def capabilities(self) -> Json:
+    async def capabilities(self, is_stateless: bool) -> Json:
+        """Those of the code that was saved last. This brings the backend's `hello` up to date."""
+        if self.is_wrapped:
+            await self.catalog.catch_up()
+            await asyncio.wait([beside(self.backend.replay())], timeout=_HELLO_PATIENCE)
         hello = self.backend.hello
         offered = dict(hello.get("capabilities") or {})
         # While a wrapped server does not start, we cannot know what it will offer.
@@ -69,6 +79,8 @@ class Hub:
             if kind == "tools" or kind in offered or unknown:
                 self.advertised.add(kind)
                 offered[kind] = {**(offered.get(kind) or {}), "listChanged": True}
+        if is_stateless and self.is_shared and isinstance(tasks := offered.get("tasks"), dict):
+            offered["tasks"] = {key: each for key, each in tasks.items() if key != "list"}
         return offered
 
 
@@ -88,10 +100,10 @@ class Front(Generic[_Transport]):
         self._hub.audience.part(self.caller)
 
     async def requested(self, method: str, params: Json, id: Id) -> Json:
-        request = Request(self.caller, id, method, params, eras.is_stateless(method, params))
+        request = Request(self.caller, id, method, params, is_stateless(method, params))
         if not request.is_stateless:
             return await self._serve(request)
-        eras.check_stateless(params)
+        eras.check_version(params, *jsonrpc.HANDSHAKE_VERSIONS)
         meta = meta_of(params)
         capabilities = eras.capabilities_in(params)
         if not self._has_met or capabilities != self.caller.said.capabilities:
@@ -126,14 +138,11 @@ class Front(Generic[_Transport]):
             version = (
                 jsonrpc.STATELESS_VERSION if request.is_stateless else self.caller.said.version
             )
-            return eras.greeting(hub.backend.hello, hub.capabilities(), version)
+            offered = await hub.capabilities(request.is_stateless)
+            return eras.greeting(hub.backend.hello, offered, version)
         if method == "subscriptions/listen":
-            return await listen(request, hub.audience, hub.capabilities(), hub.closing)
-        if method == "logging/setLevel":
-            level = eras.checked_level(params.get("level"))
-            return await hub.audience.set_level(self.caller, level)
-        if method in ("resources/subscribe", "resources/unsubscribe"):
-            return await self._change_subscription(method, params.get("uri"))
+            offered = await hub.capabilities(request.is_stateless)
+            return await listen(request, hub.audience, offered, hub.closing)
         if method == "tools/call" and params.get("name") == "genswap_reload" and hub.admin:
             result, _ = await self._call_tool(request)  # It makes a swap, and tells of that one.
             await self.caller.tools.catch_up()
@@ -142,40 +151,35 @@ class Front(Generic[_Transport]):
 
     async def _answer_freshly(self, request: Request) -> Json:
         """The answer comes from the code that was saved last, or says that it does not."""
-        catalog, method = self._hub.catalog, request.method
-        setback = await catalog.catch_up()
+        hub, method, params = self._hub, request.method, request.params
+        setback = None if hub.backend.is_pinned(method, params) else await hub.catalog.catch_up()
         try:
-            if method == "tools/call":
-                await self.caller.tools.catch_up()
-                result, generation = await self._call_tool(request)
-            else:
-                result, generation = await self._pass_on(request)
+            result, generation = await self._answer(request)
         except (GenswapError, RpcError) as error:
             # A tool that the rejected edit was to add is unknown, and the agent must learn why.
             body = {"code": jsonrpc.INTERNAL_ERROR, "message": str(error)}
             body |= error.body if isinstance(error, RpcError) else {}
-            if setback is not None:
-                body["message"] = f"{body['message']}\n{catalog.notice(None, setback)}"
-            raise RpcError.of(body) from None
-        if (method == "tools/call" or setback) and (notice := catalog.notice(generation, setback)):
-            self._append(notice, method, result)
-        return result
+            response = {"error": body}
+            notice = hub.catalog.notice(None, setback) if setback else ""
+        else:
+            response = {"result": result}
+            is_due = method == "tools/call" or setback
+            notice = hub.catalog.notice(generation, setback) if is_due else ""
+        return result_of(hub.notices.attach(notice, method, params, response))
 
-    def _append(self, notice: str, method: str, result: Json) -> None:
-        """A list has no place for text that an agent would read, so it is left as it is."""
-        block = {"type": "text", "text": notice}
-        key, item = {
-            "tools/call": ("content", block),
-            "prompts/get": ("messages", {"role": "user", "content": block}),
-            "resources/read": ("contents", {"uri": "genswap:notice", "text": notice}),
-        }.get(method, ("", None))
-        if isinstance(result.get(key), list):
-            result[key].append(item)
-        elif method == "tools/call":
-            self._hub.backend.append_later(result, block)
+    async def _answer(self, request: Request) -> tuple[Json, str | None]:
+        """The result, and the generation that gave it."""
+        method, params = request.method, request.params
+        if method == "tools/call":
+            await self.caller.tools.catch_up()
+            return await self._call_tool(request)
+        if method == "logging/setLevel":
+            return await self._hub.audience.set_level(self.caller, params.get("level")), None
+        if method in ("resources/subscribe", "resources/unsubscribe"):
+            return await self._change_subscription(method, params.get("uri")), None
+        return await self._pass_on(request)
 
     async def _pass_on(self, request: Request) -> tuple[Json, str | None]:
-        """The result, and the generation that gave it."""
         hub, method, generation = self._hub, request.method, None
         try:
             result, generation = await hub.conversations.attend(request)
@@ -188,13 +192,25 @@ class Front(Generic[_Transport]):
                 raise
             result = {LISTS[method]: hub.catalog.lists.get(method, [])}
         if method == "tools/list":
-            is_last_page = result.get("nextCursor") is None  # An empty cursor is a cursor.
+            if result.get("nextCursor") == "" and await self._ends_at_empty_cursor(request):
+                del result["nextCursor"]
+            is_last_page = result.get("nextCursor") is None
             if is_last_page:
                 self.caller.tools.listed()
             if hub.admin is not None:
                 tools = [it for it in result.get("tools") or [] if it["name"] not in ADMIN_TOOLS]
                 result["tools"] = tools + admin.TOOLS if is_last_page else tools
         return result, generation
+
+    async def _ends_at_empty_cursor(self, request: Request) -> bool:
+        async def read(method: str, page: Json) -> Json:
+            params = {"_meta": meta_of(request.params), **page}
+            result, _ = await self._hub.conversations.attend(request._replace(params=params))
+            return result
+
+        if request.params.get("cursor") == "":
+            return True
+        return await page_at("", read, request.method, await read(request.method, {})) is None
 
     async def _call_tool(self, request: Request) -> tuple[Json, str | None]:
         hub, name = self._hub, request.params.get("name")
@@ -215,10 +231,8 @@ class Front(Generic[_Transport]):
             raise RpcError(jsonrpc.INVALID_PARAMS, f"{method} needs the resource's `uri`.")
         audience, uris = self._hub.audience, self.caller.said.subscriptions
         if method == "resources/unsubscribe":
-            await asyncio.shield(audience.unsubscribe(self.caller, [uri] * uris.count(uri)))
-        elif uri not in uris:
-            return await audience.subscribe(self.caller, uri)
-        return {}
+            return await audience.end_subscription(self.caller, uri)
+        return {} if uri in uris else await audience.subscribe(self.caller, uri)
 
     def _meet(self, version: str, info: object, capabilities: object) -> None:
         said, self._has_met = self.caller.said, True

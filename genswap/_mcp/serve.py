@@ -23,10 +23,13 @@ async def serve(
 ) -> None:
     """With no `private` supervisor, attach to the supervisor that `client` names."""
     is_wrapped = private is not None and private.is_wrapped
+    is_shared = door is not None
     backend = (
-        WrappedBackend(client, private.state) if private and is_wrapped else BundleBackend(client)
+        WrappedBackend(client, private.state, is_shared)
+        if private and is_wrapped
+        else BundleBackend(client)
     )
-    hub = Hub(client, backend, private, admin_tools, is_shared=door is not None)
+    hub = Hub(client, backend, private, admin_tools, is_shared)
     if not is_wrapped:  # Only a wrapped server must be told the client's capabilities first.
         (may_start := asyncio.Event()).set()
     else:

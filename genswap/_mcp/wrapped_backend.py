@@ -24,13 +24,13 @@ from .wrapping.tasks import TaskCall, Tasks, concerns_tasks
 
 
 class WrappedBackend:
-    def __init__(self, client: AsyncClient, state: str) -> None:
+    def __init__(self, client: AsyncClient, state: str, is_shared: bool = False) -> None:
         self.hello: Json = {}
         self.problems: list[str] = []
         self._client = client
         self._file = Path(state, "data", SERVER, CLIENT_FILE)
         self._remembered = ClientState()
-        self._tasks = Tasks(client)
+        self._tasks = Tasks(client, is_shared)
 
     def remember(self, client: ClientState) -> None:
         self._remembered = client
@@ -88,8 +88,8 @@ class WrappedBackend:
             self._tasks.deliver(method, params, tell)
         return is_about_task
 
-    def append_later(self, made: Json, block: Json) -> None:
-        self._tasks.append_later(made, block)
+    def is_pinned(self, method: str, params: Json) -> bool:
+        return method.startswith("tasks/") and self._tasks.is_held(params.get("taskId"))
 
     def part(self, caller: str) -> None:
         self._tasks.part(caller)

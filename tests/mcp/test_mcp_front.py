@@ -24,7 +24,7 @@ def test_what_a_client_of_the_handshake_era_is_owed(rig):
         assert names(front.ask("tools/list")) == ["act"]
         assert names(front.ask("tools/list", cursor=""))[:2] == ["second", "genswap_status"]
         assert front.ask("resources/read", uri="note://x")["error"]["code"] == -32002
-        assert front.ask("logging/setLevel", level="loud")["error"]["code"] == -32602
+        assert front.ask("logging/setLevel", level=5)["error"]["code"] == -32602
 
         notification = {"method": "notifications/x"}
         call = {"id": 2, "method": "tools/call", "params": {"name": "act"}}

@@ -8,14 +8,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from . import jsonrpc
+from .chores import beside
 from .jsonrpc import META, Json, Peer, RpcError, meta_of
-from .running import LEVELS, Running
+from .running import Running, rank
 
 LISTS = {
     "tools/list": "tools",
@@ -29,7 +30,7 @@ _USUAL_LEVEL = "info"  # For a client of the handshake era that has set none, if
 _MOST_PAGES = 1000
 _ROOTS_PATIENCE = 2
 PROBE_PATIENCE = 3  # Some servers never answer a method that they do not know.
-_T = TypeVar("_T")
+_Requester = Callable[[str, Json], Awaitable[Json]]
 
 
 class ClientState(Struct):
@@ -43,26 +44,31 @@ class ClientState(Struct):
     subscriptions: list[str] = []
 
 
-async def read_list(request: Callable[[str, Json], Awaitable[Json]], method: str) -> list[Any]:
+async def read_list(request: _Requester, method: str) -> list[Any]:
     """All pages of one of `LISTS`, or of `tasks/list`."""
-    page = await request(method, {})
-    pages, cursors = [page], set()
-    while (cursor := page.get("nextCursor")) is not None and len(pages) < _MOST_PAGES:
+    pages, cursors = [await request(method, {})], set()
+    while (cursor := pages[-1].get("nextCursor")) is not None and len(pages) < _MOST_PAGES:
         if str(cursor) in cursors:
             break
         cursors.add(str(cursor))
-        # An empty cursor is a cursor. But a server that means "no more" by it must still work, and
-        # it then refuses the cursor or gives its first page again.
-        try:
-            page = await request(method, {"cursor": cursor})
-        except RpcError:
-            if cursor != "":
-                raise
-            break
-        if page == pages[0]:
+        if (page := await page_at(cursor, request, method, pages[0])) is None:
             break
         pages.append(page)
     return [item for page in pages for item in page.get(LISTS.get(method, "tasks")) or []]
+
+
+async def page_at(cursor: object, request: _Requester, method: str, first: Json) -> Json | None:
+    """An empty cursor is a cursor. But a server that means "no more" by it must still work.
+
+    It then refuses the cursor or gives its `first` page again, and the result is None.
+    """
+    try:
+        page = await request(method, {"cursor": cursor})
+    except RpcError:
+        if cursor != "":
+            raise
+        return None
+    return None if page == first else page
 
 
 class Child:
@@ -77,13 +83,14 @@ class Child:
         self._level: str | None = None  # What a server of the handshake era was told last.
         self._listening: asyncio.Future[Json] | None = None
 
-    async def shake_hands(self, patience: float = PROBE_PATIENCE) -> bool:
+    async def shake_hands(self, patience: float | None = PROBE_PATIENCE) -> bool:
         """In the client's own era if the server knows it, since then nothing is translated.
 
-        Returns whether the server has ignored `server/discover`.
+        Returns whether the server has ignored `server/discover`. With no `patience` for that,
+        `initialize` comes first.
         """
         has_ignored = False
-        if self._client.version == jsonrpc.STATELESS_VERSION:
+        if self._client.version == jsonrpc.STATELESS_VERSION and patience is not None:
             has_ignored = await self._probe(patience)
         else:
             try:
@@ -161,16 +168,17 @@ class Child:
         wanted = {each.level for each in self._running.requests.values()}
         if self._client.version != jsonrpc.STATELESS_VERSION:
             wanted.add(self._client.log_level or _USUAL_LEVEL)
-        return next((level for level in LEVELS if level in wanted), None)
+        return min(filter(None, wanted), key=rank, default=None)
 
     def _offered(self, feature: str) -> Json | None:
         offer = (self.hello.get("capabilities") or {}).get(feature)
         return offer if isinstance(offer, dict) else None
 
-    def level_for(self, params: Json) -> str | None:
+    def level_for(self, method: str, params: Json) -> str | None:
         """The lowest level of the log messages that a client's request is to get."""
-        if is_stateless(params):
-            return meta_of(params).get(_LEVEL)
+        if is_stateless(method, params):
+            level = meta_of(params).get(_LEVEL)
+            return level if isinstance(level, str) else None
         has_own_level = not self._is_stateless and self._level is None
         return self._client.log_level or (None if has_own_level else _USUAL_LEVEL)
 
@@ -240,12 +248,5 @@ class Child:
         raise RpcError(jsonrpc.INVALID_REQUEST, f"{method} can be passed on only during a call.")
 
 
-def is_stateless(params: Json) -> bool:
-    return _VERSION in meta_of(params)
-
-
-def beside(request: Awaitable[_T]) -> asyncio.Future[_T]:
-    """Start a request whose error may go unread."""
-    task = asyncio.ensure_future(request)
-    task.add_done_callback(lambda task: task.cancelled() or task.exception())
-    return task
+def is_stateless(method: str, params: Json) -> bool:
+    return method == "server/discover" or (method != "initialize" and _VERSION in meta_of(params))

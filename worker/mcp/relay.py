@@ -41,7 +41,8 @@ class Relay:
         token, their_token = next(self._tokens), meta_of(params).get("progressToken")
         if origin is None:
             return await self._exchange(method, self.child.addressed(params, token, None), None)
-        request = Request(method, origin, is_stateless(params), self.child.level_for(params))
+        level = self.child.level_for(method, params)
+        request = Request(method, origin, is_stateless(method, params), level)
         request.fetches = params.get("taskId") if method == "tasks/result" else None
         self._running.begin(token, request)
         try:

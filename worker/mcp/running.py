@@ -17,7 +17,7 @@ from .jsonrpc import Json, RpcError
 LOG, PROGRESS = "notifications/message", "notifications/progress"
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 # The stateless era can answer only these with a question.
-_ASKABLE = ("tools/call", "prompts/get", "resources/read")
+ASKABLE = ("tools/call", "prompts/get", "resources/read")
 _PATIENCE = 20  # For other clients' requests to end. Servers tend to give up on a question at 60 s.
 _CROSSING = 0.5  # For this long, a question may come from a server that has yet to read a cancel.
 
@@ -42,7 +42,7 @@ class Request(Struct, eq=False):
     @property
     def can_be_asked(self) -> bool:
         is_over = self.is_answered or self.is_cancelled
-        return not is_over and (self.method in _ASKABLE or not self.is_stateless)
+        return not is_over and (self.method in ASKABLE or not self.is_stateless)
 
     def wants(self, message: Json) -> bool:
         if not self.is_stateless:
@@ -119,7 +119,10 @@ class Running:
                 tried.append(request)
 
     async def _narrow_down(self, suspects: list[Request]) -> bool:
-        """Wait until the unanswered ones are all one client's, as the asker's stays unanswered."""
+        """Wait until the unanswered ones are all one client's, as the asker's stays unanswered.
+
+        A server that gives up on its question must cancel it, or else another client is left.
+        """
         try:
             async with asyncio.timeout(_PATIENCE):
                 while len({each.origin.caller for each in suspects if not each.is_answered}) > 1:
@@ -137,8 +140,14 @@ class Running:
 
 def is_loud_enough(message: Json, least: object) -> bool:
     """Whether a log message reaches a client that asked for `least`, or with None for nothing."""
-    level = message.get("level")
-    return least in LEVELS and (level not in LEVELS or LEVELS.index(level) >= LEVELS.index(least))
+    if not isinstance(least, str):
+        return False
+    return message.get("level") not in LEVELS or rank(message["level"]) >= rank(least)
+
+
+def rank(level: str) -> int:
+    """A level that only the server knows counts as the lowest, so that nothing is withheld."""
+    return LEVELS.index(level) if level in LEVELS else -1
 
 
 async def _put(request: Request, method: str, params: Json) -> Json | None:

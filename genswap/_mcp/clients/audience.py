@@ -21,11 +21,12 @@ from msgspec.structs import replace
 from ...protocol.errors import GenswapError
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import ClientState
+from ...worker.mcp.chores import beside
 from ...worker.mcp.jsonrpc import Json, RpcError
 from ...worker.mcp.running import LEVELS
 from ..backends import Backend
 from .caller import Caller
-from .chores import beside
+from .eras import checked_level
 
 MOST_SUBSCRIPTIONS = 1000  # Of one client.
 _MAY_ASK: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {}}
@@ -64,11 +65,15 @@ class Audience:
             for caller in self._callers.values():
                 caller.tell(method, params, not self._is_shared)
 
-    def _tell_one(self, id: str, method: str, params: Json) -> None:
-        if id in self._callers:
-            self._callers[id].tell(method, params, is_alone=True)
+    def _tell_one(self, id: str | None, method: str, params: Json) -> None:
+        for caller in self._callers.values():
+            if caller.id == id or not self._is_shared:
+                caller.tell(method, params, is_alone=True)
 
-    async def set_level(self, caller: Caller, level: str) -> Json:
+    async def set_level(self, caller: Caller, level: object) -> Json:
+        """Only levels that must be compared need be the protocol's. A server may know others."""
+        if self._is_shared or not isinstance(level, str):
+            level = checked_level(level)
         async with self._turn:
             before, caller.said.log_level = caller.said.log_level, level
             return await self._replay(undo=lambda: setattr(caller.said, "log_level", before))
@@ -86,6 +91,17 @@ class Audience:
             except asyncio.CancelledError:
                 _ = self.unsubscribe(caller, [uri])
                 raise
+
+    async def end_subscription(self, caller: Caller, uri: str) -> Json:
+        """A client that is alone gets the server's own answer, which may be a refusal."""
+        uris = caller.said.subscriptions
+        if self._is_shared:
+            await asyncio.shield(self.unsubscribe(caller, [uri] * uris.count(uri)))
+            return {}
+        async with self._turn:
+            ended = [uri] * uris.count(uri)
+            uris[:] = [each for each in uris if each != uri]
+            return await self._replay(undo=lambda: uris.extend(ended))
 
     def unsubscribe(self, caller: Caller, uris: list[str]) -> asyncio.Task[None]:
         """It holds for the client at once. The task ends when the server has been told."""
@@ -117,10 +133,10 @@ class Audience:
     async def _settle(self) -> None:
         """Tell the server of a change that it cannot refuse, such as a client's leaving."""
         async with self._turn:
-            before = self._told.subscriptions
+            ended = set(self._told.subscriptions) - set(self._merge().subscriptions)
             with contextlib.suppress(RpcError):
                 # Or else it would be asked again, and its refusal be another client's answer.
-                await self._replay(undo=lambda: self._stuck.update(before))
+                await self._replay(undo=lambda: self._stuck.update(ended))
 
     async def _replay(self, undo: Callable[[], object]) -> Json:
         self._remember()

@@ -17,16 +17,16 @@ from ..._client.steps import control
 from ...protocol.errors import GenswapError
 from ...protocol.results import CallEvent
 from ...worker.mcp import jsonrpc
+from ...worker.mcp.chores import beside
 from ...worker.mcp.jsonrpc import META, Id, Json, RpcError, meta_of
-from ...worker.mcp.running import LEVELS, LOG, PROGRESS, is_loud_enough
+from ...worker.mcp.running import ASKABLE, LEVELS, LOG, PROGRESS, is_loud_enough
 from ..backends import Backend
 from . import eras
 from .caller import Caller
-from .chores import beside
 
 _PATIENCE = 3600  # For a stateless client to come back with its answer.
+_SHARED_PATIENCE = 300  # A waiting call keeps a shared server's questions from all other clients.
 _MOST_PARKED = 1000
-_MAY_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
 _NEEDS = {"sampling/createMessage": "sampling", "roots/list": "roots"}
 
 
@@ -39,13 +39,13 @@ class Request(NamedTuple):
 
     @property
     def subject(self) -> tuple[object, ...]:
-        return self.method, self.params.get("name"), self.params.get("uri")
+        return self.method, *(self.params.get(key) or None for key in ("name", "uri", "arguments"))
 
     def allows(self, question: Json) -> bool:
         """Whether its client can be asked this now."""
         offers = self.caller.said.capabilities
         if self.is_stateless:
-            if self.method not in _MAY_NEED_INPUT:
+            if self.method not in ASKABLE:
                 return False
             offers = eras.capabilities_in(self.params)
         need = _NEEDS.get(question["method"], "elicitation")
@@ -72,29 +72,33 @@ class _Parked(NamedTuple):
 class Conversations:
     """All clients share this, since over HTTP an answer comes in a request of its own."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, shares_server: bool) -> None:
         self._backend = backend
+        self._patience = _SHARED_PATIENCE if shares_server else _PATIENCE
         self._parked: dict[str, _Parked] = {}
 
     async def attend(self, request: Request) -> tuple[Json, str | None]:
         """The result, and the generation that gave it."""
         caller, id, method, params, is_stateless = request
         if is_stateless and "requestState" in params:
-            call, events = await self._resume(request)
+            _, call, events, answered, _ = self._unpark(request)
         else:
             started = await self._backend.start(method, params, caller.id)
             if isinstance(started, dict):
                 return started, None
-            call, events = started, started.events()
+            call, events, answered = started, started.events(), None
         token, asking = meta_of(params).get("progressToken"), []
-        reached = 0  # The number must rise, also where a plugin gives none.
+        reached: float = 0  # The number must rise, also where a plugin gives none.
         try:
+            if answered is not None:
+                await self._answer(call, answered, {"result": _input_in(params)})
             async for event in events:
                 if event.kind == "progress":
                     kind, said = self._backend.notification(event.value)
                     if kind == PROGRESS and token is not None:
                         progress = {"progress": reached + 1, **said, "progressToken": token}
-                        reached = progress["progress"]
+                        if isinstance(progress["progress"], int | float):
+                            reached = progress["progress"]
                         caller.peer.notify(kind, progress, id)
                     elif kind != PROGRESS and (kind != LOG or request.hears(said)):
                         caller.peer.notify(kind, said, id)
@@ -140,7 +144,7 @@ class Conversations:
         if len(self._parked) >= _MOST_PARKED:
             self._give_up(next(iter(self._parked)))
         state = os.urandom(16).hex()  # Only the client that was asked can know it.
-        expiry = asyncio.get_running_loop().call_later(_PATIENCE, self._give_up, state)
+        expiry = asyncio.get_running_loop().call_later(self._patience, self._give_up, state)
         self._parked[state] = _Parked(request.subject, call, events, ask, expiry)
         return {
             "resultType": "input_required",
@@ -153,20 +157,21 @@ class Conversations:
         parked.expiry.cancel()
         _ = beside(_cancel(parked.call))
 
-    async def _resume(self, request: Request) -> tuple[AsyncCall, AsyncIterator[CallEvent]]:
+    def _unpark(self, request: Request) -> _Parked:
         state = str(request.params["requestState"])
         if state not in self._parked:
             raise RpcError(jsonrpc.INVALID_PARAMS, "This requestState is used up. Call again.")
         if self._parked[state].subject != request.subject:
             raise RpcError(jsonrpc.INVALID_PARAMS, "This requestState is another request's.")
-        _, call, events, ask, expiry = self._parked.pop(state)
-        expiry.cancel()
-        responses = request.params.get("inputResponses")
-        given = responses.get("ask") if isinstance(responses, dict) else None
-        await self._answer(
-            call, ask, {"result": given if isinstance(given, dict) else {"action": "decline"}}
-        )
-        return call, events
+        parked = self._parked.pop(state)
+        parked.expiry.cancel()
+        return parked
+
+
+def _input_in(params: Json) -> Json:
+    responses = params.get("inputResponses")
+    given = responses.get("ask") if isinstance(responses, dict) else None
+    return given if isinstance(given, dict) else {"action": "decline"}
 
 
 def _refusal(method: str) -> Json:

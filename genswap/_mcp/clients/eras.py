@@ -22,31 +22,24 @@ _RETIRED_METHODS = (
 _RETIRED_CODES = {-32002: jsonrpc.INVALID_PARAMS, -32042: jsonrpc.INTERNAL_ERROR}
 
 
-def is_stateless(method: str, params: Json) -> bool:
-    if method == "initialize":
-        return False
-    return method == "server/discover" or META + "protocolVersion" in meta_of(params)
-
-
 def unsupported(version: object, *supported: str) -> RpcError:
-    """The client will try one of these in the same way, so they are those of its own era."""
     data = {"supported": list(supported), "requested": version}
     return RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version.", data=data)
 
 
-def check_stateless(params: Json) -> None:
-    meta = meta_of(params)
-    if (version := meta.get(META + "protocolVersion")) is None:
+def check_version(params: Json, *also_served: str) -> None:
+    """`also_served` are the versions that the client could fall back on with `initialize`."""
+    if (version := meta_of(params).get(META + "protocolVersion")) is None:
         raise RpcError(jsonrpc.INVALID_PARAMS, f"The request lacks `{META}protocolVersion`.")
     if version != jsonrpc.STATELESS_VERSION:
-        raise unsupported(version, jsonrpc.STATELESS_VERSION)
-    if meta.get(META + "logLevel") is not None:
-        checked_level(meta[META + "logLevel"])
+        raise unsupported(version, *also_served, jsonrpc.STATELESS_VERSION)
 
 
 def check_strictly(method: str, params: Json) -> None:
     """This is for HTTP alone, since clients on stdio have always been served without it."""
-    check_stateless(params)
+    check_version(params)
+    if (level := meta_of(params).get(META + "logLevel")) is not None:
+        checked_level(level)
     if not isinstance(meta_of(params).get(META + "clientCapabilities"), dict):
         raise RpcError(jsonrpc.INVALID_PARAMS, f"The request lacks `{META}clientCapabilities`.")
     if method in _RETIRED_METHODS:

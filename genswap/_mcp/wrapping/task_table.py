@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 
 from msgspec import Struct
@@ -16,18 +17,18 @@ MOST_PROCESSES = 8  # Beyond so many that are kept for their tasks, the oldest i
 
 
 class Task(Struct, eq=False):
-    id: str  # It differs from the server's own only if an earlier task has had that.
+    id: str  # It is the server's own, unless an earlier task has had that or it must be secret.
     their_id: str
     process: str
     owner: str | None
     made_at: float
     expiry: asyncio.TimerHandle | None = None
-    notice: Json | None = None  # A block for its result, such as that old code made it.
     cancelled: Json | None = None  # Its last state, which can be told without its process.
 
 
 class TaskTable:
-    def __init__(self) -> None:
+    def __init__(self, is_shared: bool) -> None:
+        self._is_shared = is_shared
         # A finished task stays for as long as there is room, so that its ID is not given again.
         self.by_id: dict[str, Task] = {}
         self.by_origin: dict[tuple[object, ...], Task] = {}  # By its process and `their_id`.
@@ -47,16 +48,17 @@ class TaskTable:
     def add(self, process: str, their_id: str, owner: str | None, hold: AsyncHold) -> Task:
         """`hold` is on the generation of `process`, and becomes the table's to release."""
         task = self.by_origin.get((process, their_id))
-        if task is None or task.owner != owner:
+        is_secret = self._is_shared and owner is None  # Nothing but its ID shows whose it is.
+        if task is None or task.owner != owner or is_secret:
             if len(self.by_id) >= MOST_TASKS:
                 self._forget(next(each for each in self.by_id.values() if not self._is_open(each)))
-            id = their_id
+            id = os.urandom(16).hex() if is_secret else their_id
             while id in self.by_id:
                 id += f"~{process}"
             task = Task(id, their_id, process, owner, time.monotonic())
             self.by_id[id] = self.by_origin[process, their_id] = task
         # A server may use an ID again.
-        task.made_at, task.notice, task.cancelled = time.monotonic(), None, None
+        task.made_at, task.cancelled = time.monotonic(), None
         self._open.setdefault(process, set()).add(task)
         if process in self.holds:
             self.holds[process].release()

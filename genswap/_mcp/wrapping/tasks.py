@@ -16,7 +16,8 @@ from ..._client.asynchronous import AsyncCall, AsyncClient
 from ..._client.holds import AsyncHold
 from ...protocol import errors
 from ...worker.mcp import jsonrpc
-from ...worker.mcp.child import beside, is_stateless, read_list
+from ...worker.mcp.child import is_stateless, read_list
+from ...worker.mcp.chores import beside
 from ...worker.mcp.jsonrpc import META, Json, RpcError, meta_of
 from ...worker.mcp.tasks import MARK, MOST_TASKS, made_task, no_such_task, related_task, renamed
 from ..backends import Tell
@@ -44,25 +45,25 @@ class TaskCall(AsyncCall):
 
 
 class Tasks:
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: AsyncClient, is_shared: bool) -> None:
         self._client = client
-        self._table = TaskTable()
+        self._is_shared = is_shared
+        self._table = TaskTable(is_shared)
         self._making = 0  # The number of running requests that may be answered with a task.
         self._early: list[Callable[[], object]] = []  # Notifications that wait for those answers.
 
     async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
         # The stateless era has no clients to tell apart, so there the ID is the only key.
-        owner = None if is_stateless(params) else caller
+        owner = None if is_stateless(method, params) else caller
         if method == "tasks/list":
             return await self._list(params, owner)
-        if method.startswith("tasks/"):
+        if method.startswith("tasks/") and "taskId" in params:
             return await self._ask_about(method, params, caller, owner)
         return await self._make(method, params, caller, owner)
 
-    def append_later(self, made: Json, block: Json) -> None:
-        state = made_task(made)
-        if state is not None and (task := self._table.by_id.get(state["taskId"])) is not None:
-            task.notice = block
+    def is_held(self, id: object) -> bool:
+        task = self._table.by_id.get(id) if isinstance(id, str) else None
+        return task is not None and task.process in self._table.holds
 
     def part(self, caller: str) -> None:
         self._table.abandon(caller)
@@ -105,10 +106,10 @@ class Tasks:
     async def _ask_about(
         self, method: str, params: Json, caller: str, owner: str | None
     ) -> AsyncCall | Json:
-        id = params.get("taskId")
-        if not isinstance(id, str):
-            raise RpcError(jsonrpc.INVALID_PARAMS, f"{method} needs the task's `taskId`.")
-        if (task := self._table.by_id.get(id)) is None:
+        id = params["taskId"]
+        if self._is_shared and not isinstance(id, str):  # The server might take 1 for "1".
+            raise RpcError(jsonrpc.INVALID_PARAMS, f"{method} needs a string as its `taskId`.")
+        if not isinstance(id, str) or (task := self._table.by_id.get(id)) is None:
             # A server that stores its tasks may know it from before our start.
             return await forward(self._client, method, params, caller, "")
         if task.owner != owner:
@@ -128,9 +129,6 @@ class Tasks:
         if method == "tasks/result":
             self._table.finish(task)  # A task that has failed has an error for its result.
         result = renamed(result_of(response), task.their_id, task.id)
-        fetched = result if method == "tasks/result" else result.get("result")
-        if task.notice and isinstance(fetched, dict) and isinstance(fetched.get("content"), list):
-            fetched["content"].append(task.notice)
         if method in ("tasks/get", "tasks/cancel"):
             self._table.note_ttl(task, result)
             if result.get("status") == "cancelled":
@@ -142,6 +140,9 @@ class Tasks:
 
     async def _list(self, params: Json, owner: str | None) -> Json:
         """All pages of all processes, as one page."""
+        if self._is_shared and owner is None:
+            problem = "Stateless clients cannot be told apart, so their tasks are not listed."
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"{problem} Keep each task's ID.")
         if params.get("cursor") is not None:
             raise RpcError(jsonrpc.INVALID_PARAMS, "No such cursor was given. List without one.")
         found = {each.id: each.cancelled for each in self._table.of(owner) if each.cancelled}
@@ -159,6 +160,8 @@ class Tasks:
                 task = self._table.by_origin.get((response["process"], state.get("taskId")))
                 if task is not None and task.owner == owner:
                     found[task.id] = renamed(state, task.their_id, task.id)
+                elif task is None and process is None and not self._is_shared:
+                    found.setdefault(state.get("taskId"), state)  # The server has stored it.
             return result
 
         for process in list(self._table.holds):
@@ -188,12 +191,12 @@ class Tasks:
         return result if task is None else renamed(result, task.id, task.their_id)
 
     def deliver(self, method: str, params: Json, tell: Tell) -> None:
-        """Give a notification about a task to that task's client, if it has one."""
+        """Give a notification about a task to that task's client."""
         task = self._table.by_origin.get(tuple(params[MARK]))
-        if task is not None and task.owner is not None:
-            tell(task.owner, method, self.outward(params))
-        elif task is None and self._making and len(self._early) < MOST_TASKS:
+        if task is None and self._making and len(self._early) < MOST_TASKS:
             self._early.append(partial(self.deliver, method, params, tell))
+        else:
+            tell(None if task is None else task.owner, method, self.outward(params))
 
 
 def concerns_tasks(method: str, params: Json, hello: Json) -> bool:
