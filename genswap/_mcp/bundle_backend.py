@@ -15,11 +15,10 @@ from ..protocol import errors, values
 from ..protocol.results import Tool
 from ..protocol.text import printable
 from ..worker.mcp import jsonrpc
-from ..worker.mcp.child import ClientState
+from ..worker.mcp.child import ClientState, is_stateless
 from ..worker.mcp.jsonrpc import Json, RpcError
 from ..worker.mcp.running import PROGRESS
 from .backends import ADMIN_TOOLS, Lists, Tell
-from .clients import eras
 from .output_schemas import OutputSchema
 
 _LONG_NAME = 40  # Clients put the server's name in front, and some stop at 64.
@@ -84,7 +83,7 @@ class BundleBackend:
 
     async def start(self, method: str, params: Json, caller: str) -> AsyncCall | Json:
         name = params.get("name")
-        if eras.is_stateless(method, params):
+        if is_stateless(method, params):
             caller = _STATELESS
         if method == "tools/list":
             with contextlib.suppress(errors.SupervisorUnavailableError):
