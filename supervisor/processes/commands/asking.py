@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -36,7 +37,7 @@ class Question:
         self._on_line = on_line
         self._answered: Promise[None] = Promise()
         with contextlib.ExitStack() as files:
-            self._answer = files.enter_context(open(os.memfd_create("answer"), "rb"))
+            self._answer = files.enter_context(tempfile.TemporaryFile())
             theirs, ours = os.pipe()
             files.callback(os.close, ours)
             self._files = files.pop_all()
