@@ -33,7 +33,7 @@ for line in sys.stdin:
         asker = message["id"]
     elif method is None:
         send({"id": asker, "result": {"content": []}})
-    elif "id" in message:
+    elif "id" in message and method != "tasks/unanswered":
         send({"id": message["id"], **REPLIES.get(method, {"error": {"code": -32601}})})
 """
 WATCHED = ("--watch", "server.py", "--", sys.executable, "-S", "server.py")
@@ -139,6 +139,7 @@ def test_a_client_on_stdio_gets_an_unusual_servers_own_answers(rig):
         listed = front.ask("tools/list")["result"]
         assert "nextCursor" not in listed and listed["tools"][0]["name"] == "genswap_status"
         assert front.ask("tasks/list")["result"] == {"tasks": [TASK]}
+        front.send(id="open", method="tasks/unanswered")  # It must hold no notification back.
         assert front.ask("tasks/send")["result"] == fine["result"]
         assert front.ask("logging/setLevel", level="warn")["result"] == fine["result"]
         front.ask("resources/subscribe", uri="note://a")

@@ -57,7 +57,7 @@ class Tasks:
         owner = None if is_stateless(method, params) else caller
         if method == "tasks/list":
             return await self._list(params, owner)
-        if method.startswith("tasks/") and "taskId" in params:
+        if _names_task(method, params):
             return await self._ask_about(method, params, caller, owner)
         return await self._make(method, params, caller, owner)
 
@@ -201,12 +201,16 @@ class Tasks:
 
 def concerns_tasks(method: str, params: Json, hello: Json) -> bool:
     """Whether a request is about a task, or may be answered with one."""
-    if "task" in params or method.startswith("tasks/"):
+    if "task" in params or method == "tasks/list" or _names_task(method, params):
         return True
     offers = hello.get("capabilities"), meta_of(params).get(META + "clientCapabilities")
     return method == "tools/call" and all(
         isinstance(each, dict) and _EXTENSION in (each.get("extensions") or ()) for each in offers
     )
+
+
+def _names_task(method: str, params: Json) -> bool:
+    return method.startswith("tasks/") and "taskId" in params
 
 
 async def _try_held(
