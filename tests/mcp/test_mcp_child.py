@@ -80,7 +80,7 @@ def test_a_stateless_client_reaches_a_server_that_ignores_the_probe(rig):
             assert (await client.list_tools()).tools[0].name == "do"
 
     asyncio.run(use())
-    assert next(rig.folder.glob(".genswap/*/data/server/probe")).read_text() == "ignored"
+    assert any(rig.folder.glob(".genswap/*/data/server/ignores-probe"))
 
 
 def test_a_server_of_both_eras_that_is_slower_than_the_probe_stays_in_the_probes_era():

@@ -27,9 +27,7 @@ for line in sys.stdin:
     say = (params.get("arguments") or {}).get("say", [])
     for each in say:
         send(each | {"params": each["params"] | params.get("_meta", {})})
-    if REPLIES.get(method) == "exit":
-        sys.exit(1)
-    elif say and "id" in say[-1]:
+    if say and "id" in say[-1]:
         asker = message["id"]
     elif method is None:
         send({"id": asker, "result": {"content": []}})
@@ -160,13 +158,6 @@ def test_a_client_on_stdio_gets_an_unusual_servers_own_answers(rig):
         ]
         refused = front.ask("tools/list", _meta=envelope(protocolVersion="2099-01-01"))["error"]
         assert refused["data"]["supported"] == [*HANDSHAKE_VERSIONS, STATELESS_VERSION]
-
-
-def test_a_server_that_dies_of_the_probe_starts_at_the_next_try(rig):
-    save(rig, {"server/discover": "exit", "tools/call": {"result": {"mine": True}}})
-    with Lines(rig, *WATCHED, shakes_hands=False) as front:
-        front.ask("tools/call", name="genswap_reload", _meta=envelope())
-        assert front.ask("tools/call", name="any", _meta=envelope())["result"]["mine"]
 
 
 def test_a_question_that_is_dropped_does_not_block_a_shared_server_for_long(rig):

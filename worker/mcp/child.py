@@ -83,14 +83,13 @@ class Child:
         self._level: str | None = None  # What a server of the handshake era was told last.
         self._listening: asyncio.Future[Json] | None = None
 
-    async def shake_hands(self, patience: float | None = PROBE_PATIENCE) -> bool:
+    async def shake_hands(self, patience: float = PROBE_PATIENCE) -> bool:
         """In the client's own era if the server knows it, since then nothing is translated.
 
-        Returns whether the server has ignored `server/discover`. With no `patience` for that,
-        `initialize` comes first.
+        Returns whether the server has ignored `server/discover`.
         """
         has_ignored = False
-        if self._client.version == jsonrpc.STATELESS_VERSION and patience is not None:
+        if self._client.version == jsonrpc.STATELESS_VERSION:
             has_ignored = await self._probe(patience)
         else:
             try:

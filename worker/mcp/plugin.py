@@ -31,7 +31,7 @@ from .relay import Relay
 from .running import LOG, Origin
 
 CLIENT_FILE = "client.json"  # In the data folder, written by the MCP front.
-_PROBE_FILE = "probe"  # It says how the last process took `server/discover`.
+_IGNORES_PROBE = "ignores-probe"  # There too, if the last process ignored `server/discover`.
 
 
 class ToolError(Exception):
@@ -95,23 +95,15 @@ class CommandPlugin:
             self._offer(f"{messages.HIDDEN}replay", self._replay, timeout=30)
 
     async def _shake_hands(self, ctx: AsyncContext) -> None:
-        """Only one start suffers from a server that ignores `server/discover`, or dies of it."""
+        """Only the first start waits for a server that ignores `server/discover`."""
         if self._client(ctx).version != jsonrpc.STATELESS_VERSION:
             await self._child.shake_hands()
             return
-        file, last = ctx.data_dir / _PROBE_FILE, None
-        with contextlib.suppress(OSError):
-            last = file.read_text()
-        if last == "fatal":
-            await self._child.shake_hands(None)
-            return
-        if last is None:  # Once a server has survived the probe, an exit is the fault of an edit.
-            with contextlib.suppress(OSError):
-                file.write_text("fatal")
-        patience = 0 if last == "ignored" else min(PROBE_PATIENCE, ctx.remaining / 3)
+        mark = ctx.data_dir / _IGNORES_PROBE
+        patience = 0 if mark.exists() else min(PROBE_PATIENCE, ctx.remaining / 3)
         has_ignored = await self._child.shake_hands(patience)
         with contextlib.suppress(OSError):
-            file.write_text("ignored" if has_ignored else "answered")
+            (mark.touch if has_ignored else mark.unlink)()
 
     async def _close(self, ctx: AsyncContext) -> None:
         """As the protocol has it: close stdin, then SIGTERM. The supervisor has the SIGKILL."""
