@@ -137,8 +137,7 @@ class Project:
     def really(self):
         """What the server sees without genswap."""
         call = json.dumps({"id": 1, "method": "tools/call"})
-        options = {"cwd": self.rig.folder, "env": dict(os.environ), "text": True}
-        reply = subprocess.check_output(self.command, input=call, **options)
+        reply = subprocess.check_output(self.command, input=call, cwd=self.rig.folder, text=True)
         return json.loads(json.loads(reply)["result"]["content"][0]["text"])
 
 
@@ -334,15 +333,20 @@ def test_code_that_a_server_puts_on_the_path_itself_is_not_loaded_ahead(project)
             project.swap(front)
 
 
-def test_a_project_of_another_python_version_is_warm(project, monkeypatch):
+def another_python():
+    """Its minor version and its own path. Given a shim, uv makes a new environment at each run."""
     places = [*map(Path, os.get_exec_path()), *Path.home().glob(".pyenv/versions/*/bin")]
-    minors = {11, 12, 13, 14} - {sys.version_info.minor}
-    found = ((place / f"python3.{minor}", minor) for minor in minors for place in places)
-    for python, minor in found:  # noqa: B007
-        if python.exists() and not subprocess.run([python, "-V"], capture_output=True).returncode:
-            break
-    else:
-        pytest.skip("needs a second version of Python")
+    for minor in {11, 12, 13, 14} - {sys.version_info.minor}:
+        for python in filter(Path.exists, (place / f"python3.{minor}" for place in places)):
+            asked = [python, "-c", "import sys; print(sys.executable, end='')"]
+            if path := subprocess.run(asked, capture_output=True, text=True).stdout:
+                return minor, path
+    pytest.skip("needs a second version of Python")
+
+
+@pytest.mark.interop
+def test_a_project_of_another_python_version_is_warm(project, monkeypatch):
+    minor, python = another_python()
     # What a worker needs there comes from the machine's usual index.
     monkeypatch.delenv("UV_CONFIG_FILE")
     monkeypatch.delenv("UV_CACHE_DIR")
@@ -350,7 +354,7 @@ def test_a_project_of_another_python_version_is_warm(project, monkeypatch):
     project.declare(f'"sample @ {next(project.folder.glob("index/sample/sample-1*")).as_uri()}"')
     with project.serve("uv", "run", "server.py") as front:
         project.warm(front)
-        project.write(".python-version", str(python))
+        project.write(".python-version", python)
         assert project.swap(front)["minor"] == minor
         until(lambda: project.swap(front)["warm"])
         assert comparable(seen(front)) == comparable(project.really())
