@@ -159,12 +159,10 @@ class Front(Generic[_Transport]):
             # A tool that the rejected edit was to add is unknown, and the agent must learn why.
             body = {"code": jsonrpc.INTERNAL_ERROR, "message": str(error)}
             body |= error.body if isinstance(error, RpcError) else {}
-            response = {"error": body}
-            notice = hub.catalog.notice(None, setback) if setback else ""
+            response, generation = {"error": body}, None
         else:
             response = {"result": result}
-            is_due = method == "tools/call" or setback
-            notice = hub.catalog.notice(generation, setback) if is_due else ""
+        notice = hub.catalog.notice(generation, setback)
         return result_of(hub.notices.attach(notice, method, params, response))
 
     async def _answer(self, request: Request) -> tuple[Json, str | None]:

@@ -309,6 +309,9 @@ def test_javascript_that_is_older_than_its_typescript_is_told(wrapped):
         wrapped.file("helper.js", "")
         answer, notice = said(agent)
         assert answer == "built" and "src/server.ts" in notice and "--build" in notice
+        assert (
+            agent.ask("resources/read", uri="note:one")["result"]["contents"][1]["text"] == notice
+        )
         program.write_text("word = 'by hand'")
         agent.call("genswap_reload")
         assert said(agent) == ["by hand"]
