@@ -52,18 +52,14 @@ def hardware():
 
 
 def publish(suite, tables):
-    parts = []
+    parts = [hardware() + "\n"]  # Each suite names its own, since it may be published alone.
     for table in tables:
         parts.append(table.markdown())
         if table.chart:
             _draw(*table.chart)
             parts.append(f"![{table.chart[1]}]({table.chart[0]})\n")
-    _replace(suite, "\n".join(parts))
-    _replace("hardware", hardware() + "\n")
-
-
-def _replace(marker, text):
-    pattern = re.compile(rf"(<!-- {marker} -->\n).*?(<!-- end -->)", re.DOTALL)
+    text = "\n".join(parts)
+    pattern = re.compile(rf"(<!-- {suite} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(pattern.sub(lambda found: found[1] + text + found[2], PAGE.read_text()))
 
 
