@@ -30,10 +30,9 @@ async def serve(
         else BundleBackend(client)
     )
     hub = Hub(client, backend, private, admin_tools, is_shared)
+    may_start = hub.audience.greeted
     if not is_wrapped:  # Only a wrapped server must be told the client's capabilities first.
-        (may_start := asyncio.Event()).set()
-    else:
-        may_start = hub.audience.greeted
+        may_start.set()
     keeper = asyncio.ensure_future(keep_connected(hub.catalog, private, may_start, hub.ready))
     try:
         await (_over_stdio(hub) if door is None else _over_http(hub, door))

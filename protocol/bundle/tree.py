@@ -198,31 +198,32 @@ class _Found(Struct):
     settings_files: list[str] = []  # The `.env` files that are left out.
 
 
-def _find(root: str, dots: Exclusion | None, seen: _Seen) -> _Found:
+def _find(root: str, exclusion: Exclusion | None, seen: _Seen) -> _Found:
     """Every file that counts. None is opened."""
-    found, excluded = _Found(), dots.excludes if dots else None
+    found = _Found()
     size = same_count = folder_count = 0
     folders: list[tuple[str, tuple[object, ...]]] = [("", (_identity(os.stat(root)),))]
     while folders:
         prefix, above = folders.pop()
         is_in_dot_folder = has_dot_name(prefix)
-        same, entries = _list(root, prefix, dots, seen.get(prefix, {}))
+        same, entries = _list(root, prefix, exclusion, seen.get(prefix, {}))
         found.same[prefix] = same
         same_count += len(same)
         size += sum(map(_size_in, same.values()))
         for name, status in entries:
             relative = prefix + name
             if stat.S_ISREG(status.st_mode):
-                if excluded and relative != config.FILE and excluded(relative):
+                if exclusion and relative != config.FILE and exclusion.excludes(relative):
                     continue
-                if (name[0] != "." and not is_in_dot_folder) or (dots and dots.brings_in(relative)):
+                is_hidden = name[0] == "." or is_in_dot_folder
+                if not is_hidden or (exclusion and exclusion.brings_in(relative)):
                     found.others[relative] = status
                     size += status.st_size
                 elif is_settings_file(name):
                     found.settings_files.append(relative)
             elif stat.S_ISDIR(status.st_mode):
                 identity = _identity(status)
-                if excluded and excluded(f"{relative}/"):
+                if exclusion and exclusion.excludes(f"{relative}/"):
                     continue
                 if identity in above:
                     raise OSError(errno.ELOOP, "it links to its parent", f"{root}/{relative}")

@@ -254,9 +254,8 @@ class Launcher:
         self.spares.kill(process)
         if refusal.has_changed_file:
             self.spares.close(process.pool)
-            if (
-                load.command
-            ):  # Its very interpreter may have been replaced, for its other pools too.
+            # A command's very interpreter may have been replaced, for its other pools too.
+            if load.command:
                 self.spares.discard(process.pool.launch)
             # An import may itself change a file that it reads, so one change is all that we heed.
             load = replace(load, check_since=None)

@@ -39,9 +39,8 @@ class Outputs:
         }
         # Any other file that ends as it began may have had an edit and its undo in between.
         usual = written if self._last_written is None else written & self._last_written
-        same = {
-            it for it in usual if it in before and it in after and before[it][0] == after[it][0]
-        }
+        in_both = usual & before.keys() & after.keys()
+        same = {it for it in in_both if before[it].digest == after[it].digest}
         self._last_written = written
         self._has_succeeded |= has_succeeded
         return {it for it in written - same if not (self._owns(it) or self._owns(_folder_of(it)))}

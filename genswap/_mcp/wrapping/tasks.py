@@ -18,9 +18,10 @@ from ...protocol import errors
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import is_stateless, read_list
 from ...worker.mcp.chores import beside
-from ...worker.mcp.jsonrpc import META, Json, RpcError, meta_of
+from ...worker.mcp.jsonrpc import META, Json, RpcError
 from ...worker.mcp.tasks import MARK, MOST_TASKS, made_task, no_such_task, related_task, renamed
 from ..backends import Tell
+from ..clients.eras import capabilities_in
 from .forwarding import forward, result_of
 from .task_table import MOST_PROCESSES, Task, TaskTable
 
@@ -203,7 +204,7 @@ def concerns_tasks(method: str, params: Json, hello: Json) -> bool:
     """Whether a request is about a task, or may be answered with one."""
     if "task" in params or method == "tasks/list" or _names_task(method, params):
         return True
-    offers = hello.get("capabilities"), meta_of(params).get(META + "clientCapabilities")
+    offers = hello.get("capabilities"), capabilities_in(params)
     return method == "tools/call" and all(
         isinstance(each, dict) and _EXTENSION in (each.get("extensions") or ()) for each in offers
     )
