@@ -8,8 +8,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._client.asynchronous import AsyncCall, AsyncClient, AsyncSession
-    from ._client.blocking import Call, Client, Session
+    from ._client.asynchronous import AsyncCall, AsyncClient, AsyncSession, AsyncStream, AsyncTurn
+    from ._client.blocking import Call, Client, Session, Stream, Turn
     from ._client.child import Supervisor
     from ._client.replies import HookOutcome, LogEvent
     from .protocol.bundle.manifest import read_generation
@@ -49,6 +49,8 @@ __all__ = [
     "AsyncClient",
     "AsyncContext",
     "AsyncSession",
+    "AsyncStream",
+    "AsyncTurn",
     "BadRequestError",
     "BundleInvalidError",
     "Call",
@@ -80,18 +82,26 @@ __all__ = [
     "Session",
     "Status",
     "StorageFailedError",
+    "Stream",
     "Supervisor",
     "SupervisorUnavailableError",
     "TooLargeError",
     "Tool",
+    "Turn",
     "UnauthorizedError",
     "WorkerCrashedError",
     "read_generation",
 ]
 
 _HOMES = {
-    "._client.asynchronous": ("AsyncCall", "AsyncClient", "AsyncSession"),
-    "._client.blocking": ("Call", "Client", "Session"),
+    "._client.asynchronous": (
+        "AsyncCall",
+        "AsyncClient",
+        "AsyncSession",
+        "AsyncStream",
+        "AsyncTurn",
+    ),
+    "._client.blocking": ("Call", "Client", "Session", "Stream", "Turn"),
     "._client.child": ("Supervisor",),
     "._client.replies": ("HookOutcome", "LogEvent"),
     ".protocol.bundle.manifest": ("read_generation",),

@@ -50,11 +50,10 @@ class ServedBundle:
         """
         import psutil
 
-        old = [each.pid for each in self.client.status().plugins.values() if not each.builtin]
+        plugins = self.client.status().plugins.values()
+        old = [pid for each in plugins if not each.builtin for pid in each.pids]
         receipt = self.client.deploy(bundle or self._bundle, force=True)
-        while not self.client.status().draining and any(
-            psutil.pid_exists(pid) for pid in old if pid
-        ):
+        while not self.client.status().draining and any(map(psutil.pid_exists, old)):
             time.sleep(0.005)
         return receipt
 

@@ -6,6 +6,9 @@ are packed values, which the supervisor passes on without reading them.
 
     worker      Hello ─ Loaded ──── Ready ─ Returned | Raised ... ─ Cleaned
     supervisor      Load      SetUp      Admit, Run ...        Stop
+
+A generator sends each item as `Yielded`, and ends with `Exhausted` in place of `Returned`. After
+its first item it goes on only as far as the answers to its requests for `room` allow.
 """
 
 from __future__ import annotations
@@ -146,6 +149,7 @@ class Load(_Message):
     may_fork: bool = False  # This is the very interpreter that `command` names.
     has_uses: bool = False  # If so, `folder` has only a part of the bundle, and may lack `helpers`.
     working_directory: str | None = None  # For a command, if it is not the supervisor's.
+    replica: int = 0
 
 
 class Ahead(Struct):
@@ -286,6 +290,15 @@ class Returned(_Message):
     payload: Packed
 
 
+class Yielded(_Message):
+    attempt: int
+    payload: Packed
+
+
+class Exhausted(_Message):
+    attempt: int
+
+
 class Raised(_Message):
     attempt: int
     reason: Reason
@@ -298,16 +311,26 @@ class Progress(_Message):
     payload: bytes
 
 
+RequestKind = Literal["call", "spawn", "ask", "checkpoint", "stream", "more", "room"]
+
+
 class Request(_Message):
+    """Most kinds are those of the context's methods. The last three are for streams.
+
+    `stream` and then `more`, whose payload is the number of that first request, are answered with
+    a list of packed items, or with nil at the end. `room` is answered with how many more items and
+    bytes the handler's own generator may send.
+    """
+
     attempt: int
     request: int
-    kind: Literal["call", "spawn", "ask", "checkpoint"]
+    kind: RequestKind
     name: str
     payload: bytes
 
 
 class Withdraw(_Message):
-    """A coroutine stopped waiting for its `Request`."""
+    """A coroutine stopped waiting for its `Request`, or a handler left the stream of one."""
 
     attempt: int
     request: int
@@ -349,6 +372,8 @@ FromWorker = (
     | Ready
     | StartFailed
     | Returned
+    | Yielded
+    | Exhausted
     | Raised
     | Progress
     | Request
@@ -360,6 +385,9 @@ FromWorker = (
     | Echo
 )
 
+Ending = Returned | Exhausted | Raised
+_CARRIERS = (Run, Returned, Yielded)
+
 encode = msgspec.msgpack.Encoder().encode
 _decode_to_worker = msgspec.msgpack.Decoder[list[ToWorker]](list[ToWorker]).decode
 _decode_from_worker = msgspec.msgpack.Decoder[list[FromWorker]](list[FromWorker]).decode
@@ -369,7 +397,7 @@ def to_frames(batch: Sequence[object]) -> Iterator[list[Packed]]:
     """The ZeroMQ messages for a batch. A large payload ends one, in a frame of its own."""
     start = 0
     for index, message in enumerate(batch):
-        if (type(message) is Run or type(message) is Returned) and len(message.payload) >= LARGE:
+        if isinstance(message, _CARRIERS) and len(message.payload) >= LARGE:
             emptied = msgspec.structs.replace(message, payload=b"")
             yield [encode([*batch[start:index], emptied]), message.payload]
             start = index + 1

@@ -15,6 +15,8 @@ from .errors import BadRequestError
 from .values import EMPTY_MAP, NIL, Packed
 from .wire import UNREADABLE, Name
 
+Share = Annotated[float, Meta(ge=0, le=1)]
+
 
 class Nothing(Struct, forbid_unknown_fields=True):
     pass
@@ -27,6 +29,7 @@ class Deploy(Nothing):
     dry_run: bool = False
     force: bool = False
     probation: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    canary: Share | None = None
     allow_breaking: bool = True
     provisional: bool = False
     left_out: Annotated[list[str], Meta(max_length=1000)] = []  # With `files`, for a warning.
@@ -35,6 +38,14 @@ class Deploy(Nothing):
 class Rollback(Nothing):
     generation: str | None = None
     expect: str | None = None
+
+
+class Discard(Nothing):
+    expect: str | None = None
+
+
+class Promote(Discard):
+    canary: Share | None = None
 
 
 class Missing(Nothing):
@@ -70,6 +81,12 @@ class Answer(ById):
     value: bytes | None = None  # Only the MCP front gives one: its client's response.
 
 
+class Taken(ById):
+    """The reader of a paced stream has taken so many more items."""
+
+    count: Annotated[int, Meta(ge=0)]
+
+
 class OpenSession(Nothing):
     id: Name | None = None
 
@@ -88,6 +105,8 @@ class Withdraw(Nothing):
 ARGUMENTS: dict[str, type[Nothing]] = {
     "deploy": Deploy,
     "rollback": Rollback,
+    "promote": Promote,
+    "discard": Discard,
     "missing": Missing,
     "upload": Upload,
     "ping": Nothing,
@@ -109,7 +128,9 @@ ARGUMENTS: dict[str, type[Nothing]] = {
     "end_session": EndSession,
     "hold": Nothing,
     "release": ById,
+    "taken": Taken,
 }
+_SHARE_REMEDY = "Give `canary` as a share from 0 to 1, such as 0.1 for a tenth of the calls."
 _Arguments = TypeVar("_Arguments", bound=Nothing)
 
 
@@ -118,6 +139,5 @@ def decode(op: str, payload: Packed, kind: type[_Arguments]) -> _Arguments:
         return msgspec.msgpack.decode(EMPTY_MAP if payload in (NIL, b"") else payload, type=kind)
     except UNREADABLE as error:
         fields = ", ".join(kind.__struct_fields__) or "nothing"
-        raise BadRequestError(
-            f"The payload of {op!r} cannot be read: {error}.", f"Send a map of: {fields}."
-        ) from None
+        remedy = _SHARE_REMEDY if "$.canary" in str(error) else f"Send a map of: {fields}."
+        raise BadRequestError(f"The payload of {op!r} cannot be read: {error}.", remedy) from None

@@ -25,7 +25,10 @@ class Tool(Struct, frozen=True):
 
 
 class Receipt(Struct, frozen=True):
-    """What a deploy or rollback did or, after a dry run, would do."""
+    """What a deploy, promotion or rollback did or, after a dry run, would do.
+
+    If `canary` is not None, `generation` is only the candidate, and that is its share.
+    """
 
     generation: str
     previous: str | None
@@ -37,6 +40,7 @@ class Receipt(Struct, frozen=True):
     breaking: list[str]
     swap_ms: float
     warnings: list[str] = []
+    canary: float | None = None
 
 
 class HistoryEntry(Struct, frozen=True):
@@ -52,7 +56,11 @@ class HistoryEntry(Struct, frozen=True):
 
 
 class PluginStatus(Struct, frozen=True):
-    """One plugin. `state` is `starting`, `ready`, `restarting`, `backoff` or `stopping`."""
+    """One plugin. `state` is `starting`, `ready`, `restarting`, `backoff` or `stopping`.
+
+    `pids` has the workers that serve, of the `replicas` that it should have, and `pid` is the
+    first. `memory` is that of the largest, and `cpu_percent` is their sum.
+    """
 
     state: str
     pid: int | None
@@ -63,6 +71,8 @@ class PluginStatus(Struct, frozen=True):
     builtin: bool
     memory: int | None = None
     cpu_percent: float | None = None
+    pids: list[int] = []
+    replicas: int = 1
 
 
 class Draining(Struct, frozen=True):
@@ -71,6 +81,22 @@ class Draining(Struct, frozen=True):
     generation: str
     in_flight: int
     holds: int = 0
+
+
+class CandidateStatus(Struct, frozen=True):
+    """The generation that is on trial. `calls` counts those that have ended, `failures` too."""
+
+    generation: str
+    share: float
+    calls: int
+    failures: int
+
+
+class Warm(Struct, frozen=True):
+    """An older generation whose workers are kept for a rollback, for so many more `seconds`."""
+
+    generation: str
+    seconds: float
 
 
 class LastDeploy(Struct, frozen=True):
@@ -105,6 +131,10 @@ class Status(Struct, frozen=True):
     retrying: list[Retrying]
     jobs: int
     sessions: int
+    candidate: CandidateStatus | None = None
+    warm: list[Warm] = []
+    holds: int = 0
+    streams: int = 0
 
 
 class Finding(Struct, frozen=True):

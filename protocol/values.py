@@ -125,6 +125,12 @@ def map_size(data: Packed) -> int | None:
         return None
 
 
+def list_of(count: int, items: bytes | bytearray) -> bytes:
+    """A packed list, made of so many packed values that lie end to end."""
+    header: bytes = msgpack.Packer().pack_array_header(count)
+    return header + items
+
+
 def check_size(data: Packed) -> None:
     if len(data) > MAX_BYTES:
         raise TooLargeError(f"The value takes {len(data):,} bytes, and the limit is 64 MiB.")

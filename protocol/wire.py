@@ -30,6 +30,8 @@ class Request(Struct, omit_defaults=True, gc=False):
     durable: bool = False
     key: Annotated[str, Meta(max_length=1024)] | None = None
     hold: Name | None = None
+    stream: bool = False
+    paced: bool = False  # The stream's reader takes its items in batches, and sends `taken`.
 
 
 class Reply(Struct, omit_defaults=True, gc=False):

@@ -9,13 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
 from ..protocol import errors, messages, values
+from ..protocol.messages import RequestKind
 
-RequestKind = Literal["call", "spawn", "ask", "checkpoint"]
 _request_ids = itertools.count(1)
 
 
@@ -30,6 +30,7 @@ class Home(Struct):
     config: dict[str, Any]
     data_dir: str
     send: Callable[[messages.FromWorker], None]
+    replica: int = 0
 
 
 class Activity:
@@ -109,14 +110,32 @@ class Activity:
             self.waiters.pop(key, None)
 
     def request(self, kind: RequestKind, name: str, value: object) -> Any:
-        request = self._compose(kind, name, value)
-        answer = self._wait(request.request, request, None)
-        if answer is None:
-            raise RuntimeError(f"ctx.{kind} was cut off, because its handler has returned.")
-        return self._open(answer)
+        return self.exchange(self.compose(kind, name, value))
 
     async def request_async(self, kind: RequestKind, name: str, value: object) -> Any:
-        request = self._compose(kind, name, value)
+        return await self.exchange_async(self.compose(kind, name, value))
+
+    def exchange(self, request: messages.Request) -> Any:
+        answer = self._wait(request.request, request, None)
+        if answer is None:
+            raise RuntimeError(
+                f"ctx.{_method(request.kind)} was cut off, because its handler has returned."
+            )
+        return self._open(answer)
+
+    def exchange_later(self, request: messages.Request, then: Callable[[Any], None]) -> None:
+        """No thread waits. `then` is called once, with the answer or else with None at a stop."""
+
+        def wake(answer: messages.Answer | None) -> None:
+            if self.waiters.pop(request.request, None) is not None:
+                then(answer and self._open(answer))
+
+        self.waiters[request.request] = wake
+        self.home.send(request)
+        if self.halted:
+            wake(None)
+
+    async def exchange_async(self, request: messages.Request) -> Any:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[messages.Answer] = loop.create_future()
 
@@ -140,10 +159,10 @@ class Activity:
         finally:
             del self.waiters[request.request]
 
-    def _compose(self, kind: RequestKind, name: str, value: object) -> messages.Request:
+    def compose(self, kind: RequestKind, name: str, value: object) -> messages.Request:
         if self.isolated or self.run is None:
             raise RuntimeError(
-                f"ctx.{kind} cannot be used in setup, cleanup or a `settings` hook, "
+                f"ctx.{_method(kind)} cannot be used in setup, cleanup or a `settings` hook, "
                 "or after its handler has returned. Use it in a running tool or another hook."
             )
         if not isinstance(name, str):
@@ -174,6 +193,10 @@ class Activity:
         error = errors.from_wire(answer.error)
         self.passed_on = (*self.passed_on[-63:], error)
         raise error
+
+
+def _method(kind: RequestKind) -> str:
+    return "stream" if kind == "more" else kind
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *args: Any) -> None:

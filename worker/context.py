@@ -13,6 +13,7 @@ from ..protocol import messages, values
 from ..protocol.files import replacing
 from .activity import Activity
 from .logger import Logger
+from .streams.nested import AsyncNestedStream, NestedStream
 
 
 class _Done:
@@ -32,6 +33,11 @@ class _BaseContext:
     def plugin(self) -> str:
         """This plugin's name."""
         return self._activity.home.plugin
+
+    @property
+    def replica(self) -> int:
+        """Which of the plugin's `replicas` this is, counted from 0."""
+        return self._activity.home.replica
 
     @property
     def generation(self) -> str:
@@ -123,7 +129,7 @@ class _BaseContext:
 class Context(_BaseContext):
     """What a plain function knows about its call, and can do beyond returning.
 
-    Once the attempt is told to stop, `progress`, `sleep`, `call`, `spawn`, `ask` and
+    Once the attempt is told to stop, `progress`, `sleep`, `call`, `stream`, `spawn`, `ask` and
     `checkpoint` raise a `BaseException`. Let it pass.
     """
 
@@ -140,6 +146,10 @@ class Context(_BaseContext):
     def call(self, name: str, args: Mapping[str, Any] | None = None) -> Any:
         """Call a tool of this call's generation. Its error, left uncaught, keeps its code."""
         return self._activity.request("call", name, dict(args or {}))
+
+    def stream(self, name: str, args: Mapping[str, Any] | None = None) -> NestedStream:
+        """As `call`, but iterate over the tool's items as they come. Leaving early cancels it."""
+        return NestedStream(self._activity, name, dict(args or {}))
 
     def spawn(self, name: str, args: Mapping[str, Any] | None = None) -> str:
         """Start a child job, and return its ID once it is stored."""
@@ -171,6 +181,10 @@ class AsyncContext(_BaseContext):
     async def call(self, name: str, args: Mapping[str, Any] | None = None) -> Any:
         """As `Context.call`."""
         return await self._activity.request_async("call", name, dict(args or {}))
+
+    def stream(self, name: str, args: Mapping[str, Any] | None = None) -> AsyncNestedStream:
+        """As `Context.stream`, for `async for` and `async with`."""
+        return AsyncNestedStream(self._activity, name, dict(args or {}))
 
     async def spawn(self, name: str, args: Mapping[str, Any] | None = None) -> str:
         """As `Context.spawn`."""

@@ -25,11 +25,12 @@ from .signatures.binding import Signature
 from .threads.event_loop import EventLoop
 from .threads.lanes import Lane, Pool
 
+_RESULTS = (messages.Returned, messages.Yielded)
 _FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers need the rest.
 
 
 class Channel(Protocol):
-    def post(self, message: messages.Returned | messages.Loaded) -> None: ...
+    def post(self, message: messages.Returned | messages.Yielded | messages.Loaded) -> None: ...
 
     def flush(self) -> None: ...
 
@@ -88,15 +89,19 @@ class Worker:
             else:
                 self._obey(message, runner)
 
-    def _reply(self, reply: messages.Returned | messages.Raised) -> None:
+    def _reply(self, reply: messages.Ending | messages.Yielded) -> None:
         """While more handlers are about to start, a result waits for theirs."""
-        if type(reply) is not messages.Returned:
+        if not isinstance(reply, _RESULTS):
             self._link.send(reply)
-            return
-        self._link.post(reply)
-        if not self._pool.has_backlog():
+        elif self._pool.has_backlog():
+            self._send_soon(reply)
+        else:
+            self._link.post(reply)
             self._link.flush()
-        elif not self._will_flush:
+
+    def _send_soon(self, result: messages.Returned | messages.Yielded) -> None:
+        self._link.post(result)
+        if not self._will_flush:
             self._will_flush = True
             self._pool.submit_or_run(self._flush)
 
@@ -112,9 +117,8 @@ class Worker:
                 self._main.submit(self._importer.get_ready)
             case messages.Load():
                 self._load = load = message
-                self._home = Home(
-                    load.plugin, values.unpack(load.config), load.data_dir, self._link.send
-                )
+                config = values.unpack(load.config)
+                self._home = Home(load.plugin, config, load.data_dir, self._link.send, load.replica)
                 self._failures = Failures(load)
                 self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
                 self._main.submit(self._import)
@@ -157,7 +161,9 @@ class Worker:
         submit = self._main.submit if load.threads == 1 else self._pool.submit
         spawn = self._event_loop.spawn
         self._runner = Runner(
-            self._home, load.revision, signatures, self._failures, submit, spawn, self._reply
+            *(self._home, load.revision, signatures, self._failures),
+            *(submit, spawn, self._reply, self._send_soon),
+            has_one_thread=load.threads == 1,
         )
         messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
         self._link.post(messages.Loaded(handlers, self._importer.slow_import))

@@ -89,7 +89,7 @@ class Link:
         self._unread_chatter = 0
         self._echoed.set()
 
-    def post(self, message: messages.Returned | messages.Loaded) -> None:
+    def post(self, message: messages.Returned | messages.Yielded | messages.Loaded) -> None:
         """Leave a message for the next `flush`."""
         self._outbox.append(message)
 

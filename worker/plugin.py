@@ -92,6 +92,7 @@ class Plugin:
     ) -> F | Callable[[F], F]:
         """Offer a function as the tool `PLUGIN.NAME`, where `name` defaults to the function's.
 
+        A generator's items are streamed to a caller that asks for that, and are otherwise a list.
         `title` and `annotations`, such as `{"readOnlyHint": True}`, are shown to MCP clients.
 
         `timeout` bounds each attempt. An attempt that aborts, or reports no progress for

@@ -1,4 +1,4 @@
-"""Runs attempts. Each `Run` gets exactly one `Returned` or `Raised`, whatever the handler does."""
+"""Runs attempts. Each `Run` gets exactly one `Ending`, whatever the handler does."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import asyncio
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from contextvars import Context
 from functools import partial
 from queue import Empty, SimpleQueue
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from ..protocol import errors, messages, shortages, values
@@ -22,10 +23,13 @@ from .failures import Failures, describe, sentence, summary
 from .plugin import Abort, Deny, Plugin
 from .signatures.binding import HookSignature, Signature, ToolSignature
 from .signatures.wrappers import is_awaitable
+from .streams.outlet import Outlet, Post, Unsendable
 from .threads.contexts import StartingContext
 from .threads.lanes import Work
+from .threads.real import idle_until_next
 
 _ABORTS = (Abort, asyncio.CancelledError, futures.CancelledError, ConnectionAbortedError)
+_GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 def examine(plugin: Plugin) -> tuple[list[messages.Handler], dict[str, Signature]]:
@@ -52,9 +56,13 @@ class Runner:
         failures: Failures,
         submit: Callable[[Work], None],
         spawn: Callable[[Coroutine[Any, Any, None], Context], None],
-        reply: Callable[[messages.Returned | messages.Raised], None],
+        reply: Callable[[messages.Ending | messages.Yielded], None],
+        send_soon: Post,
+        has_one_thread: bool,
     ) -> None:
         self._reply = reply
+        self._send_soon = send_soon
+        self._has_one_thread = has_one_thread
         self._pid = os.getpid()
         self._home = home
         self._revision = revision
@@ -110,14 +118,14 @@ class Runner:
         self, context: Context, activity: Activity, run: messages.Run, signature: Signature
     ) -> None:
         # A context can be in use on one thread only, so this one leaves it before the loop begins.
-        if (rest := context.run(self._call_plain, activity, run, signature)) is not None:
+        if (rest := context.run(self._call_plain, context, activity, run, signature)) is not None:
             try:
                 self._spawn(rest, context)
             except RuntimeError as error:
                 self._refuse_for_want_of_thread(run, error)
 
     def _call_plain(
-        self, activity: Activity, run: messages.Run, signature: Signature
+        self, context: Context, activity: Activity, run: messages.Run, signature: Signature
     ) -> Coroutine[Any, Any, None] | None:
         """Finishes the attempt, or returns the part of it that is left for the event loop."""
         awaitable = None
@@ -128,12 +136,52 @@ class Runner:
                 self._finish(self._judge(activity, run, signature, error))
                 return None
         else:
-            if not is_awaitable(result):
+            if type(result) is GeneratorType and signature.may_yield:
+                outlet = self._outlet(activity, run)
+                self._pour(context, activity, run, signature, outlet, outlet.pour(result))
+                return None
+            if not (is_awaitable(result) or type(result) is AsyncGeneratorType):
                 self._finish(self._returned(run, signature, result))
                 return None
             awaitable = result
         signature.wrapper.runs_on_loop = signature.coroutine
         return self._run_on_loop(activity, run, signature, awaitable)
+
+    def _pour(
+        self,
+        context: Context,
+        activity: Activity,
+        run: messages.Run,
+        signature: Signature,
+        outlet: Outlet,
+        pauses: Iterator[None],
+    ) -> None:
+        """A generator keeps to its thread. While it waits, a worker's only thread serves others."""
+        go_on = partial(context.run, self._pour, context, activity, run, signature, outlet, pauses)
+        rooms: SimpleQueue[Any] = SimpleQueue()
+
+        def resume(room: Any) -> None:
+            outlet.widen(room)
+            self._submit(go_on) if self._has_one_thread else rooms.put(room)
+
+        try:
+            for _ in pauses:
+                activity.exchange_later(outlet.ask_for_room(), resume)
+                if self._has_one_thread:
+                    return
+                idle_until_next(rooms)
+        except BaseException as error:
+            self._finish(self._judge(activity, run, signature, error))
+        else:
+            self._finish(self._exhausted(run))
+
+    def _outlet(self, activity: Activity, run: messages.Run) -> Outlet:
+        return Outlet(activity, run.attempt, self._reply, self._send_soon)
+
+    def _exhausted(self, run: messages.Run) -> messages.Exhausted:
+        if os.getpid() != self._pid:
+            end_fork(None)
+        return messages.Exhausted(run.attempt)
 
     async def _run_on_loop(
         self, activity: Activity, run: messages.Run, signature: Signature, result: object = None
@@ -146,10 +194,14 @@ class Runner:
                 result = signature.function(**self._arguments(activity, run, signature))
             if is_awaitable(result):
                 result = await result
+            if isinstance(result, _GENERATORS) and signature.may_yield:
+                await self._outlet(activity, run).pour_on_loop(result)
+                ending: messages.Ending = self._exhausted(run)
+            else:
+                ending = self._returned(run, signature, result)
         except BaseException as error:
-            self._finish(self._judge(activity, run, signature, error))
-        else:
-            self._finish(self._returned(run, signature, result))
+            ending = self._judge(activity, run, signature, error)
+        self._finish(ending)
 
     def _refuse_for_want_of_thread(self, run: messages.Run, error: RuntimeError) -> None:
         message = f"The worker has no thread for the call: {error}."
@@ -174,12 +226,15 @@ class Runner:
         try:
             return messages.Returned(run.attempt, values.pack_payload(result))
         except BaseException as error:
-            cause = error.message if isinstance(error, GenswapError) else summary(error)
-            message = f"{self._home.plugin}.{signature.name} returned what cannot be sent. {cause}"
-            failure = self._failures.plugin_error(error, message)
-            if isinstance(error, GenswapError):
-                failure.remedy = error.remedy
-            return _raised(run, Reason.ERROR, failure)
+            return self._unsendable(run, f"{signature.name} returned", error)
+
+    def _unsendable(self, run: messages.Run, deed: str, error: BaseException) -> messages.Raised:
+        cause = error.message if isinstance(error, GenswapError) else summary(error)
+        message = f"{self._home.plugin}.{deed} what cannot be sent. {cause}"
+        failure = self._failures.plugin_error(error, message)
+        if isinstance(error, GenswapError):
+            failure.remedy = error.remedy
+        return _raised(run, Reason.ERROR, failure)
 
     def _judge(
         self, activity: Activity, run: messages.Run, signature: Signature, error: BaseException
@@ -187,6 +242,8 @@ class Runner:
         """Say what happened. Whether anybody asked for a stop is the supervisor's knowledge."""
         if os.getpid() != self._pid:
             end_fork(error)
+        if isinstance(error, Unsendable) and error.__cause__ is not None:
+            return self._unsendable(run, f"{signature.name} yielded", error.__cause__)
         name = f"{self._home.plugin}.{signature.name}"
         cause = error
         while isinstance(cause, BaseExceptionGroup) and len(set(map(type, cause.exceptions))) == 1:
@@ -210,7 +267,7 @@ class Runner:
             details={"loaded": run.generation, "deployed": served},
         )
 
-    def _finish(self, reply: messages.Returned | messages.Raised) -> None:
+    def _finish(self, reply: messages.Ending) -> None:
         self.running.pop(reply.attempt).end()
         self._reply(reply)
         if self._emptied is not None and not self.running:

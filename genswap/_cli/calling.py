@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
 from typing import Any
 
@@ -15,13 +16,16 @@ from .._client.steps import control, limit_of
 from ..protocol import errors, text, values
 from ..protocol.results import Tool
 from . import output
-from .options import with_client
+from .options import HOLD_VARIABLE, with_client
 
 
 @click.command()
 @click.argument("tool")
 @click.argument("arguments", nargs=-1)
-@click.option("--generation", "pinned", metavar="ID", help="Refuse unless this generation is live.")
+@click.option(
+    "--generation", "pinned", metavar="ID", help="Refuse unless it is live or the candidate."
+)
+@click.option("--stream", is_flag=True, help="Print each item of a generator as it comes.")
 @click.option(
     "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="End the call by then."
 )
@@ -33,6 +37,7 @@ def call(
     tool: str,
     arguments: tuple[str, ...],
     timeout: float | None,
+    stream: bool,
     durable: bool,
     job_key: str | None,
     as_json: bool,
@@ -42,7 +47,13 @@ def call(
     ARGUMENTS are NAME=VALUE pairs, or one JSON object, or @FILE or - to read that object from a
     file or from stdin. Progress goes to stderr, asks are put to the terminal, and Ctrl-C cancels.
     """
+    if stream and (durable or job_key):
+        raise click.UsageError("A job cannot be streamed. Leave out --stream, or --durable.")
+    client._hold = os.environ.get(HOLD_VARIABLE) or None
     args = _parse(client, tool, arguments, timeout)
+    if stream:
+        _print_items(client, tool, args, timeout, as_json)
+        return
     started = None
     try:
         started = client.start(tool, args, timeout=timeout, durable=durable, key=job_key)
@@ -64,22 +75,38 @@ def readable(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.format(values.for_json(value)).decode()
 
 
+def _print_items(
+    client: Client, tool: str, args: dict[str, Any], timeout: float | None, as_json: bool
+) -> None:
+    try:
+        with client.stream(tool, args, timeout=timeout, on_progress=_show, on_ask=_ask) as items:
+            for item in items:
+                output.json(item) if as_json else output.line(values.as_text(item))
+    except (KeyboardInterrupt, click.Abort):
+        raise errors.CallCancelledError("The user cancelled the call.") from None
+
+
+def _show(progress: object) -> None:
+    output.say(f"progress: {values.as_text(progress)}", err=True)
+
+
 def _attend(started: Call) -> None:
     for event in started.events():
         if event.missed:
             output.say(f"({event.missed:,} progress events were dropped)", err=True)
         if event.kind == "progress":
-            output.say(f"progress: {values.as_text(event.value)}", err=True)
+            _show(event.value)
         elif event.kind == "retry":
             when = f"attempt {event.attempt} in {event.delay:.1f} s"
             output.say(f"retry: {when} ({event.reason}): {event.message}", err=True)
         elif event.kind == "ask":
-            allow = _ask(values.as_text(event.question))
+            allow = _ask(event.question)
             with contextlib.suppress(errors.BadRequestError):  # It ended while the user thought.
                 started.answer(allow, event.ask_id)
 
 
-def _ask(question: str) -> bool:
+def _ask(asked: object) -> bool:
+    question = values.as_text(asked)
     if sys.stdin.isatty():
         return click.confirm(text.printable(question), err=True)
     output.say(f"ask: {question} Declined, since there is no terminal to ask.", err=True)
@@ -97,7 +124,8 @@ def _parse(
             raise click.UsageError(f"{name!r} is neither NAME=VALUE nor a JSON object.")
     if not pairs:
         return {}
-    listing = client._driver.run(control(client._driver, "tools", limit=limit_of(timeout)))
+    asking = control(client._driver, client._header("tools"), limit=limit_of(timeout))
+    listing = client._driver.run(asking)
     tools = msgspec.msgpack.decode(listing, type=list[Tool])
     schema = next((each.input_schema for each in tools if each.name == tool), {})
     types = schema.get("properties", {})

@@ -1,4 +1,4 @@
-"""deploy, rollback and stop."""
+"""deploy, promote, discard, rollback and stop."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from . import output
 from .options import with_client
 
 _expect = click.option("--expect", metavar="ID", help="Refuse unless this generation is live.")
+_expect_candidate = click.option("--expect", metavar="ID", help="Refuse any other candidate.")
+_SHARE = click.FloatRange(0, 1)
 
 
 @click.command()
@@ -23,7 +25,13 @@ _expect = click.option("--expect", metavar="ID", help="Refuse unless this genera
     "--probation",
     type=click.FloatRange(0),
     metavar="SECONDS",
-    help="Roll back if the new generation fails within this time.",
+    help="Undo it if it fails within this time. A candidate that lasts is promoted.",
+)
+@click.option(
+    "--canary",
+    type=_SHARE,
+    metavar="SHARE",
+    help="Make it the candidate, with this share of calls.",
 )
 @click.option(
     "--allow-breaking/--no-allow-breaking",
@@ -39,6 +47,7 @@ def deploy(
     dry_run: bool,
     force: bool,
     probation: float | None,
+    canary: float | None,
     allow_breaking: bool,
     as_json: bool,
 ) -> None:
@@ -53,10 +62,34 @@ def deploy(
             dry_run=dry_run,
             force=force,
             probation=probation,
+            canary=canary,
             allow_breaking=allow_breaking,
             on_progress=report,
         )
     _show(receipt, as_json, dry_run)
+
+
+@click.command()
+@_expect_candidate
+@click.option("--canary", type=_SHARE, metavar="SHARE", help="Only change its share of the calls.")
+@with_client
+def promote(client: Client, expect: str | None, canary: float | None, as_json: bool) -> None:
+    """Make the candidate the live generation."""
+    receipt = client.promote(canary=canary, expect=expect)
+    if canary is None or as_json:
+        _show(receipt, as_json)
+    else:
+        output.say(f"The candidate {receipt.generation} gets {output.share(canary)} of the calls.")
+
+
+@click.command()
+@_expect_candidate
+@with_client
+def discard(client: Client, expect: str | None, as_json: bool) -> None:
+    """End the candidate. The calls that it has may finish."""
+    ended = client.discard(expect=expect)
+    said = f"Discarded {ended.generation}. Of its {ended.calls:,} calls, {ended.failures:,} failed."
+    output.json(ended) if as_json else output.say(said)
 
 
 @click.command()
@@ -97,7 +130,11 @@ def _show(receipt: Receipt, as_json: bool, dry_run: bool = False) -> None:
 
 
 def _show_changes(receipt: Receipt, dry_run: bool) -> None:
-    if dry_run:
+    if receipt.canary is not None:
+        role = f"the candidate beside {receipt.previous}, with {output.share(receipt.canary)}"
+        verb = "would be" if dry_run else "is"
+        output.say(f"Generation {receipt.generation} {verb} {role} of the calls.")
+    elif dry_run:
         output.say(
             f"Generation {receipt.generation} would replace {receipt.previous or 'nothing'}."
         )

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from typing import Any
 
 import click
 
 from .._client.blocking import Client
-from ..protocol.results import Status, Tool
+from ..protocol.results import PluginStatus, Status, Tool
 from . import output
-from .options import with_client
+from .options import HOLD_VARIABLE, with_client
+
+_MOST_PIDS = 4
 
 
 @click.command()
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 @with_client
 def status(client: Client, watch: bool, as_json: bool) -> None:
-    """Show the live generation and each plugin's worker."""
+    """Show the live generation and each plugin's workers."""
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             now = client.status()
@@ -55,6 +58,7 @@ def history(client: Client, as_json: bool) -> None:
 @with_client
 def tools(client: Client, as_json: bool) -> None:
     """List the live tools and their parameters."""
+    client._hold = os.environ.get(HOLD_VARIABLE) or None
     found = client.tools()
     if as_json:
         output.json(found)
@@ -71,7 +75,7 @@ def _show(status: Status) -> None:
         (
             name + (" (built-in)" if each.builtin else ""),
             each.state,
-            each.pid,
+            _pids(each),
             each.revision,
             each.restarts,
             each.in_flight,
@@ -86,6 +90,13 @@ def _show(status: Status) -> None:
         output.table(headings.split(), rows)
     if status.jobs or status.sessions:
         output.say(f"Unfinished jobs: {status.jobs}. Open sessions: {status.sessions}.")
+    if status.streams or status.holds:
+        output.say(f"Open streams: {status.streams}. Held turns: {status.holds}.")
+    if new := status.candidate:
+        role = f"Generation {new.generation} is the candidate, with {output.share(new.share)}"
+        output.say(f"{role} of the calls. Of its {new.calls:,} so far, {new.failures:,} failed.")
+    for kept in status.warm:
+        output.say(f"Generation {kept.generation} is kept warm for {kept.seconds:.0f} s more.")
     for old in status.draining:
         holds = f"; holds: {old.holds}" if old.holds else ""
         output.say(f"Generation {old.generation} is draining; calls left: {old.in_flight}{holds}.")
@@ -98,6 +109,13 @@ def _show(status: Status) -> None:
     if status.undeployed:
         waiting = f"Generation {status.undeployed} is built but undeployed. Run `genswap deploy`."
         output.say(waiting, color="yellow")
+
+
+def _pids(plugin: PluginStatus) -> str | int | None:
+    if plugin.replicas == 1:
+        return plugin.pid
+    shown = ",".join(map(str, plugin.pids[:_MOST_PIDS])) + ",…" * (len(plugin.pids) > _MOST_PIDS)
+    return f"{shown} ({len(plugin.pids)} of {plugin.replicas})".lstrip()
 
 
 def _parameters(tool: Tool) -> str:

@@ -12,6 +12,8 @@ import click
 from .._client.blocking import Client
 from ..protocol import places
 
+HOLD_VARIABLE = "GENSWAP_HOLD"  # `genswap hold` sets this for the calls of its command.
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
 _ADDRESS = (

@@ -33,6 +33,11 @@ def result(text: str) -> None:
     click.echo(printable(text, "\n"))
 
 
+def line(text: str) -> None:
+    """An item of a stream, which must take exactly one line."""
+    click.echo(printable(text, "\\n"))
+
+
 def json(value: object) -> None:
     sys.stdout.buffer.write(printable_json(values.for_json(value)) + b"\n")
     sys.stdout.buffer.flush()
@@ -67,6 +72,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with console.capture() as captured:
         console.print(grid)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def share(part: float) -> str:
+    return f"{part * 100:g}%"
 
 
 def moment(when: datetime | None) -> str:

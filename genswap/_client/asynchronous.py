@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any, Self
 
 from ..protocol import wire
 from ..protocol.results import CallEvent
 from ..protocol.values import Packed
 from .address import Address
+from .calling import Calling
 from .connection import TICK, Connection, Exchange
 from .handles import BaseCall, Subscription
+from .holds import BaseTurn
 from .methods import BaseClient, BaseSession
 from .replies import LogEvent
 from .steps import Awaited, Offload, Steps, Wait
+from .streams import BaseStream
 
 
 class _Driver:
@@ -49,6 +53,14 @@ class _Driver:
 
     def forget(self, exchange: Exchange) -> None:
         self._connection.forget(exchange)
+
+    def has_link_of(self, exchange: Exchange) -> bool:
+        return self._connection.has_link_of(exchange)
+
+    def when_safe(self, action: Callable[[], object]) -> None:
+        if self._loop is not None and self._connection.pid == os.getpid():
+            with contextlib.suppress(RuntimeError):  # With its loop, the connection is over too.
+                self._loop.call_soon_threadsafe(action)
 
     def close(self) -> None:
         if self._connection.pid == os.getpid():  # What a fork inherits belongs to its parent.
@@ -134,10 +146,56 @@ class AsyncCall(BaseCall, Awaited):
             index += 1
 
 
-class AsyncSession(BaseSession[AsyncCall], Awaited):
-    """`Session` for asyncio."""
+class AsyncStream(BaseStream):
+    """`Stream` for `async for` and `async with`. Cancelling a task that waits cancels the call."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._ready or await self._driver.run(self._fetch()):
+            return self._take()
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        """Cancel the call, unless it has ended."""
+        self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._close()
+
+
+class AsyncTurn(BaseTurn[AsyncCall, AsyncStream], Awaited):
+    """`Turn` for asyncio. It takes its hold at `async with`, or when it is awaited."""
 
     _call_type = AsyncCall
+    _stream_type = AsyncStream
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        await self._driver.run(self._take())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.release()
+
+
+class _Holder(Calling[AsyncCall, AsyncStream], Awaited):
+    _call_type = AsyncCall
+    _stream_type = AsyncStream
+
+    def hold(self) -> AsyncTurn:
+        """For `async with`: a turn whose calls stay in one generation."""
+        return AsyncTurn(self)
+
+
+class AsyncSession(BaseSession[AsyncCall, AsyncStream], _Holder):
+    """`Session` for asyncio."""
 
 
 class AsyncEvents(Subscription):
@@ -151,10 +209,9 @@ class AsyncEvents(Subscription):
         return event
 
 
-class AsyncClient(BaseClient[AsyncCall, AsyncSession], Awaited):
+class AsyncClient(BaseClient[AsyncCall, AsyncStream, AsyncSession], _Holder):
     """`Client` for asyncio. Cancelling a task that awaits `call` cancels the call."""
 
-    _call_type = AsyncCall
     _session_type = AsyncSession
     _driver_type = _Driver
     _driver: _Driver

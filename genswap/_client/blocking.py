@@ -13,18 +13,23 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from ..protocol import wire
 from ..protocol.results import CallEvent
 from ..protocol.values import Packed
 from .address import Address
+from .callbacks import Callbacks
+from .calling import Calling
 from .connection import TICK, Connection, Exchange
 from .handles import BaseCall, Subscription
+from .holds import BaseTurn
 from .methods import BaseClient, BaseSession
 from .replies import LogEvent
 from .steps import Blocking, Offload, Steps, Wait
+from .streams import BaseStream
 
 
 class _Driver:
@@ -36,6 +41,7 @@ class _Driver:
         self._lock = threading.RLock()
         self._connection = connection = Connection(self._address)
         self._is_polled = False
+        self._put_off: deque[Callable[[], object]] = deque()  # See `when_safe`.
         self._sleepers: dict[threading.Condition, None] = {}
         self._bell, self._ringer = pair = socket.socketpair()
         self._ringer.setblocking(False)
@@ -59,6 +65,21 @@ class _Driver:
     def forget(self, exchange: Exchange) -> None:
         with self._lock:
             self._connection.forget(exchange)
+
+    def has_link_of(self, exchange: Exchange) -> bool:
+        return self._connection.has_link_of(exchange)
+
+    def when_safe(self, action: Callable[[], object]) -> None:
+        if self._connection.pid == os.getpid():
+            self._put_off.append(action)
+            # If this very thread has the lock, it may stand between two frames of a message.
+            if not self._lock._is_owned():  # type: ignore[attr-defined]
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            while self._put_off:
+                self._put_off.popleft()()
 
     def close(self) -> None:
         if self._connection.pid == os.getpid():
@@ -93,6 +114,8 @@ class _Driver:
                     if left is not None and left <= 0:
                         return
             finally:
+                if self._put_off:
+                    self._catch_up()
                 if not self._is_polled:
                     for sleeper in self._sleepers:
                         sleeper.notify()
@@ -112,6 +135,8 @@ class _Driver:
         connection = self._connection
         if not wait.exchange.sent:
             connection.check_link()
+        if self._put_off:
+            self._catch_up()
         connection.check_silence()
         connection.pump()
         if wait.is_met():
@@ -173,10 +198,58 @@ class Call(BaseCall, Blocking):
             index += 1
 
 
-class Session(BaseSession[Call], Blocking):
-    """Calls that belong together, such as one conversation with an agent."""
+class Stream(BaseStream):
+    """An iterator over a tool's items. Use it in a `with` block if you may leave it early."""
+
+    def __init__(self, driver: _Driver, exchange: Exchange, callbacks: Callbacks) -> None:
+        super().__init__(driver, exchange, callbacks)
+        if not exchange.sent:  # A new client has no thread that would finish connecting for it.
+            driver.run(self._until_sent())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._ready or self._driver.run(self._fetch()):
+            return self._take()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Cancel the call, unless it has ended."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
+
+
+class Turn(BaseTurn[Call, Stream], Blocking):
+    """Calls that all run in one generation, such as those of one turn of an agent."""
 
     _call_type = Call
+    _stream_type = Stream
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class _Holder(Calling[Call, Stream], Blocking):
+    _call_type = Call
+    _stream_type = Stream
+
+    def hold(self) -> Turn:
+        """For `with`: a turn whose calls stay in one generation, whatever is deployed meanwhile."""
+        turn: Turn = self._driver.run(Turn(self)._take())
+        return turn
+
+
+class Session(BaseSession[Call, Stream], _Holder):
+    """Calls that belong together, such as one conversation with an agent."""
 
 
 class Events(Subscription):
@@ -190,10 +263,9 @@ class Events(Subscription):
         return event
 
 
-class Client(BaseClient[Call, Session], Blocking):
+class Client(BaseClient[Call, Stream, Session], _Holder):
     """Talks to a supervisor. It is thread-safe, and reconnects without ever replaying a request."""
 
-    _call_type = Call
     _session_type = Session
     _driver_type = _Driver
     _driver: _Driver

@@ -1,25 +1,24 @@
-"""The methods that a client and a session share: call, start, transform and emit."""
+"""The methods that a client, a session and a turn share: those that make a call."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-import warnings
-from collections.abc import Awaitable, Callable, Mapping, Sized
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from msgspec.msgpack import decode
 
 from ..protocol import errors, values, wire
-from ..protocol.results import CallEvent
 from ..protocol.values import Packed
+from .callbacks import Callback, Callbacks
 from .handles import BaseCall
 from .replies import HookOutcome
-from .steps import Driver, Limit, Steps, abandon, control, limit_of, operation, wait
+from .steps import Driver, Steps, abandon, control, limit_of, operation, wait
+from .streams import BaseStream
 
 CallT = TypeVar("CallT", bound=BaseCall)
-Callback = Callable[[Any], Any]
+StreamT = TypeVar("StreamT", bound=BaseStream)
 
 _counter = itertools.count(1)
 _prefix = ""
@@ -34,11 +33,13 @@ _new_prefix()
 os.register_at_fork(after_in_child=_new_prefix)
 
 
-class Calling(Generic[CallT]):
+class Calling(Generic[CallT, StreamT]):
     _call_type: type[CallT]
+    _stream_type: type[StreamT]
     _driver: Driver
     _generation: str | None
     _session: str | None = None
+    _hold: str | None = None
 
     @operation
     def call(
@@ -58,6 +59,26 @@ class Calling(Generic[CallT]):
         request = self._request("call", name, timeout)
         result = yield from self._perform(request, _pack_args(args), on_progress, on_ask)
         return values.unpack(result)
+
+    def stream(
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        on_progress: Callback | None = None,
+        on_ask: Callback | None = None,
+    ) -> StreamT:
+        """As `call`, but iterate over the items of a generator as they come. It is not awaited.
+
+        Any error is raised after the items that came before it. Leaving the stream's `with` block,
+        or dropping the stream, cancels the call.
+        """
+        request = self._request("call", name, timeout)
+        request.stream = request.paced = True
+        request.events = on_progress is not None or on_ask is not None
+        exchange = self._driver.submit(request, _pack_args(args))
+        return self._stream_type(self._driver, exchange, Callbacks(request, on_progress, on_ask))
 
     @operation
     def start(
@@ -131,8 +152,16 @@ class Calling(Generic[CallT]):
         if timeout is not None and timeout < 0:
             timeout = 0  # What is left of a deadline that has passed.
         call_id = f"{_prefix}-{next(_counter)}"
+        pinned, session = self._generation, self._session
         return wire.Request(
-            wire.VERSION, 0, op, name, self._generation, call_id, self._session, timeout
+            wire.VERSION, 0, op, name, pinned, call_id, session, timeout, hold=self._hold
+        )
+
+    def _header(self, op: str) -> wire.Request:
+        """For a control op that heeds a pin, a session or a hold."""
+        pinned, session = self._generation, self._session
+        return wire.Request(
+            wire.VERSION, 0, op, generation=pinned, session=session, hold=self._hold
         )
 
     def _perform(
@@ -145,50 +174,18 @@ class Calling(Generic[CallT]):
         driver = self._driver
         request.events = on_progress is not None or on_ask is not None
         exchange = driver.submit(request, payload)
-        limit = limit_of(request.timeout)
+        limit, callbacks = limit_of(request.timeout), Callbacks(request, on_progress, on_ask)
         try:
             while True:
                 yield from wait(exchange, limit, 0)
                 if not exchange.events:
                     break
-                event = decode(exchange.events.pop(0), type=CallEvent)
-                if event.missed and on_progress is not None:
-                    _warn_of_gap(request, event.missed)
-                if event.kind == "progress" and on_progress is not None:
-                    yield from settle(on_progress(event.value))
-                elif event.kind == "ask":
-                    yield from self._answer(request, event, on_ask, limit)
+                yield from callbacks.handle(exchange.events.pop(0), driver, limit)
         except BaseException:
             # Ctrl-C, a cancelled task or a callback's error: nobody waits for the call any more.
             abandon(driver, exchange, request.call_id)
             raise
-        if on_progress is not None and exchange.header is not None and exchange.header.missed:
-            _warn_of_gap(request, exchange.header.missed)
-        return exchange.result()
-
-    def _answer(
-        self, request: wire.Request, ask: CallEvent, on_ask: Callback | None, limit: Limit | None
-    ) -> Steps[None]:
-        allow = on_ask is not None and (yield from settle(on_ask(ask.question)))
-        # "no", {"allow": False} and (False, "why") are all true, so only a clear answer counts.
-        if isinstance(allow, Sized) or allow not in (True, False, None):
-            raise TypeError(f"on_ask must return True or False, not {allow!r}")
-        arguments = {"id": request.call_id, "allow": bool(allow), "ask_id": ask.ask_id}
-        # The call may have ended while the user was thinking; its reply will say how.
-        with contextlib.suppress(
-            errors.NotFoundError, errors.BadRequestError, errors.CallTimeoutError
-        ):
-            yield from control(self._driver, "answer", arguments, limit)
-
-
-def _warn_of_gap(request: wire.Request, missed: int) -> None:
-    message = f"{missed:,} progress events of {request.name} were dropped, as they came too fast."
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def settle(result: object) -> Steps[object]:
-    """What a callback returned, awaited if it has to be."""
-    return (yield result) if isinstance(result, Awaitable) else result
+        return callbacks.result(exchange) if request.events else exchange.result()
 
 
 def _pack_args(args: Mapping[str, Any] | None) -> Packed:

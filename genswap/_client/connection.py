@@ -54,10 +54,14 @@ _monitor_names = map("inproc://genswap-monitor-{}".format, itertools.count())
 class Exchange:
     """One request. `header` or `failure` is set when it is over."""
 
-    __slots__ = ("done", "events", "failure", "header", "id", "payload", "pid", "sent", "wakers")
+    __slots__ = (
+        *("done", "events", "failure", "header", "id"),
+        *("link", "payload", "pid", "sent", "wakers"),
+    )
 
-    def __init__(self, id: int, pid: int) -> None:
+    def __init__(self, id: int, pid: int, link: object) -> None:
         self.id = id
+        self.link = link  # The socket that it was given to.
         self.pid = pid
         self.sent = False
         self.done = False
@@ -113,7 +117,7 @@ class Connection:
         header = wire.encode_request(request)
         if self._socket is None:
             self._connect()
-        exchange = self.open[id] = Exchange(id, self.pid)
+        exchange = self.open[id] = Exchange(id, self.pid, self._socket)
         if self._unsent is None:
             self._transmit(exchange, header, payload)
         else:
@@ -122,6 +126,9 @@ class Connection:
 
     def forget(self, exchange: Exchange) -> None:
         self.open.pop(exchange.id, None)
+
+    def has_link_of(self, exchange: Exchange) -> bool:
+        return exchange.link is self._socket and self.pid == os.getpid()
 
     def pump(self) -> None:
         """Take in every reply that has arrived."""

@@ -1,51 +1,71 @@
-"""A hold: calls that stay in one generation, whatever is deployed meanwhile."""
+"""A held turn: calls that stay in one generation, whatever is deployed meanwhile."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
+from functools import partial
+from typing import Any, Self
 
 from msgspec.msgpack import decode
 
-from ..protocol import wire
-from ..protocol.errors import GenswapError
-from .asynchronous import AsyncCall, AsyncClient
-from .calling import Calling
-from .steps import Awaited, control, send
+from ..protocol import values
+from ..protocol.results import Tool
+from .calling import Calling, CallT, StreamT
+from .connection import Exchange
+from .steps import Driver, Steps, control, follow_up, operation, send, wait
 
 
-class AsyncHold(Calling[AsyncCall], Awaited):
-    _call_type = AsyncCall
+class BaseTurn(Calling[CallT, StreamT]):
+    generation: str
+    """The ID of the generation in which its calls run."""
 
-    def __init__(self, client: AsyncClient, id: str) -> None:
-        self._driver = client._driver
-        self._generation = client._generation
-        self._id = id
+    def __init__(self, owner: Calling[CallT, StreamT]) -> None:
+        self._driver, self._generation = owner._driver, owner._generation
+        self._session = owner._session
+        self._asking = owner._header("hold")
+        self._holding: Exchange | None = None  # The request that took the hold, while we have it.
+        self._hold = "not yet taken"  # No call may go out without a hold.
 
-    @classmethod
-    async def take(cls, client: AsyncClient) -> AsyncHold:
-        """Hold the live generation, until `release` or until the client is closed."""
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._hold}>"
 
-        async def ask() -> AsyncHold:
-            reply = await client._driver.run(control(client._driver, "hold"))
-            return cls(client, decode(reply)["id"])
+    def __del__(self) -> None:
+        if self._holding is not None:
+            self._driver.when_safe(partial(_release, self._driver, self._holding))
 
-        def release_unwanted(asked: asyncio.Task[AsyncHold]) -> None:
-            if not (asked.cancelled() or asked.exception()):
-                asked.result().release()
+    @operation
+    def tools(self) -> Steps[list[Tool]]:
+        """The tools of the held generation."""
+        return decode((yield from control(self._driver, self._header("tools"))), type=list[Tool])
 
-        asking = asyncio.ensure_future(ask())
-        try:
-            return await asyncio.shield(asking)
-        except asyncio.CancelledError:
-            asking.add_done_callback(release_unwanted)
-            raise
+    @operation
+    def settings(self) -> Steps[dict[str, Any]]:
+        """The settings of the held generation."""
+        return dict(values.unpack((yield from control(self._driver, self._header("settings")))))
 
     def release(self) -> None:
-        with contextlib.suppress(GenswapError):  # A supervisor that has gone holds nothing.
-            self._driver.forget(send(self._driver, "release", {"id": self._id}))
+        """End the turn, as leaving its `with` block does. Calls that have begun go on."""
+        holding, self._holding = self._holding, None
+        if holding is not None:
+            _release(self._driver, holding)
 
-    def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
-        request = super()._request(op, name, timeout)
-        request.hold = self._id
-        return request
+    def _take(self) -> Steps[Self]:
+        if hasattr(self, "generation"):
+            return self
+        driver = self._driver
+        exchange = send(driver, self._asking)
+        try:
+            yield from wait(exchange, None)
+        except BaseException:
+            driver.when_safe(partial(_release, driver, exchange))
+            raise
+        taken = decode(exchange.result())
+        self._holding, self._hold, self.generation = exchange, taken["id"], taken["generation"]
+        return self
+
+
+def _release(driver: Driver, taking: Exchange) -> None:
+    """If the hold has been asked for but not yet given, it is released when it comes."""
+    if not taking.done:
+        taking.wakers.append(partial(driver.when_safe, partial(_release, driver, taking)))
+    elif taking.header is not None and taking.header.ok:
+        follow_up(driver, taking, "release", {"id": decode(taking.payload)["id"]})

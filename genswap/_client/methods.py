@@ -10,15 +10,16 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec.msgpack import decode
 
 from ..protocol import values
-from ..protocol.results import CallInfo, HistoryEntry, Receipt, Status, Tool
+from ..protocol.results import CallInfo, CandidateStatus, HistoryEntry, Receipt, Status, Tool
 from .address import Address, StrPath
-from .calling import Calling, CallT, settle
+from .callbacks import settle
+from .calling import Calling, CallT, StreamT
 from .steps import Driver, Limit, Steps, Wait, control, operation, send
 
 _STATUS_PATIENCE = 7.0
 
 
-class BaseSession(Calling[CallT]):
+class BaseSession(Calling[CallT, StreamT]):
     id: str
     resumed: bool
     """Whether a session with this ID was open before."""
@@ -37,10 +38,10 @@ class BaseSession(Calling[CallT]):
         yield from control(self._driver, "end_session", {"id": self.id, "reason": reason})
 
 
-SessionT = TypeVar("SessionT", bound=BaseSession[Any])
+SessionT = TypeVar("SessionT", bound=BaseSession[Any, Any])
 
 
-class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
+class BaseClient(Calling[CallT, StreamT], Generic[CallT, StreamT, SessionT]):
     _session_type: type[SessionT]
     _driver_type: Callable[[Address], Driver]
 
@@ -55,8 +56,8 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
         """`address` is a state folder or an endpoint.
 
         Its default is $GENSWAP_ENDPOINT, then $GENSWAP_STATE, then ./.genswap. With `generation`,
-        calls are refused once another generation is live. A tcp:// endpoint needs `key`, a file
-        made by `genswap keygen`. Nothing is connected before the first request.
+        calls are refused unless that one is live or the candidate. A tcp:// endpoint needs `key`, a
+        file made by `genswap keygen`. Nothing is connected before the first request.
         """
         self._address = Address(address, key, server_key)
         self._generation = generation
@@ -74,6 +75,7 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
         dry_run: bool = False,
         force: bool = False,
         probation: float | None = None,
+        canary: float | None = None,
         allow_breaking: bool = True,
         on_progress: Callable[[str], object] | None = None,
     ) -> Steps[Receipt]:
@@ -82,6 +84,9 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
         `expect` is the generation that must be live now. `dry_run` only imports and checks.
         `force` gives unchanged plugins fresh workers too. With `probation`, the answer comes that
         many seconds later, and a generation that fails meanwhile is rolled back.
+
+        With `canary` it does not go live. It becomes the candidate, and gets that share of the new
+        calls until `promote` or `discard`, one of which a `probation` then does by itself.
         """
         arguments: dict[str, Any] = {
             "expect": expect,
@@ -90,6 +95,8 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
             "probation": probation,
             "allow_breaking": allow_breaking,
         }
+        if canary is not None:  # An older supervisor refuses a field that it does not know.
+            arguments["canary"] = canary
         if self._address.is_remote:
             from .upload import upload
 
@@ -111,6 +118,20 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
         return (yield from self._order("rollback", arguments, on_progress))
 
     @operation
+    def promote(self, *, canary: float | None = None, expect: str | None = None) -> Steps[Receipt]:
+        """Make the candidate live or, with `canary`, only give it that share of the calls.
+
+        `expect` is the ID that the candidate must have.
+        """
+        return (yield from self._order("promote", {"canary": canary, "expect": expect}, None))
+
+    @operation
+    def discard(self, *, expect: str | None = None) -> Steps[CandidateStatus]:
+        """End the candidate, and return how it did. The calls that it has may finish."""
+        discarded = yield from control(self._driver, "discard", {"expect": expect})
+        return decode(discarded, type=CandidateStatus)
+
+    @operation
     def status(self) -> Steps[Status]:
         """What is live, what is draining, and how each plugin is doing."""
         # People ask for this when something is wrong, so it does not wait as long as others do.
@@ -125,12 +146,12 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
     @operation
     def tools(self) -> Steps[list[Tool]]:
         """The tools of the live generation."""
-        return decode((yield from control(self._driver, "tools")), type=list[Tool])
+        return decode((yield from control(self._driver, self._header("tools"))), type=list[Tool])
 
     @operation
     def settings(self) -> Steps[dict[str, Any]]:
         """The live generation's settings, as its `settings` hooks left them."""
-        return dict(values.unpack((yield from control(self._driver, "settings"))))
+        return dict(values.unpack((yield from control(self._driver, self._header("settings")))))
 
     @operation
     def stop(self, reason: Literal["shutdown", "restart"] = "shutdown") -> Steps[None]:
@@ -152,7 +173,8 @@ class BaseClient(Calling[CallT], Generic[CallT, SessionT]):
     @operation
     def open_session(self, id: str | None = None) -> Steps[SessionT]:
         """Open or resume a session, and run `session_start`. It outlives swaps and this client."""
-        opened = decode((yield from control(self._driver, "open_session", {"id": id})))
+        header = self._header("open_session")
+        opened = decode((yield from control(self._driver, header, {"id": id})))
         return self._session_type(self._driver, self._generation, opened["id"], opened["resumed"])
 
     def _order(

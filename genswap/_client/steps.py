@@ -20,6 +20,7 @@ from .connection import Exchange
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Op = str | wire.Request  # Its name, or its whole header.
 
 # The supervisor ends a call at its time-out. This much later we stop waiting for it to say so.
 _PATIENCE = 1.0
@@ -79,6 +80,12 @@ class Driver(Protocol):
 
     def run(self, steps: Steps[Any]) -> Any: ...
 
+    def has_link_of(self, exchange: Exchange) -> bool:
+        """Whether the connection that a request was made on is still there."""
+
+    def when_safe(self, action: Callable[[], object]) -> None:
+        """For a finalizer, which may run on any thread, and in the midst of the driver's work."""
+
 
 class Blocking:
     """On a subclass, each `operation` is a plain method."""
@@ -126,7 +133,7 @@ def wait(
 
 
 def control(
-    driver: Driver, op: str, arguments: dict[str, Any] | None = None, limit: Limit | None = None
+    driver: Driver, op: Op, arguments: dict[str, Any] | None = None, limit: Limit | None = None
 ) -> Steps[Packed]:
     """Send a control op and wait for its payload."""
     exchange = send(driver, op, arguments)
@@ -140,14 +147,21 @@ def control(
 
 def abandon(driver: Driver, exchange: Exchange, call_id: str | None) -> None:
     """Cancel a plain call for which nobody waits any more."""
-    driver.forget(exchange)
+    if driver.has_link_of(exchange):
+        driver.forget(exchange)
     if exchange.sent and not exchange.done:
+        follow_up(driver, exchange, "cancel", {"id": call_id})
+
+
+def follow_up(driver: Driver, exchange: Exchange, op: str, arguments: dict[str, Any]) -> None:
+    """Send an op about an earlier request, and want no reply. A lost connection needs none."""
+    if driver.has_link_of(exchange):
         with contextlib.suppress(GenswapError, RuntimeError):
-            driver.forget(send(driver, "cancel", {"id": call_id}))
+            driver.forget(send(driver, op, arguments))
 
 
 def send(
-    driver: Driver, op: str, arguments: dict[str, Any] | None = None, events: bool = False
+    driver: Driver, op: Op, arguments: dict[str, Any] | None = None, events: bool = False
 ) -> Exchange:
-    request = wire.Request(wire.VERSION, 0, op, events=events)
+    request = wire.Request(wire.VERSION, 0, op, events=events) if isinstance(op, str) else op
     return driver.submit(request, wire.encode_request(arguments or {}))

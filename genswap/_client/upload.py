@@ -11,7 +11,7 @@ from msgspec.msgpack import decode
 from ..protocol.bundle import tree as trees
 from ..protocol.bundle.tree import Scanner, Tree
 from ..protocol.errors import BundleInvalidError
-from .calling import settle
+from .callbacks import settle
 from .steps import Driver, Offload, Steps, control
 
 _BATCH_BYTES = 4 * 1024 * 1024

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 import tomllib
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
@@ -16,6 +18,7 @@ from ..errors import BundleInvalidError, GenswapError, did_you_mean
 FILE = "genswap.toml"
 # A key of `config`, by which `genswap mcp` marks the command that it wraps.
 WRAPPED = "genswap_mcp"
+MOST_REPLICAS = 256
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Table = TypeVar("_Table", bound=Struct)
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
@@ -29,6 +32,7 @@ class PluginConfig(Struct, frozen=True, omit_defaults=True):
     env: dict[str, str] = {}
     order: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
     threads: Annotated[int, Meta(ge=1, le=1024)] = 16
+    replicas: int | str = 1
     preload: bool | list[str] = True
     uses: list[str] | None = None  # None stands for all the shared files.
     enabled: bool = True
@@ -44,6 +48,7 @@ class Config(Struct, frozen=True):
     exclude: list[str] = []
     start_timeout: Seconds = 30
     retire_after: Annotated[float, Meta(ge=0, le=1e9)] = 300
+    keep_warm: Annotated[float, Meta(ge=0, le=1e9)] = 0
     drain_budget: Seconds = 2
     handover_timeout: Seconds = 5
     settings: dict[str, Any] = {}
@@ -104,6 +109,13 @@ def memory_limit(config: PluginConfig) -> int | None:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def replica_count(config: PluginConfig) -> int:
+    if isinstance(config.replicas, int):
+        return config.replicas
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(cpus or 1, MOST_REPLICAS)
+
+
 def _plugin(name: str, table: object) -> PluginConfig:
     where = f"plugins.{name}"
     config = _convert(table, PluginConfig, f"{where}.")
@@ -112,6 +124,11 @@ def _plugin(name: str, table: object) -> PluginConfig:
         memory_limit(config)
     except ValueError as error:
         raise ValueError(f"{where}.{error}") from None
+    if config.replicas not in ("cpus", *range(1, MOST_REPLICAS + 1)):
+        wanted = f'a number from 1 to {MOST_REPLICAS}, or "cpus"'
+        raise ValueError(f"{where}.replicas is {config.replicas!r:.100}, not {wanted}")
+    if config.exclusive and config.replicas != 1:
+        raise ValueError(f"{where} is `exclusive`, so it has one worker and cannot have `replicas`")
     if sum(map(bool, (config.python, config.requires, config.command))) > 1:
         raise ValueError(f"{where} may have only one of `python`, `requires` and `command`")
     words = [*config.env, *config.env.values(), *(config.command or ()), config.python or ""]

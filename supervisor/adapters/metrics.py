@@ -6,7 +6,7 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
@@ -15,6 +15,8 @@ from ..core.core import Core
 from ..model.events import (
     CallEnded,
     CallRetrying,
+    CandidateDiscarded,
+    CandidatePromoted,
     DeployFailed,
     DrainBudgetExceeded,
     GenerationLive,
@@ -54,12 +56,16 @@ class Metrics:
         self._now = core.timers.now
         self._calls: Counter[tuple[str, str, str]] = Counter()
         self._latency: defaultdict[str, _Histogram] = defaultdict(_Histogram)
+        self._items: Counter[tuple[str]] = Counter()
+        self._candidates = Counter(promoted=0, discarded=0)
         self._swap_latency = _Histogram()
         self._swaps = Counter(live=0, failed=0)
         self._events: dict[type, Counter[str]] = {kind: Counter() for kind in _COUNTED}
         core.events.subscribe(CallEnded, self._call_ended)
         core.events.subscribe(GenerationLive, self._went_live)
         core.events.subscribe(DeployFailed, lambda _: self._swaps.update(failed=1))
+        core.events.subscribe(CandidatePromoted, lambda _: self._candidates.update(promoted=1))
+        core.events.subscribe(CandidateDiscarded, lambda _: self._candidates.update(discarded=1))
         for kind in _COUNTED:
             core.events.subscribe(kind, self._count)
 
@@ -93,17 +99,35 @@ class Metrics:
             yield _counter(
                 name, text, ("plugin",), [((key,), count) for key, count in counts.items()]
             )
-        up = GaugeMetricFamily("genswap_plugin_up", "1 if it has a worker.", labels=["plugin"])
-        for seat in seats:
-            up.add_metric([seat.name], seat.state is SeatState.READY)
-        yield up
+        up = {seat.name: seat.state is SeatState.READY for seat in seats}
+        yield _gauge("genswap_plugin_up", "1 if it has a worker.", "plugin", up)
         yield GaugeMetricFamily(
             "genswap_open_calls", "Unfinished calls and jobs.", len(self._core.calls.open)
         )
-        live = GaugeMetricFamily("genswap_generation_info", "The live one.", labels=["generation"])
-        if routing.live is not None:
-            live.add_metric([routing.live.id], 1)
-        yield live
+        live = {routing.live.id: 1} if routing.live else {}
+        yield _gauge("genswap_generation_info", "The live one.", "generation", live)
+        yield from self._traffic()
+
+    def _traffic(self) -> Iterator[Metric]:
+        """Replicas, streams, held turns, the candidate, and what is kept warm."""
+        core, routing = self._core, self._core.routing
+        seats = routing.live.seats.values() if routing.live else ()
+        serving = {seat.name: len(seat.serving) for seat in seats}
+        yield _gauge("genswap_plugin_replicas", "Its workers that serve.", "plugin", serving)
+        items = self._items.items()
+        yield _counter("genswap_stream_items", "Those of the calls that ended.", ("tool",), items)
+        yield GaugeMetricFamily(
+            "genswap_open_streams", "Those of clients.", core.calls.streams.open
+        )
+        yield GaugeMetricFamily("genswap_holds", "Turns that are held.", len(routing.holds))
+        warm = core.deployer.retirement.warm()
+        yield GaugeMetricFamily("genswap_warm_generations", "Kept for a rollback.", len(warm))
+        ends = [((result,), count) for result, count in self._candidates.items()]
+        yield _counter("genswap_candidates", "Candidates that ended.", ("result",), ends)
+        status = routing.candidate.status() if routing.candidate else None
+        for field in ("share", "calls", "failures"):
+            value = {status.generation: getattr(status, field)} if status else {}
+            yield _gauge(f"genswap_candidate_{field}", "As in the status.", "generation", value)
 
     def _call_ended(self, ended: CallEnded) -> None:
         call, outcome = ended.call, ended.outcome
@@ -112,6 +136,8 @@ class Metrics:
             tool = call.name if call.handler is not None else "unknown"
             self._calls[tool, outcome.state, outcome.reason] += 1
             self._latency[tool].observe(self._now() - call.began)
+            if call.items is not None and call.items.count:
+                self._items[tool,] += call.items.count
 
     def _went_live(self, live: GenerationLive) -> None:
         self._swaps["live"] += 1
@@ -119,6 +145,13 @@ class Metrics:
 
     def _count(self, event: _AboutPlugin) -> None:
         self._events[type(event)][event.plugin] += 1
+
+
+def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(name, text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
 
 
 def _counter(

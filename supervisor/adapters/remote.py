@@ -33,7 +33,7 @@ _LARGEST_KEY_FILE = 64 * 1024
 _KEY_REMEDY = "It admits nobody. Copy the public key again, or delete the file."
 _FOR_CALLERS = {
     *("call", "start", "transform", "emit", "open_session", "end_session"),
-    *("job", "jobs", "result", "cancel", "answer", "withdraw", "hold", "release"),
+    *("job", "jobs", "result", "cancel", "answer", "withdraw", "hold", "release", "taken"),
     *("tools", "settings", "status", "history", "ping"),
 }
 

@@ -18,6 +18,7 @@ from ...protocol.values import Packed
 from ..calls import verdicts
 from ..core.core import Core
 from ..model.call import Call
+from ..model.items import Items
 from ..system.bursts import Bursts
 from ..system.descriptors import Descriptors
 from ..system.router_socket import Peer, RouterSocket
@@ -25,6 +26,7 @@ from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
 from .exchange import MOST_UNREAD_BYTES, Client, Exchange
 from .operations import CALLING, Operations
+from .stream_exchange import StreamExchange
 from .subscriptions import Subscriptions
 
 MOST_OPEN = 10_000  # These two limit the calls of one client.
@@ -32,6 +34,8 @@ MOST_OPEN_BYTES = 256 * 1024 * 1024
 MOST_PENDING = 20_000  # This limits its other requests.
 MOST_BYTES_OF_ALL = 1024 * 1024 * 1024  # This limits the open requests of all clients together.
 _LARGEST_FRAME = 2 * values.MAX_BYTES  # Above this ZeroMQ drops the connection, with no reply.
+# These heed a pin, a session or a hold, as a call does.
+_READ_THEIR_HEADER = ("hold", "tools", "settings", "open_session")
 
 Authorize = Callable[[Peer, str], None]
 
@@ -55,6 +59,7 @@ class Gateway:
         """
         self._authorize = authorize
         self._scope = scope
+        self._bursts = bursts
         self._open_bytes = 0
         self._calls = core.calls
         self._routing = core.routing
@@ -89,7 +94,7 @@ class Gateway:
             if request.op in CALLING:
                 self._call(exchange, request, payload)
             else:
-                self._control(exchange, request.op, payload)
+                self._control(exchange, request, payload)
         except GenswapError as error:
             self._refuse(exchange, error)
 
@@ -114,8 +119,15 @@ class Gateway:
             started = self._operations.start_job(request, payload)
             self._serve(exchange, self._reply(exchange, started), len(payload))
             return
+        stream, items = None, None
+        if request.stream:
+            exchange = stream = StreamExchange(exchange, request.paced, self._bursts, self._calls)
+            items = Items(stream.give)
+        on_end = partial(self._ended, exchange)
         on_event = exchange.call_event if request.events else None
-        call = self._operations.call(request, payload, partial(self._ended, exchange), on_event)
+        call = self._operations.call(request, payload, on_end, on_event, items)
+        if stream is not None:
+            stream.call = call
         if call.outcome is None:
             client.calls[call] = len(payload)
             client.open_bytes += len(payload)
@@ -137,8 +149,8 @@ class Gateway:
         for call in [each for each in client.calls if not (each.attempts or each.children)]:
             self._calls.end(call, refusal)
 
-    def _control(self, exchange: Exchange, op: str, payload: Packed) -> None:
-        if op not in ops.ARGUMENTS:
+    def _control(self, exchange: Exchange, request: wire.Request, payload: Packed) -> None:
+        if (op := request.op) not in ops.ARGUMENTS:
             known = [*CALLING, *ops.ARGUMENTS]
             raise errors.BadRequestError(
                 f"There is no op {op!r}.{errors.did_you_mean(op, known)}",
@@ -150,17 +162,19 @@ class Gateway:
                 "A remote peer cannot name a path on the supervisor's machine.",
                 "Upload the bundle, as `genswap deploy --endpoint` does.",
             )
-        if client.pending + len(client.subscriptions) >= MOST_PENDING:
+        # A refused `taken` would leave its stream waiting for ever.
+        if client.pending + len(client.subscriptions) >= MOST_PENDING and op != "taken":
             raise errors.OverloadedError("This client has too many requests without a reply.")
+        extras: dict[str, object] = {"header": request} if op in _READ_THEIR_HEADER else {}
         if subscription := getattr(self._subscriptions, op, None):
-            self._serve(exchange, subscription(exchange, given))
+            self._serve(exchange, subscription(exchange, given, **extras))
             return
-        operation = getattr(self._operations, op)
-        if isinstance(given, ops.Deploy | ops.Rollback):
-            operation = partial(operation, report=exchange.progress)
+        if isinstance(given, ops.Deploy | ops.Rollback | ops.Promote):
+            extras["report"] = exchange.progress
         if isinstance(given, ops.Deploy | ops.Upload):
-            operation = partial(operation, uploader=client)
-        self._serve(exchange, self._reply(exchange, operation(given)), len(payload))
+            extras["uploader"] = client
+        operation = getattr(self._operations, op)(given, **extras)
+        self._serve(exchange, self._reply(exchange, operation), len(payload))
 
     async def _reply(self, exchange: Exchange, operation: Awaitable[object]) -> None:
         result = await operation

@@ -13,14 +13,23 @@ from collections.abc import Callable
 import msgspec
 
 from ...protocol import errors, ops, places, wire
-from ...protocol.bundle.config import WRAPPED
 from ...protocol.outcomes import OWN_HOOKS, Reason
-from ...protocol.results import CallEvent, CallInfo, Finding, HistoryEntry, Receipt, Status, Tool
+from ...protocol.results import (
+    CallEvent,
+    CallInfo,
+    CandidateStatus,
+    Finding,
+    HistoryEntry,
+    Receipt,
+    Status,
+    Tool,
+)
 from ...protocol.values import Packed
 from ..calls import hooks
 from ..core.core import Core
 from ..model.call import Call, Plan
 from ..model.generation import Generation
+from ..model.items import Items
 from ..model.orders import Order
 from ..storage.store import Store
 from ..storage.uploads import Uploader
@@ -70,6 +79,7 @@ class Operations:
         payload: Packed,
         on_end: Callable[[Call], None],
         on_event: Callable[[CallEvent], None] | None,
+        items: Items | None,
     ) -> Call:
         """Set a plain call going, or raise. It may have ended by the time that this returns."""
         core, name, timeout = self._core, self.check(request), request.timeout
@@ -78,8 +88,19 @@ class Operations:
             raise errors.BadRequestError(f"The call ID {id!r} is in use.", "Make each one unique.")
         deadline = math.inf if timeout is None else core.timers.now() + timeout
         session, pinned, plan = request.session, request.generation, CALLING[request.op]
-        hold = request.hold
-        call = Call(id, name, payload, on_end, on_event, session, pinned, deadline, plan, hold)
+        call = Call(
+            id,
+            name,
+            payload,
+            on_end,
+            on_event,
+            session,
+            pinned,
+            deadline,
+            plan,
+            request.hold,
+            items,
+        )
         core.calls.submit(call)
         return call
 
@@ -111,8 +132,12 @@ class Operations:
     async def answer(self, given: ops.Answer) -> None:
         await self._core.asks.answer(given.id, given.allow, given.ask_id, given.value)
 
-    async def open_session(self, given: ops.OpenSession) -> dict[str, object]:
-        id, resumed = await self._core.sessions.start(given.id)
+    async def taken(self, given: ops.Taken) -> None:
+        if (call := self._core.calls.open.get(given.id)) is not None:  # It may have ended by now.
+            self._core.calls.streams.taken(call, given.count)
+
+    async def open_session(self, given: ops.OpenSession, header: wire.Request) -> dict[str, object]:
+        id, resumed = await self._core.sessions.start(given.id, header.generation)
         return {"id": id, "resumed": resumed}
 
     async def end_session(self, given: ops.EndSession) -> None:
@@ -138,6 +163,7 @@ class Operations:
             dry_run=given.dry_run,
             force=given.force,
             probation=given.probation or 0,
+            canary=given.canary,
             allow_breaking=given.allow_breaking,
             provisional=given.provisional,
             report=report,
@@ -153,13 +179,21 @@ class Operations:
 
     async def rollback(self, given: ops.Rollback, report: Callable[[str], None]) -> Receipt:
         live = self._routing.live
-        if live and any(WRAPPED in seat.spec.config.config for seat in live.seats.values()):
+        if live and any(seat.is_wrapped for seat in live.seats.values()):
             raise errors.NotFoundError(
                 "A wrapped command runs in place, so there is no earlier copy to roll back to.",
                 "Undo the edit instead.",
             )
         order = Order("", given.generation, kind="rollback", expect=given.expect, report=report)
         return await self._core.deployer.deploy(order)
+
+    async def promote(self, given: ops.Promote, report: Callable[[str], None]) -> Receipt:
+        if given.canary is not None:
+            return self._core.deployer.canary.set_share(given.expect, given.canary)
+        return await self._core.deployer.promote(given.expect, report)
+
+    async def discard(self, given: ops.Discard) -> CandidateStatus:
+        return await self._core.deployer.canary.discard_for_user(given.expect)
 
     async def missing(self, given: ops.Missing) -> list[str]:
         return await self._store.missing(given.files)
@@ -181,9 +215,9 @@ class Operations:
     async def history(self, given: ops.Nothing) -> list[HistoryEntry]:
         return self._core.history.listing()
 
-    async def tools(self, given: ops.Nothing) -> list[Tool]:
-        live = await self._live()
-        if live is None:
+    async def tools(self, given: ops.Nothing, header: wire.Request) -> list[Tool]:
+        generation = await self._asked_about(header)
+        if generation is None:
             return []
         return [
             Tool(
@@ -193,17 +227,17 @@ class Operations:
                 each.output_schema,
                 each.title,
                 each.annotations,
-                has_after_call=bool(live.hooks_around("after_call", name)),
+                has_after_call=bool(generation.hooks_around("after_call", name)),
             )
-            for name, each in live.tools().items()
+            for name, each in generation.tools().items()
         ]
 
-    async def settings(self, given: ops.Nothing) -> msgspec.Raw:
-        live = await self._live()
-        if live is None:
+    async def settings(self, given: ops.Nothing, header: wire.Request) -> msgspec.Raw:
+        generation = await self._asked_about(header)
+        if generation is None:
             # An empty table would read as "all defaults".
             raise errors.PluginUnavailableError("Nothing has been deployed yet.", "Deploy first.")
-        return msgspec.Raw(live.settings)
+        return msgspec.Raw(generation.settings)
 
     async def logs(self, given: ops.Listing) -> list[Record]:
         def read() -> list[Record]:
@@ -221,13 +255,18 @@ class Operations:
         routing, name = self._routing, request.name
         # While the supervisor is still starting, a stamp is checked once something is live.
         if request.generation is not None and (routing.live or self._core.started.done):
-            routing.check(request.generation)
+            routing.check_pin(request.generation)
         if name is None:
             raise errors.BadRequestError(f"The op {request.op!r} needs a `name` in its header.")
         if routing.stopping or routing.live is None:
             self._check_serving()
         if request.session is not None:
             self._core.sessions.check(request.session)
+        if request.stream and (request.durable or CALLING[request.op] is not None):
+            raise errors.BadRequestError(
+                "Only a plain call of a tool can be a `stream`.",
+                "A job gives the list of its items as its result, and a hook gives one value.",
+            )
         if name in OWN_HOOKS and CALLING[request.op] is not None:
             raise errors.BadRequestError(
                 f"Only the supervisor runs the {name!r} hooks.", "Give your hook another name."
@@ -240,6 +279,12 @@ class Operations:
             raise errors.PluginUnavailableError(
                 "Nothing has been deployed yet.", "Run `genswap deploy BUNDLE`."
             )
+
+    async def _asked_about(self, header: wire.Request) -> Generation | None:
+        if header.hold is None:
+            return await self._live()
+        self._routing.check_pin(header.generation)
+        return self._routing.held(header.hold, header.generation)
 
     async def _live(self) -> Generation | None:
         await self._core.started

@@ -45,12 +45,16 @@ class StatusReporter:
             pid=os.getpid(),
             plugins={name: self._plugin(seat, usage) for name, seat in seats.items()},
             draining=[self._draining(it) for it in routing.draining if it.leases],
-            last_deploy=core.deployer.last_deploy,
-            undeployed=None if undeployed in routing.was_live else undeployed,
+            last_deploy=core.deployer.answers.last_deploy,
+            undeployed=None if self._is_known(undeployed) else undeployed,
             source=live.source if live else None,
             retrying=list(itertools.islice(retrying, _MOST_RETRYING)),
             jobs=len(core.jobs.open),
             sessions=len(core.sessions.open),
+            candidate=routing.candidate.status() if routing.candidate else None,
+            warm=core.deployer.retirement.warm(),
+            holds=len(routing.holds),
+            streams=core.calls.streams.open,
         )
 
     async def watch_manifest(self) -> None:
@@ -64,20 +68,26 @@ class StatusReporter:
         return Draining(generation.id, len(generation.leases) - holds, holds)
 
     def _plugin(self, seat: Seat, usage: dict[Worker, Usage]) -> PluginStatus:
-        worker = seat.serving[0] if seat.serving else None
-        used = usage.get(worker) if worker else None
+        pids = [worker.pid for worker in seat.serving if worker.pid]
+        used = [usage[worker] for worker in seat.serving if worker in usage]
         shelved = self._core.jobs.shelf.count(seat.name)
         return PluginStatus(
             state=seat.state.value,
-            pid=worker.pid if worker else None,
+            pid=pids[0] if pids else None,
             revision=seat.spec.revision,
             restarts=seat.restarts,
             in_flight=sum(each.active for each in seat.serving),
             queued=len(self._core.calls.dispatcher.waiting_for(seat)) + shelved,
             builtin=seat.builtin,
-            memory=used.memory if used else None,
-            cpu_percent=used.cpu_percent if used else None,
+            memory=max(each.memory for each in used) if used else None,
+            cpu_percent=sum(each.cpu_percent for each in used) if used else None,
+            pids=pids,
+            replicas=len(seat.replicas),
         )
+
+    def _is_known(self, generation: str | None) -> bool:
+        routing = self._core.routing
+        return generation in routing.was_live or generation == routing.candidate_id
 
     async def _undeployed(self) -> str | None:
         """The generation that a manifest at the source names, if it was never deployed."""
@@ -88,7 +98,7 @@ class StatusReporter:
             each for each in {routing.live.source, self._bundle} if each and os.path.isabs(each)
         ]
         for source, stated in await self._thread.submit(partial(_manifests, sources)):
-            if stated not in routing.was_live:
+            if not self._is_known(stated):
                 if stated != self._warned and not self._core.deployer.queue:
                     self._warned = stated
                     remedy = f"Run `genswap deploy {source}`."

@@ -37,22 +37,28 @@ class Subscriptions:
             subscription.reply(values.NIL, None)
         exchange.reply(values.NIL, self._core.routing.live_id)
 
-    async def hold(self, exchange: Exchange, given: ops.Nothing) -> None:
+    async def hold(self, exchange: Exchange, given: ops.Nothing, header: wire.Request) -> None:
         await self._core.started
+        if header.session is not None:
+            self._core.sessions.check(header.session)
         client, id = exchange.client, os.urandom(12).hex()
         if len(client.holds) >= MOST_HOLDS:
             raise errors.OverloadedError(
                 f"This client has {MOST_HOLDS:,} holds.", "Release each one when it has served."
             )
         if not client.is_gone:
-            generation = self._core.routing.hold(id).id
+            generation = self._core.routing.hold(id, header.generation, header.session).id
             client.holds.add(id)
             exchange.reply(wire.encode({"id": id, "generation": generation}), generation)
 
     async def release(self, exchange: Exchange, given: ops.ById) -> None:
-        if given.id in exchange.client.holds:
-            exchange.client.holds.remove(given.id)
-            self._core.routing.release(given.id)
+        if given.id not in exchange.client.holds:
+            raise errors.NotFoundError(
+                f"This connection has no hold {given.id!r:.100}.",
+                "Release a hold once, on the connection that took it.",
+            )
+        exchange.client.holds.remove(given.id)
+        self._core.routing.release(given.id)
         exchange.reply(values.NIL, self._core.routing.live_id)
 
 

@@ -8,7 +8,7 @@ from ...protocol import errors
 from ...protocol.outcomes import Outcome, Reason, failed
 from ..model.backlog import MOST_WAITING, Backlog
 from ..model.call import Attempt, Call
-from ..model.seat import Seat, Worker
+from ..model.seat import Replica, Seat, Worker
 from ..model.states import SeatState
 
 MOST_NESTING = 64
@@ -24,7 +24,7 @@ def check(call: Call, seat: Seat, backlog: Backlog | None, attempts_in: Attempts
     if call.job is None and not call.attempts and backlog is not None and backlog.is_full():
         raise errors.OverloadedError(
             f"{MOST_WAITING:,} calls are waiting for {seat.name} already.",
-            "Slow down, or raise the plugin's `threads`.",
+            "Slow down, or raise the plugin's `threads` or `replicas`.",
             {"plugin": seat.name},
         )
     if call.parent is None:
@@ -59,17 +59,47 @@ def _unavailable(seat: Seat) -> errors.GenswapError:
 
 
 def _waits_for_itself(call: Call, seat: Seat, attempts_in: AttemptsIn) -> bool:
-    """Follow who holds each single thread, and whom they wait for, back to this call's callers."""
-    callers = set(call.lineage())
-    seats, seen = [seat], {seat}
-    while seats:
-        for attempt in (each for worker in seats.pop().serving for each in attempts_in(worker)):
-            if attempt.handler.coroutine or attempt.halted:
-                continue
-            if attempt.call in callers:
-                return True
-            for below in attempt.call.family():
-                if below.seat and below.seat.slots[0] == 1 and below.seat not in seen:
-                    seen.add(below.seat)
-                    seats.append(below.seat)
-    return False
+    """Whether each single thread that could take the call is held by a handler that waits for it.
+
+    A handler may wait for it by way of other single threads. So all that can be reached are first
+    taken to be stuck. Then each is cleared that waits for no call whose every choice is stuck.
+    """
+    wanted = _choices(call, seat)
+    if any(worker.has_room(False) for replica in wanted for worker in replica.serving):
+        return False
+    stuck: dict[Replica, list[list[Replica]]] = {}  # For each call that it waits for, the choices.
+    unseen = list(wanted)
+    while unseen:
+        if (replica := unseen.pop()) not in stuck:
+            stuck[replica] = [
+                wanted if below is call else _choices(below, below.seat or seat)
+                for below in _awaited_in(replica, attempts_in)
+                if below is call or (below.seat and below.seat.slots[0] == 1)
+            ]
+            unseen += [each for choices in stuck[replica] for each in choices]
+    while cleared := [
+        replica
+        for replica, waits in stuck.items()
+        if not any(stuck.keys() >= set(choices) for choices in waits)
+    ]:
+        for replica in cleared:
+            del stuck[replica]
+    return stuck.keys() >= set(wanted)
+
+
+def _choices(call: Call, seat: Seat) -> list[Replica]:
+    """The replicas on which a call could go on."""
+    home = call.attempt.worker.replica if call.attempt else seat.home_of(call.session)
+    return [home] if home else seat.replicas
+
+
+def _awaited_in(replica: Replica, attempts_in: AttemptsIn) -> list[Call]:
+    """The calls below the handler that has this replica's only thread."""
+    return [
+        below
+        for worker in replica.serving
+        for attempt in attempts_in(worker)
+        if attempt.has_slot and not (attempt.handler.coroutine or attempt.halted)
+        for below in attempt.call.family()
+        if below is not attempt.call
+    ]

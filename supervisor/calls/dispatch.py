@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from ...protocol import errors, messages
@@ -35,6 +35,8 @@ class Listener(Protocol):
 
     def returned(self, call: Call, payload: Packed) -> None: ...
 
+    def exhausted(self, call: Call) -> None: ...
+
     def lost(
         self, call: Call, reason: Reason, error: GenswapError, retry_after: float | None = None
     ) -> None: ...
@@ -59,7 +61,12 @@ class Dispatcher:
 
     def enqueue(self, call: Call, seat: Seat, handler: messages.Handler) -> None:
         """Start the call or let it wait. Raises if it could only wait in vain."""
-        backlog, worker = self._backlogs.get(seat), seat.worker_with_room(handler.coroutine)
+        backlog, worker = self._backlogs.get(seat), None
+        home = None if call.session is None else seat.home_of(call.session)
+        for each in seat.candidates(home):
+            if each.has_room(handler.coroutine):
+                worker = each
+                break
         has_queue = backlog is not None and (backlog.waiting or backlog.pauses)
         is_next = worker is not None and not (has_queue or call.retries.crashes)
         if not is_next or call.parent is not None:
@@ -69,9 +76,9 @@ class Dispatcher:
             self._start(call, worker, handler)
         elif handler.hook and handler.name == "settings" and seat.serving and seat.slots[0] > 1:
             # A deploy must not wait for a busy plugin's calls to get its settings.
-            self._start(call, seat.serving[0], handler)
+            self._start(call, seat.candidates()[0], handler)
         else:
-            self._backlogs[seat].add(call, handler.coroutine)
+            self._backlogs[seat].add(call, handler.coroutine, home)
             if worker is not None:
                 self.pump(seat)
 
@@ -87,13 +94,19 @@ class Dispatcher:
         if backlog is None:
             return
         for kind in (False, True):
-            while (
-                backlog.counts[kind]
-                and (worker := seat.worker_with_room(kind)) is not None
-                and (call := backlog.take(kind, no_suspect=worker.suspect is not None))
-            ):
-                assert call.handler is not None
-                self._start(call, worker, call.handler)
+            while backlog.counts[kind]:
+                for worker in seat.candidates():
+                    if worker.has_room(kind) and (call := backlog.take(kind, worker)):
+                        assert call.handler is not None
+                        self._start(call, worker, call.handler)
+                        break
+                else:
+                    break
+
+    def workers_changed(self, seat: Seat) -> None:
+        if seat in self._backlogs:
+            self._backlogs[seat].follow_sessions(seat)
+            self.pump(seat)
 
     def waiting_for(self, seat: Seat) -> Collection[Call]:
         return self._backlogs[seat].waiting if seat in self._backlogs else ()
@@ -122,7 +135,7 @@ class Dispatcher:
     def find(self, worker: Worker, id: int) -> Attempt | None:
         return self._attempts[worker].get(id) if worker in self._attempts else None
 
-    def finished(self, worker: Worker, reply: messages.Returned | messages.Raised) -> None:
+    def finished(self, worker: Worker, reply: messages.Ending) -> None:
         attempt = self.find(worker, reply.attempt)
         if attempt is None:
             return
@@ -135,6 +148,8 @@ class Dispatcher:
         elif type(reply) is messages.Raised:
             error = errors.from_wire(reply.error)
             self._listener.lost(call, reply.reason, error, reply.retry_after)
+        else:
+            self._listener.exhausted(call)
         self._make_use_of(worker)
 
     def worker_died(self, worker: Worker, exit_code: int, runs_taken: int) -> None:
@@ -181,20 +196,24 @@ class Dispatcher:
 
     def lend_slot(self, attempt: Attempt) -> None:
         """A handler that is blocked or stuck does not count, unless it has the only thread."""
-        worker, kind = attempt.worker, attempt.handler.coroutine
-        if attempt.has_slot and worker.seat.slots[kind] > 1:
-            attempt.has_slot = False
-            worker.busy[kind] -= 1
+        if attempt.worker.seat.slots[attempt.handler.coroutine] > 1:
+            self._free_slot(attempt)
 
     def reclaim_slot(self, attempt: Attempt) -> None:
         if not attempt.has_slot:
             attempt.has_slot = True
             attempt.worker.busy[attempt.handler.coroutine] += 1
 
+    def _free_slot(self, attempt: Attempt) -> None:
+        if attempt.has_slot:
+            attempt.has_slot = False
+            attempt.worker.busy[attempt.handler.coroutine] -= 1
+
     def _start(self, call: Call, worker: Worker, handler: messages.Handler) -> None:
         attempt = call.attempt = Attempt(next(self._ids), call, worker, handler)
         self._attempts[worker][attempt.id] = attempt
         worker.active += 1
+        worker.latest_attempt = attempt.id
         worker.busy[handler.coroutine] += 1
         if call.retries.crashes and lane_of(call) == SUSPECT:
             worker.suspect = attempt.id
@@ -223,6 +242,8 @@ class Dispatcher:
         call.enter(RUNNING)
         if grants.count:
             grants.begin("run")
+        if call.items is not None:
+            call.items.rewind()
         worker.runs_sent += 1
         attempt.position = worker.runs_sent
         now = attempt.heard_at = self._timers.now()
@@ -300,24 +321,46 @@ class Dispatcher:
     def stop_clocks(self, root: Call) -> None:
         """The user is being asked, and that time counts against no attempt below `root`."""
         for call in root.family():
-            attempt = call.attempt
-            if not attempt or not attempt.position or attempt.halted:
-                continue
-            if attempt.clock_stopped_at is None:
-                attempt.clock_stopped_at = self._timers.now()
-                self._timers.cancel(attempt.timer)
-            if attempt.worker.suspect == attempt.id:
-                attempt.worker.suspect = None
-                self._timers.after(0, self._make_use_of, attempt.worker)
+            if (attempt := call.attempt) and attempt.position and not attempt.halted:
+                self._stop_clock(attempt)
 
     def restart_clocks(self, root: Call) -> None:
         for call in root.family():
-            attempt = call.attempt
-            if attempt and not attempt.halted and attempt.clock_stopped_at is not None:
-                attempt.heard_at = self._timers.now()
-                attempt.deadline += attempt.heard_at - attempt.clock_stopped_at
-                attempt.clock_stopped_at = None
-                self._watch(attempt)
+            if (attempt := call.attempt) and not (attempt.halted or attempt.is_held_back):
+                self._restart_clock(attempt)
+
+    def hold_back(self, attempt: Attempt, patience: float, then: Callable[[Call], None]) -> None:
+        """Its generator waits, which costs it no time and others no slot, not even the only one.
+
+        If the wait outlasts `patience`, `then` is told.
+        """
+        attempt.is_held_back = True
+        self._stop_clock(attempt)
+        attempt.timer = self._timers.after(patience, then, attempt.call)
+        self._free_slot(attempt)
+        self.pump(attempt.worker.seat)
+
+    def let_go_on(self, attempt: Attempt) -> None:
+        if attempt.is_held_back:
+            attempt.is_held_back = False
+            self._timers.cancel(attempt.timer)
+            if not attempt.call.root.asks.open:
+                self._restart_clock(attempt)
+
+    def _stop_clock(self, attempt: Attempt) -> None:
+        if attempt.clock_stopped_at is None:
+            attempt.clock_stopped_at = self._timers.now()
+            self._timers.cancel(attempt.timer)
+        if attempt.worker.suspect == attempt.id:
+            attempt.worker.suspect = None
+            self._timers.after(0, self._make_use_of, attempt.worker)
+
+    def _restart_clock(self, attempt: Attempt) -> None:
+        if attempt.clock_stopped_at is not None:
+            attempt.heard_at = self._timers.now()
+            attempt.deadline += attempt.heard_at - attempt.clock_stopped_at
+            attempt.clock_stopped_at = None
+            self._watch(attempt)
 
     def remaining(self, attempt: Attempt) -> float | None:
         deadline = min(attempt.deadline, attempt.call.deadline)

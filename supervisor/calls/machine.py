@@ -18,6 +18,7 @@ from ..model.call import Call, Plan
 from ..model.call_parts import Grants
 from ..model.events import CallEnded
 from ..model.generation import Generation, Target
+from ..model.items import Items
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Seat
@@ -26,6 +27,7 @@ from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
 from . import admission, gates, hooks, retries, verdicts
 from .dispatch import Dispatcher
+from .streams import Streams
 
 _PAGE = 500  # So many jobs are moved per turn of the loop, and calls are served in between.
 _LAST_STATES = {state: CallState(state) for state in ENDED}
@@ -43,9 +45,10 @@ class Calls:
         self._unmoved: deque[Call] = deque()  # See `move_jobs`.
         self._by_session: dict[str, dict[Call, None]] = {}
         self.dispatcher = Dispatcher(ports, routing, self)
+        self.streams = Streams(ports, self.dispatcher, self)
         self.open: dict[str, Call] = {}  # The top-level calls, by ID.
         self.retried: dict[Call, None] = {}  # The unfinished calls that have used a retry.
-        self.worked: dict[str, bool] = {}  # By tool, across swaps: whether its last call succeeded.
+        self.worked: dict[str, bool] = {}  # By tool: whether its last call on live code succeeded.
 
     # Making calls.
 
@@ -62,6 +65,8 @@ class Calls:
     def register(self, call: Call) -> None:
         """Count a top-level call as open, without setting it going."""
         self.open[call.id], call.began = call, self._timers.now()
+        if call.items is not None:
+            self.streams.began(call, call.items)
         if call.session is not None:
             self._by_session.setdefault(call.session, {})[call] = None
 
@@ -90,6 +95,7 @@ class Calls:
         target: Target | None = None,
         session: str | None = None,
         deadline: float = math.inf,
+        items: Items | None = None,
     ) -> Call:
         """A call below `parent`, for the caller to `advance`. With `target`, it runs that hook."""
         child = Call(
@@ -99,6 +105,7 @@ class Calls:
             on_end,
             session=session or parent.session,
             deadline=min(deadline, parent.deadline),
+            items=items,
             parent=parent,
             target=target,
             # What a gate calls must skip the gates, or it would call itself without end.
@@ -116,6 +123,12 @@ class Calls:
 
     def of_session(self, session: str) -> list[Call]:
         return list(self._by_session.get(session, ()))
+
+    def forget_session(self, session: str) -> None:
+        """It has ended. Any calls that go on stay on its replicas until the last is over."""
+        self._routing.sessions.pop(session, None)
+        if session not in self._by_session:
+            self._routing.forget_session(session)
 
     def holding(self, generation: Generation) -> list[Call]:
         """The top-level calls that have a lease on a generation."""
@@ -162,7 +175,7 @@ class Calls:
         if generation is None or (call.job is not None and generation.phase is not Phase.LIVE):
             if generation is not None:
                 self._give_up_lease(call)
-            lease = call.lease = self._routing.lease(call, call.pinned, call.hold)
+            lease = call.lease = self._routing.lease(call)
             generation = call.generation = lease.generation if lease else None
         return generation
 
@@ -219,7 +232,8 @@ class Calls:
                 self._cancel_plan(call)
                 then(call, failed(result.error) if result.error else result.value)
 
-        call.enter(RUNNING)
+        if call.state is QUEUED:
+            call.enter(RUNNING)
         scope.run(plan(generation, call, run_hook)).then(plan_ended)
 
     def _end_delay(self, call: Call) -> None:
@@ -231,11 +245,21 @@ class Calls:
     def returned(self, call: Call, payload: Packed) -> None:
         generation = call.generation
         assert generation is not None
+        end = self.end if call.items is None else self.streams.end_with
         if generation.hooks and gates.applying("after_call", call):
-            call.gates.note_run()
-            self._follow(call, generation, gates.after_call(payload), self.end)
+            self.run_after_call(call, payload, end)
         else:
-            self.end(call, completed(payload))
+            end(call, completed(payload))
+
+    def exhausted(self, call: Call) -> None:
+        self.streams.exhausted(call)
+
+    def run_after_call(
+        self, call: Call, result: Packed, then: Callable[[Call, Outcome], None]
+    ) -> None:
+        assert call.generation is not None
+        call.gates.note_run()
+        self._follow(call, call.generation, gates.after_call(result), then)
 
     def lost(
         self, call: Call, reason: Reason, error: GenswapError, retry_after: float | None = None
@@ -251,8 +275,8 @@ class Calls:
         if isinstance(verdict, retries.Resume):
             call.asks.outlive_attempt()
         self._let_go(call, reason)
+        call.gates.forget_run()
         if call.job is not None:
-            call.gates.forget_run()
             self._give_up_lease(call)
         if isinstance(verdict, retries.Retry):
             call.enter(CallState.RETRYING)
@@ -313,7 +337,10 @@ class Calls:
         self.freeze(call, outcome.reason)
         call.enter(_LAST_STATES[outcome.state])
         self._unregister(call)
-        if call.attempts and call.target is None and verdicts.speaks_for_tool(outcome):
+        if call.items is not None:
+            self.streams.ended(call, call.items, outcome)
+        is_of_live_code = call.attempts and not (call.generation and call.generation.is_on_trial)
+        if is_of_live_code and call.target is None and verdicts.speaks_for_tool(outcome):
             self.worked[call.name] = outcome.error is None
         if call.on_end is not None:
             call.on_end(call)
@@ -341,6 +368,8 @@ class Calls:
             del others[call]
             if not others:
                 del self._by_session[call.session]
+                if call.session not in self._routing.sessions:
+                    self._routing.forget_session(call.session)
 
     def _let_go(self, call: Call, reason: Reason) -> None:
         """Drop the call's place in any queue, its plan, its attempt, and the calls below it."""

@@ -6,6 +6,7 @@
     error, timeout         fail                            fail
     swap, shutdown, ...    INTERRUPTED                     resume, using no retry
 
+A stream is a plain call that has no retries left once its reader has been given an item.
 A user's stop never comes here: it ends the call whatever its attempt is doing.
 """
 
@@ -60,14 +61,18 @@ def decide(
         return failed(error, reason)
     if reason is Reason.CRASH and not (is_job or handler.retry_on_crash):
         return failed(error, reason)
-    if call.retries.used < handler.retries:
+    is_seen = call.items is not None and call.items.are_seen
+    if call.retries.used < handler.retries and not is_seen:
         # The jitter only adds, so that the stated delays are lower bounds.
         delay = FIRST_DELAY * 2 ** min(call.retries.used, 16) * (1 + random() / 4)
         return Retry(max(min(delay, LONGEST_DELAY), retry_after or 0))
     if reason is Reason.CRASH:
         return failed(errors.amended(error, attempts=call.attempts), reason)
-    message = f"{call.name} was given up after attempt {call.attempts}. {error.message}"
     details = {**error.details, "attempts": call.attempts}
+    if is_seen:
+        message = f"{call.name} was given up, since a retry would repeat its items. {error.message}"
+        return failed(errors.AbortedError(message, "Begin the stream again.", details), reason)
+    message = f"{call.name} was given up after attempt {call.attempts}. {error.message}"
     return failed(errors.AbortedError(message, details=details), reason)
 
 

@@ -61,8 +61,10 @@ class Core:
 
     def receive(self, worker: Worker, message: messages.FromWorker) -> None:
         match message:
-            case messages.Returned() | messages.Raised():
+            case messages.Returned() | messages.Exhausted() | messages.Raised():
                 self.calls.dispatcher.finished(worker, message)
+            case messages.Yielded():
+                self.calls.streams.yielded(worker, message)
             case messages.Request() | messages.Progress() | messages.Withdraw():
                 self._nested.receive(worker, message)
             case messages.Loaded():
@@ -74,8 +76,8 @@ class Core:
             case messages.Cleaned():
                 self.workers.cleaned(worker)
             case messages.Log():
-                origin = {"plugin": worker.seat.name, "generation": worker.generation}
-                self.events.publish(Note(message.level, message.event, origin | message.fields))
+                fields = worker.origin() | message.fields
+                self.events.publish(Note(message.level, message.event, fields))
             case messages.McpNotification():
                 self.events.publish(McpNotified(message.json))
 

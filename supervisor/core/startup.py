@@ -6,7 +6,7 @@ from functools import partial
 
 from ...protocol.errors import GenswapError, StorageFailedError
 from ..deploys.deployer import Deployer
-from ..model.events import ServingLastGood, WaitingForDeploy
+from ..model.events import CandidateNotResumed, ServingLastGood, WaitingForDeploy
 from ..model.history import History
 from ..model.orders import Order
 from ..model.ports import Ports, Store
@@ -38,6 +38,8 @@ async def start_up(
         if exactly and known != last_live:
             known = None
         is_new = known is None or known != await _identify(ports.store, bundle)
+        if is_new and last_live and not exactly:
+            is_new = not await _holds_candidate(bundle, ports, history)
         if is_new:
             try:
                 await deployer.perform(Order(bundle, at_start=True, replaces=last_live))
@@ -68,6 +70,16 @@ async def start_up(
     else:
         ports.events.publish(WaitingForDeploy())
     return None
+
+
+async def _holds_candidate(bundle: str, ports: Ports, history: History) -> bool:
+    """A restart must not give all the traffic to a candidate that nobody has promoted."""
+    candidates = await ports.journal.read(deploy_tables.candidates)
+    id = await _identify(ports.store, bundle) if candidates else None
+    if id is None or id not in candidates or history.went_live_after(id, candidates[id]):
+        return False
+    ports.events.publish(CandidateNotResumed(id, f"`genswap deploy {bundle}` makes it live."))
+    return True
 
 
 async def _identify(store: Store, path: str) -> str | None:

@@ -29,6 +29,7 @@ from ..services.sessions import Sessions
 from ..tasks.promises import Promise, every
 from ..tasks.scopes import Scope
 
+_Sides = dict[Generation, list[str]]  # The sessions of the live generation, and the candidate's.
 _WINDOW = 64  # One plugin is told of the ends of so many sessions at a time.
 _LAST_WORDS = 0.2  # This is the time for stacks to arrive, and for killed processes to go.
 
@@ -85,11 +86,12 @@ class Stop:
                 self._ports.launcher.send(worker, messages.Hurry(self._until(1 / 4)))
         needed_by = self._let_run([call for call in calls if _is_under_way(call)])
         sessions = list(self._sessions.open)
+        sides = self._sides_of(sessions)
         seats = dict.fromkeys(worker.seat for worker in self._workers.alive)
         seats |= {seat: None for each in self._routing.generations for seat in each.seats.values()}
         with self._scope.child("drain") as scope:
             done = {
-                seat: scope.run(self._finish_work(seat, needed_by[seat.name], sessions, reason))
+                seat: scope.run(self._finish_work(seat, needed_by[seat.name], sides, reason))
                 for seat in seats
             }
             all_done = every(done.values())
@@ -127,14 +129,20 @@ class Stop:
         return needed_by
 
     async def _finish_work(
-        self, seat: Seat, needed_by: list[Promise[None]], sessions: list[str], reason: Reason
+        self, seat: Seat, needed_by: list[Promise[None]], sides: _Sides, reason: Reason
     ) -> None:
         await every(needed_by)
         # The wait is bounded, since other plugins' hooks may keep calling this one.
         await self._timers.within(self._until(1 / 4), every([it.idle() for it in seat.workers]))
-        live = self._routing.live
-        if live is not None and live.seats.get(seat.name) is seat:
-            await self._end_sessions(live, seat, sessions, reason)
+        for side, sessions in sides.items():
+            if side.seats.get(seat.name) is seat:
+                await self._end_sessions(side, seat, sessions, reason)
+
+    def _sides_of(self, sessions: list[str]) -> _Sides:
+        sides: _Sides = {}
+        for session in sessions if self._routing.live else ():
+            sides.setdefault(self._routing.side(None, session), []).append(session)
+        return sides
 
     async def _close(
         self, seat: Seat, done: Promise[None], all_done: Promise[None], reason: Reason
@@ -146,7 +154,7 @@ class Stop:
         await seat.emptied()
 
     async def _end_sessions(
-        self, live: Generation, seat: Seat, sessions: list[str], reason: Reason
+        self, side: Generation, seat: Seat, sessions: list[str], reason: Reason
     ) -> None:
         """Run one plugin's `session_end` hooks, for as many sessions as there is time for."""
         hooks = [hook for hook in seat.hooks if hook.name == "session_end"]
@@ -154,7 +162,7 @@ class Stop:
         if not left:
             return
         # The parent only holds the hooks together, so it is registered but never submitted.
-        parent, _ = self._calls.own("session_end", b"", emit, live)
+        parent, _ = self._calls.own("session_end", b"", emit, side)
         self._calls.register(parent)
         name, deadline = f"{seat.name}.session_end", self._began + self.budget * 3 / 4
         window = max(_WINDOW, seat.slots[0])
@@ -181,7 +189,7 @@ class Stop:
             what = f"session_end for {len(missed)} of {len(sessions)} sessions"
             overruns = self._workers.overruns
             if not seat.serving:
-                overruns.note_absence(seat.name, live.id, f"{what}, as its worker was down")
+                overruns.note_absence(seat.name, side.id, f"{what}, as its worker was down")
             for worker in seat.serving:
                 _ = overruns.note(worker, what)
         self._calls.interrupt(parent, reason)

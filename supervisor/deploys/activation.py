@@ -32,7 +32,7 @@ class Activation:
         calls: Calls,
         begin_handover: Callable[[Generation, list[Seat]], Handover],
     ) -> None:
-        self._commit = commit
+        self.commit = commit
         self._routing = routing
         self._history = history
         self._preparer = preparer
@@ -41,7 +41,7 @@ class Activation:
         self._handover: Handover | None = None
 
     async def make_way(self, prepared: Prepared, order: Order) -> Prepared:
-        await self._commit.write()  # No old worker is touched before the deploy is on disk.
+        await self.commit.write()  # No old worker is touched before the deploy is on disk.
         if prepared.exclusive:
             order.report("handing over " + ", ".join(seat.name for seat in prepared.exclusive))
             self._handover = self._begin_handover(prepared.generation, prepared.exclusive)
@@ -56,10 +56,10 @@ class Activation:
         generation.enter(Phase.LIVE)
         if previous is not None:
             previous.enter(Phase.DRAINING)
-        if self._commit.entry is not None:
-            self._history.add(self._commit.entry)
+        if self.commit.entry is not None:
+            self._history.add(self.commit.entry)
         for seat in generation.seats.values():
-            seat.served = Served(generation.id, generation.settings)
+            seat.served, seat.was_live = Served(generation.id, generation.settings), True
         if self._handover is not None:
             self._handover.complete()
         self._calls.route_early_calls()

@@ -10,32 +10,38 @@ in a scope of its own, so whatever ends it early ends all of it. These are the w
     it is provisional, and in the way   the same
     the switch                          answered at once, or else after its probation
     its probation fails                 rolled back, and then answered as failed
+    it becomes the candidate            answered at once, or else when its probation has had it
+                                        promoted or discarded. A promotion is stored, and switches
 """
 
 from __future__ import annotations
 
 import contextlib
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from ...protocol import errors
 from ...protocol.errors import GenswapError
-from ...protocol.results import LastDeploy, Receipt
+from ...protocol.results import Receipt
 from ..calls.machine import Calls
-from ..model import warnings
-from ..model.events import DeployFailed, DeployWarning, GenerationLive, RolledBack
+from ..model.events import GenerationLive, RolledBack
 from ..model.generation import Generation
 from ..model.history import History
 from ..model.launch import Copy
-from ..model.orders import Order
+from ..model.orders import Order, unheard
 from ..model.ports import Ports
 from ..model.routing import Routing, stopping_error
 from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
 from ..tables import deploy_tables
-from ..tasks.promises import first
+from ..tasks.promises import Promise, first
 from ..tasks.scopes import Scope
 from .activation import Activation
+from .answers import Answers
+from .canary import Canary, Trial
 from .commit import Commit
 from .handover import Handover
 from .preparation import Prepared, Preparer
@@ -43,6 +49,7 @@ from .probation import Probation
 from .queue import DeployQueue
 from .retirement import Retirement
 
+T = TypeVar("T")
 MOST_WAITING = 1000
 _PROVISIONAL = 1.0  # How long a provisional deploy may keep a later one waiting.
 
@@ -66,7 +73,9 @@ class Deployer:
         self._workers = workers
         self._calls = calls
         self._preparer = Preparer(ports, scope, routing, reconciler, workers, calls)
-        self._retirement = Retirement(ports, scope, routing, reconciler, calls)
+        self.retirement = Retirement(ports, scope, routing, reconciler, calls)
+        self.canary = Canary(ports.events, routing, self.retirement)
+        self.answers = Answers(ports, routing)
         self._begin_handover = partial(
             Handover,
             routing=routing,
@@ -78,20 +87,23 @@ class Deployer:
         self._probation: Probation | None = None
         self.queue = DeployQueue(ports, scope)
         self.under_way: Scope | None = None  # The scope of the deploy at the front of the queue.
-        self.last_deploy: LastDeploy | None = None
 
     async def deploy(self, order: Order) -> Receipt:
-        if len(self.queue) >= MOST_WAITING:
-            raise errors.OverloadedError(f"{MOST_WAITING} deploys are waiting already.")
-        if self.queue:
-            order.report("waiting for an earlier deploy")
-        receipt, probation = await self.queue.run(partial(self.perform, order))
-        if probation is not None:
-            order.report(f"live, on probation for {order.probation:g} s")
-            await first(probation.verdict)
-            if probation.verdict.error is not None:
-                raise await self._roll_back(receipt, probation.verdict.error)
+        receipt, probation = await self._in_turn(partial(self.perform, order), order.report)
+        if probation is None:
+            return receipt
+        if isinstance(probation, Trial):
+            order.report(f"the candidate, on probation for {order.probation:g} s")
+            return await probation.ended
+        order.report(f"live, on probation for {order.probation:g} s")
+        await first(probation.verdict)
+        if probation.verdict.error is not None:
+            raise await self._roll_back(receipt, probation.verdict.error)
         return receipt
+
+    async def promote(self, expect: str | None, report: Callable[[str], None] = unheard) -> Receipt:
+        """The candidate is the one of this moment, and never one that a waiting deploy makes."""
+        return await self._in_turn(partial(self._promote, self.canary.find(expect)), report)
 
     def deploy_unattended(self, order: Order) -> None:
         """For a signal or a watch. Nobody waits for the answer, but the log and `status` tell."""
@@ -102,7 +114,7 @@ class Deployer:
 
         self._scope.start(deploy())
 
-    async def perform(self, order: Order) -> tuple[Receipt, Probation | None]:
+    async def perform(self, order: Order) -> tuple[Receipt, Probation | Trial | None]:
         """Carry out an order. The caller must be at the front of the queue."""
         began, live = self._timers.now(), self._routing.live
         self._routing.check_running()
@@ -112,32 +124,33 @@ class Deployer:
             order.generation = self._rollback_target(order.generation)
             order.source = self._history.latest(order.generation).source
         id = order.generation
-        with self._scope.child("deploy", fails_together=True) as scope:
-            self.under_way = scope
+        with self._deploy_scope() as scope:
             try:
                 copy = await scope.run(self._read(order))
                 id = copy.bundle.generation
                 self._check_plugins(copy)
                 seats = await scope.run(self._preparer.reusable_seats(copy, order))
+                if order.canary is not None:
+                    self.canary.check(copy, seats)
                 if live is not None and live.id == id and not order.force:
                     if all(seats.get(name) is live.seats[name] for name in copy.bundle.plugins):
                         await self._confirm(order, live)
-                        return self._receipt(order, live, live, None, began), None
+                        return self.answers.receipt(order, live, None, began), None
                     # The old workers may have written in their copy, so fresh ones get another.
                     again = Order(order.source, id, force=True)
                     copy = await scope.run(self._read(again))
                 generation = self._preparer.draft(copy, order, seats)
                 return await self._swap(scope, order, generation, is_step_back, began)
             except GenswapError as error:
-                raise self._failure(error, id, record=not order.dry_run) from None
-            finally:
-                self.under_way = None
+                raise self.answers.failure(error, id, record=not order.dry_run) from None
 
     def stop(self) -> None:
         """Fail the deploy that is under way. Those that wait fail when they reach the front."""
         self._pass_probation()
         if self.under_way is not None:
             self.under_way.cancel(stopping_error())
+        if self.canary.trial is not None:  # It serves on, for its calls and its sessions' ends.
+            self.canary.trial.ended.fail(stopping_error())
 
     def copies_in_use(self) -> set[Copy]:
         generations = self._routing.generations
@@ -153,37 +166,61 @@ class Deployer:
         homes = {spec.revision: live.seats[name].copy for name, spec in plugins.items()}
         return await self._ports.store.copy(order, live.copy, homes, self.copies_in_use())
 
-    async def _swap(
-        self, scope: Scope, order: Order, generation: Generation, is_step_back: bool, began: float
-    ) -> tuple[Receipt, Probation | None]:
-        previous = self._routing.live
+    def _in_turn(
+        self, work: Callable[[], Awaitable[T]], report: Callable[[str], None]
+    ) -> Promise[T]:
+        if len(self.queue) >= MOST_WAITING:
+            raise errors.OverloadedError(f"{MOST_WAITING} deploys are waiting already.")
+        if self.queue:
+            report("waiting for an earlier deploy")
+        return self.queue.run(work)
+
+    @contextlib.contextmanager
+    def _deploy_scope(self) -> Iterator[Scope]:
+        with self._scope.child("deploy", fails_together=True) as self.under_way:
+            try:
+                yield self.under_way
+            finally:
+                self.under_way = None
+
+    def _activation(self, order: Order, generation: Generation, is_step_back: bool) -> Activation:
         entry = None
-        if order.kind in ("deploy", "rollback") and not order.dry_run:
+        if order.kind in ("deploy", "rollback") and not order.dry_run and order.canary is None:
             now = self._timers.wall()
             entry = self._history.draft(generation.id, order.kind, order.source, now, is_step_back)
         commit = Commit(self._ports, entry, generation.copy)
-        activation = Activation(
+        return Activation(
             commit, self._routing, self._history, self._preparer, self._calls, self._begin_handover
         )
+
+    async def _swap(
+        self, scope: Scope, order: Order, generation: Generation, is_step_back: bool, began: float
+    ) -> tuple[Receipt, Probation | Trial | None]:
+        activation = self._activation(order, generation, is_step_back)
+        commit = activation.commit
         if order.provisional:
             scope.start(self._give_way())
         try:
+            if order.canary is not None and not order.dry_run:
+                await scope.run(self._store_candidacy(generation))
             prepared = await scope.run(self._preparer.prepare(generation, order, commit.write))
             if not order.dry_run:
                 prepared = await scope.run(activation.make_way(prepared, order))
         except GenswapError:
             scope.cancel()
             taken_back = self._scope.run(commit.take_back())
-            self._retirement.reject(generation)
+            self.retirement.reject(generation)
             await activation.undo()
             await taken_back
             raise
-        receipt = self._receipt(order, generation, previous, prepared, began)
+        receipt = self.answers.receipt(order, generation, prepared, began)
         if order.dry_run:
-            self._retirement.reject(generation)
+            self.retirement.reject(generation)
         elif order.kind == "builtins":
             # This generation never goes live. It only keeps their seats open, for all others.
             self._routing.builtins = generation.seats
+        elif order.canary is not None:
+            return receipt, self._put_on_trial(prepared, order, receipt, order.canary)
         else:
             return receipt, self._go_live(activation, prepared, order, receipt)
         return receipt, None
@@ -194,12 +231,13 @@ class Deployer:
         generation, previous, events = prepared.generation, self._routing.live, self._ports.events
         earlier, probation = self._probation, None
         if order.probation:  # It is made first, so that it sees the calls that the switch lets go.
-            worked = self._calls.worked
+            worked = dict(self._calls.worked)
             probation = Probation(self._ports, prepared, previous, worked, order.probation)
         self._probation = probation
+        self.canary.give_way_to(prepared)
         activation.switch(generation)
-        if order.kind != "resume" or self.last_deploy is None:
-            self.last_deploy = LastDeploy(True, generation.id, self._now())
+        if order.kind != "resume" or self.answers.last_deploy is None:
+            self.answers.note_success(generation.id)
         events.publish(
             GenerationLive(
                 generation.id,
@@ -213,10 +251,77 @@ class Deployer:
         if order.kind == "rollback":
             events.publish(RolledBack(generation.id, receipt.previous))
         if previous is not None:
-            self._retirement.drain(previous)
+            self._retire(previous, generation, order)
         if earlier is not None:
             earlier.verdict.keep(None)
         return probation
+
+    def _retire(self, previous: Generation, live: Generation, order: Order) -> None:
+        # `force` is the remedy for a change that we cannot see, so no older worker may come back.
+        wanted = set() if order.force or not live.config.keep_warm else set(self._history.kept())
+        wanted.discard(live.id)
+        if previous.id in wanted:
+            self.retirement.keep_warm(previous, live)
+        self.retirement.keep_only(wanted)
+        self.retirement.drain(previous)
+
+    async def _store_candidacy(self, generation: Generation) -> None:
+        """From this a restart knows not to serve it, should it still be in BUNDLE."""
+        if generation.id != self._routing.live_id:
+            note = partial(
+                deploy_tables.add_candidate, generation=generation.id, serial=self._history.serial
+            )
+            await self._ports.journal.write(note)
+
+    def _put_on_trial(
+        self, prepared: Prepared, order: Order, receipt: Receipt, share: float
+    ) -> Trial | None:
+        trial = self.canary.begin(prepared, receipt, share)
+        self.answers.note_success(receipt.generation)
+        if not order.probation:
+            return None
+        # The live generation serves on, so the candidate is compared with what that does by now.
+        live, worked = self._routing.live, self._calls.worked
+        probation = Probation(self._ports, prepared, live, worked, order.probation)
+        trial.ended.then(lambda _: probation.verdict.keep(None))
+        self._scope.start(self._pass_sentence(trial, probation.verdict))
+        return trial
+
+    async def _pass_sentence(self, trial: Trial, verdict: Promise[None]) -> None:
+        await first(verdict)
+        error = verdict.error
+        if error is None and not trial.ended.done:
+            await first(promoted := self.queue.run(partial(self._promote, trial)))
+            error = promoted.error
+        await first(trial.promotion)  # One that a user has asked for overrules the probation.
+        if error is not None and not trial.ended.done:
+            failure = self.answers.failure(error, trial.receipt.generation, verdict.error is error)
+            self.canary.discard(f"it failed its probation: {error.message.rstrip('.')}", failure)
+
+    async def _promote(self, trial: Trial) -> Receipt:
+        began, prepared, id = self._timers.now(), trial.prepared, trial.receipt.generation
+        if self.canary.find(id) is not trial:
+            raise errors.NotFoundError(
+                "A later deploy has replaced the candidate.", "Promote that."
+            )
+        order = Order(prepared.generation.source)
+        activation = self._activation(order, prepared.generation, is_step_back=False)
+        trial.promotion = Promise()
+        try:
+            with self._deploy_scope() as scope:
+                trial.check_alive()
+                await scope.run(activation.make_way(prepared, order))
+        except GenswapError as error:
+            await activation.commit.take_back()
+            raise self.answers.failure(error, id, record=True) from None
+        else:
+            swap_ms = self.answers.milliseconds_since(began)
+            receipt = replace(trial.receipt, swap_ms=swap_ms, canary=None)
+            self._go_live(activation, prepared, order, receipt)
+            trial.ended.keep(receipt)
+            return receipt
+        finally:
+            trial.promotion.keep(None)
 
     async def _give_way(self) -> None:
         """An edit that hangs must not hold up the edit that mends it. Raising ends the deploy."""
@@ -237,7 +342,8 @@ class Deployer:
             await self._ports.journal.write(partial(deploy_tables.add, entry=entry))
             self._history.add(entry)
             live.source = order.source
-        self.last_deploy = LastDeploy(True, live.id, self._now())
+        self.answers.note_success(live.id)
+        self.canary.discard("the live generation was deployed again")
         self._pass_probation()
 
     def _pass_probation(self) -> None:
@@ -249,7 +355,7 @@ class Deployer:
             order = Order(kind="rollback", expect=receipt.generation)
             # If a later deploy is live by now, or the old code no longer starts, `serving` tells.
             await first(self.queue.run(partial(self.perform, order)))
-        return self._failure(error, receipt.generation, record=True)
+        return self.answers.failure(error, receipt.generation, record=True)
 
     def _rollback_target(self, generation: str | None) -> str:
         if generation is not None:
@@ -275,53 +381,3 @@ class Deployer:
                 "Give it another name.",
                 {"path": f"{bundle.root}/{bundle.plugins[name].entry}"},
             )
-
-    def _receipt(
-        self,
-        order: Order,
-        new: Generation,
-        old: Generation | None,
-        prepared: Prepared | None,
-        began: float,
-    ) -> Receipt:
-        """Its warnings go to the log too, unless it is a dry run's."""
-        dropped = new.copy.dropped if prepared else []
-        said = warnings.left_out(order.left_out) + warnings.written(dropped)
-        if prepared and order.kind in ("deploy", "rollback") and not order.at_start:
-            said += warnings.slow_starts(prepared.workers)
-        started = [seat.name for seat in prepared.fresh] if prepared else []
-        parts = new.copy.bundle.parts
-        said += [it for name in started if name in parts for it in parts[name].warnings(name)]
-        for warning in () if order.dry_run else said:
-            self._ports.events.publish(DeployWarning(new.id, warning))
-        names = new.copy.bundle.plugins
-        before = old.copy.bundle.plugins if old else {}
-        return Receipt(
-            generation=new.id,
-            previous=old.id if old else None,
-            changed=old is None or new.id != old.id,
-            started=started,
-            kept=[name for name in names if name not in started],
-            removed=[name for name in before if name not in names],
-            added=[name for name in names if name not in before],
-            breaking=prepared.breaking if prepared else [],
-            swap_ms=round((self._timers.now() - began) * 1000, 3),
-            warnings=said,
-        )
-
-    def _failure(self, error: GenswapError, generation: str | None, record: bool) -> GenswapError:
-        """The error as its client is to see it. With `record`, the log and `status` get it too."""
-        serving = self._routing.live_id
-        if isinstance(error, errors.DeployFailedError):
-            traceback = error.details.get("traceback", "")
-            error = errors.amended(error, serving=serving, traceback=traceback)
-        if record and not (self._routing.stopping or isinstance(error, errors.CallCancelledError)):
-            self.last_deploy = LastDeploy(False, generation, self._now(), errors.to_wire(error))
-            where = map(error.details.get, ("plugin", "phase", "traceback"))
-            self._ports.events.publish(
-                DeployFailed(generation, serving, error.code, error.message, error.remedy, *where)
-            )
-        return error
-
-    def _now(self) -> datetime:
-        return datetime.fromtimestamp(self._timers.wall(), UTC)

@@ -43,12 +43,12 @@ class Handover:
             CleanupReason.SWAP, (routing.live or generation).config.drain_budget
         )
         self._is_vacated = False
-        # These are the old seats, live or draining, each with the time that its calls may take.
+        # These are the old seats of every generation, each with the time that its calls may take.
         self._old = {
             older.seats[new.name]: generation.handover_timeout(new)
-            for older in ([routing.live, *routing.draining] if routing.live else ())
+            for older in routing.settled
             for new in successors
-            if new.name in older.seats
+            if new.name in older.seats and older.seats[new.name].state is not SeatState.CLOSED
         }
         self._pause = Pause(self._old, calls.dispatcher, timers)
 

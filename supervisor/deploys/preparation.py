@@ -15,7 +15,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...protocol import errors, values
-from ...protocol.bundle.config import WRAPPED
 from ...protocol.errors import GenswapError
 from ..calls import hooks
 from ..calls.machine import Calls
@@ -74,7 +73,7 @@ class Preparer:
         self._calls = calls
 
     async def reusable_seats(self, copy: Copy, order: Order) -> dict[str, Seat]:
-        """Each seat, live or draining, whose revision is unchanged and whose libraries are too."""
+        """Each open seat of any generation whose revision and libraries are unchanged."""
         seats = self._seats_like(copy) if not order.force else []
         outdated = await self._ports.freshness.outdated(seats)
         for seat, cause in outdated.items():
@@ -83,7 +82,7 @@ class Preparer:
 
     def draft(self, copy: Copy, order: Order, reusable: dict[str, Seat]) -> Generation:
         routing, generation = self._routing, Generation(copy, order.source)
-        # A draining generation may have retired since its seats were looked at.
+        # An older generation may have retired since its seats were looked at.
         generation.seats = {
             name: seat for name, seat in reusable.items() if seat.state is not SeatState.CLOSED
         }
@@ -141,16 +140,13 @@ class Preparer:
         return replace(prepared, breaking=breaking, exclusive=[])
 
     def _seats_like(self, copy: Copy) -> list[Seat]:
-        """Those of the newest generation come first."""
-        routing = self._routing
-        donors = [routing.live, *reversed(routing.draining)] if routing.live else []
+        """Those of the live generation come first, and then those of the newest."""
         seats = (
             seat
-            for donor in donors
+            for donor in self._routing.settled
             for name, spec in copy.bundle.plugins.items()
             if (seat := donor.seats.get(name)) and seat.spec.revision == spec.revision
-            # A wrapped command runs in place, so an old process may have read files of any age.
-            if donor is routing.live or WRAPPED not in spec.config.config
+            if donor is self._routing.live or (seat.is_whole and not seat.is_wrapped)
         )
         return list(dict.fromkeys(seats))
 

@@ -1,7 +1,8 @@
-"""Watches a generation that has just gone live for signs that it is worse than the last."""
+"""Watches a candidate, or a generation that has just gone live, for signs that it is worse."""
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 
 from ...protocol import errors
@@ -18,7 +19,10 @@ MOST_FAILURES = 5
 
 
 class Probation:
-    """`verdict` is kept if the generation passes. Make this at the switch."""
+    """`verdict` is kept if the generation passes. Make this before it takes a call.
+
+    `worked` says for each tool whether the `previous` generation's last call of it succeeded.
+    """
 
     def __init__(
         self,
@@ -30,14 +34,14 @@ class Probation:
     ) -> None:
         self.verdict: Promise[None] = Promise()
         self._generation = prepared.generation
-        # For each tool that worked before the swap, this counts its failures in a row.
-        self._failures = {tool: 0 for tool, ok in worked.items() if ok}
+        self._worked = worked
+        self._failures: Counter[str] = Counter()  # By tool, those in a row.
         self._broken = {change.partition(":")[0] for change in prepared.breaking}
         timer = ports.timers.after(seconds, self.verdict.keep, None)
         unsubscribe = ports.events.subscribe(CallEnded, self._call_ended)
         self.verdict.then(lambda _: ports.timers.cancel(timer))
         self.verdict.then(lambda _: unsubscribe())
-        # A seat that comes back from a draining generation is as new to callers as a fresh one.
+        # A seat that comes back from an older generation is as new to callers as a fresh one.
         known = set(previous.seats.values()) if previous else set()
         for seat in prepared.generation.seats.values():
             for worker in seat.serving if seat not in known else ():
@@ -45,7 +49,7 @@ class Probation:
 
     def _call_ended(self, ended: CallEnded) -> None:
         call, error = ended.call, ended.outcome.error
-        if call.generation is not self._generation or call.name not in self._failures:
+        if call.generation is not self._generation or not self._worked.get(call.name):
             return
         # Refused arguments are the caller's fault, unless this deploy changed what the tool takes.
         is_new_refusal = (

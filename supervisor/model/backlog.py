@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import itertools
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container
 
 from .call import Call
+from .seat import Replica, Seat, Worker
 from .states import Phase
 
 MOST_WAITING = 10_000  # Jobs are on disk, and do not count.
 
-Lane = OrderedDict[Call, None]
+Lane = OrderedDict[Call, int]  # Each call has its number in the order of arrival.
 NESTED, PLAIN, JOB, SUSPECT = range(4)
 # Nested calls go first, since their callers hold resources. The other lanes alternate.
 _ORDERS = ((NESTED, PLAIN, SUSPECT, JOB), (NESTED, SUSPECT, JOB, PLAIN))
@@ -35,25 +37,24 @@ class Backlog:
         self.waiting: dict[Call, tuple[bool, Lane]] = {}  # Whether each is a coroutine, and where.
         self.counts = [0, 0]  # Those for plain functions, and those for coroutines.
         self.pauses: list[Passing] = []
-        # Plain functions and coroutines have slots of their own, and so lanes of their own.
-        self._lanes: list[list[Lane]] = [[OrderedDict() for _ in range(4)] for _ in range(2)]
+        # Plain functions and coroutines have slots of their own, and so lanes of their own. So
+        # have the calls that only one replica may take, which must not hold up the others.
+        self._lanes: defaultdict[Replica | None, list[list[Lane]]] = defaultdict(_new_lanes)
         self._order = 0
+        self._arrivals = itertools.count()
 
     def is_full(self) -> bool:
         count = len(self.waiting)
-        return (
-            count >= MOST_WAITING
-            and count - sum(len(each[JOB]) for each in self._lanes) >= MOST_WAITING
-        )
+        return count >= MOST_WAITING and count - sum(map(len, self._all(JOB))) >= MOST_WAITING
 
     def all_but_jobs(self) -> list[Call]:
         """This never looks through the lanes of jobs, whose length has no bound."""
-        lanes = [each[kind] for kind in (NESTED, SUSPECT, PLAIN) for each in self._lanes]
+        lanes = self._all(NESTED, SUSPECT, PLAIN)
         return [call for lane in lanes for call in lane if call.job is None]
 
-    def add(self, call: Call, coroutine: bool) -> None:
-        lane = self._lanes[coroutine][lane_of(call)]
-        lane[call] = None
+    def add(self, call: Call, coroutine: bool, home: Replica | None) -> None:
+        lane = self._lanes[home][coroutine][lane_of(call)]
+        lane[call] = next(self._arrivals)
         self.waiting[call] = (coroutine, lane)
         self.counts[coroutine] += 1
 
@@ -62,14 +63,22 @@ class Backlog:
         del lane[call]
         self.counts[coroutine] -= 1
 
-    def take(self, coroutine: bool, no_suspect: bool) -> Call | None:
-        """The next call that may start, if any."""
-        lanes = self._lanes[coroutine]
+    def follow_sessions(self, seat: Seat) -> None:
+        """Move the calls that wait for a replica with no worker to their sessions' new homes."""
+        for home in [each for each in self._lanes if each and seat.serving and not each.serving]:
+            for call in [call for lanes in self._lanes.pop(home) for it in lanes for call in it]:
+                coroutine, _ = self.waiting[call]
+                self.remove(call)
+                self.add(call, coroutine, seat.home_of(call.session))
+
+    def take(self, coroutine: bool, worker: Worker) -> Call | None:
+        """The next call that may start in this worker, if any."""
+        shared, own = self._lanes[None][coroutine], self._lanes.get(worker.replica)
         if self.pauses:
-            return self._take_passing(lanes[NESTED])
+            return self._take_passing([*shared[NESTED], *(own[coroutine][NESTED] if own else ())])
         for kind in _ORDERS[self._order]:
-            lane = lanes[kind]
-            if not lane or (kind == SUSPECT and no_suspect):
+            lane = _older(shared[kind], own[coroutine][kind]) if own else shared[kind]
+            if not lane or (kind == SUSPECT and worker.suspect is not None):
                 continue
             call = next(iter(lane))
             if call.job is not None and call.generation and call.generation.phase is not Phase.LIVE:
@@ -80,10 +89,24 @@ class Backlog:
             return call
         return None
 
-    def _take_passing(self, nested: Lane) -> Call | None:
+    def _take_passing(self, nested: list[Call]) -> Call | None:
         limits = [roots for passing in self.pauses if (roots := passing()) is not None]
         for call in nested:
             if all(call.root in roots for roots in limits):
                 self.remove(call)
                 return call
         return None
+
+    def _all(self, *kinds: int) -> list[Lane]:
+        return [each[kind] for kind in kinds for lanes in self._lanes.values() for each in lanes]
+
+
+def _new_lanes() -> list[list[Lane]]:
+    return [[OrderedDict() for _ in range(4)] for _ in range(2)]
+
+
+def _older(one: Lane, other: Lane) -> Lane:
+    """The lane whose first call has waited longer."""
+    if not (one and other):
+        return one or other
+    return min(one, other, key=lambda lane: next(iter(lane.values())))

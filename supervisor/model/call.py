@@ -22,6 +22,7 @@ from ..tasks.scopes import Scope
 from ..tasks.timers import Timer
 from .call_parts import Asks, Gates, Grants, Retries
 from .generation import Generation, Lease, Target
+from .items import Items
 from .seat import Seat, Worker
 from .states import CALL, ENDING, CallState
 
@@ -54,6 +55,8 @@ class Call(Struct, eq=False):
     deadline: float = math.inf  # This is for the whole call, waiting included.
     plan: Plan | None = None  # A transform or an emit follows one in place of a handler.
     hold: str | None = None  # With this it runs in the held generation, or not at all.
+    # A stream has these from the start. Any other call gets them if its tool turns out to yield.
+    items: Items | None = None
     job: Durable | None = None
     parent: Call | None = None
     target: Target | None = None  # The hook to run, if this call is one step of a plan.
@@ -131,5 +134,9 @@ class Attempt(Struct, eq=False):
     deadline: float = math.inf
     heard_at: float = 0.0
     clock_stopped_at: float | None = None  # Time spent waiting for the user is free.
+    is_held_back: bool = False  # Its generator waits for its reader or a gate, which is free too.
+    is_gated: bool | None = None  # Whether hooks see its items. That is settled at the first.
+    on_room: Callable[[bytes], None] | None = None  # How to answer its request for room.
     timer: Timer | None = None
     requests: dict[int, Callable[[], object]] | None = None  # How to withdraw each open one.
+    streams: dict[int, Any] | None = None  # What `services/nested.py` keeps for each `ctx.stream`.

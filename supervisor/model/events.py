@@ -94,6 +94,62 @@ class RolledBack(Report):
     previous: str | None
 
 
+class CandidateReady(Report):
+    title = "info", "candidate_ready"
+    generation: str
+    live: str | None
+    share: float
+    started: list[str]
+
+
+class CandidateShare(Report):
+    title = "info", "candidate_share"
+    generation: str
+    share: float
+
+
+class CandidatePromoted(Report):
+    title = "info", "candidate_promoted"
+    generation: str
+    calls: int
+    failures: int
+
+
+class CandidateDiscarded(Report):
+    title = "warning", "candidate_discarded"
+    generation: str
+    reason: str
+    calls: int
+    failures: int
+
+
+class CandidateNotResumed(Report):
+    """At a start, BUNDLE holds a candidate that was never promoted."""
+
+    title = "warning", "candidate_not_resumed"
+    generation: str
+    remedy: str
+
+
+class GenerationHeld(Report):
+    title = "info", "generation_held"
+    generation: str
+    holds: int
+
+
+class HoldsExpired(Report):
+    title = "warning", "holds_expired"
+    generation: str
+    holds: int
+    remedy: str = "End each turn sooner, or raise `retire_after`."
+
+
+class GenerationWarm(Report):
+    title = "info", "generation_warm"
+    generation: str
+    seconds: float
+
+
 class ServingLastGood(Report):
     title = "warning", "serving_last_good"
     generation: str
@@ -123,12 +179,14 @@ class WorkerCrashed(Report):
     pid: int | None
     exit_code: int
     output: str
+    replica: int
 
 
 class WorkerBackoff(Report):
     title = "warning", "worker_backoff"
     plugin: str
     delay: float
+    replica: int
 
 
 class WorkerReplaced(Report):
@@ -136,12 +194,14 @@ class WorkerReplaced(Report):
     plugin: str
     pid: int | None
     reason: str
+    replica: int
 
 
 class WorkerRestarted(Report):
     title = "info", "worker_restarted"
     plugin: str
     pid: int | None
+    replica: int
 
 
 class RestartFailed(Report):
@@ -149,6 +209,7 @@ class RestartFailed(Report):
     plugin: str
     error: str
     traceback: str | None
+    replica: int
 
 
 class CleanupDied(Report):
@@ -188,6 +249,26 @@ class CallRetrying(Report):
     attempt: int
     delay: float
     reason: str
+    error: str
+
+
+class StreamStalled(Report):
+    title = "warning", "stream_stalled"
+    name: str
+    call_id: str
+    items: int
+    remedy: str = "Its reader should go on reading, or close the stream."
+
+
+class StreamBroken(Report):
+    """A stream has failed after its first item, so its reader has only a part."""
+
+    title = "warning", "stream_broken"
+    name: str
+    call_id: str
+    generation: str | None
+    items: int
+    code: str
     error: str
 
 

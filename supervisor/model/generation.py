@@ -35,11 +35,19 @@ class Generation:
         self.stamp = 0
         self.leases: dict[Lease, None] = {}  # In order of arrival.
         self.drained: Promise[None] = Promise()  # Kept when it is draining and has no lease.
+        self.is_on_trial = False  # It is a candidate, or was one and has been discarded.
 
     def enter(self, phase: Phase) -> None:
         self.phase = GENERATION.move(self.phase, phase)
+        if phase in (Phase.CANDIDATE, Phase.LIVE):
+            self.is_on_trial = phase is Phase.CANDIDATE
         if phase is Phase.DRAINING and not self.leases:
             self.drained.keep(None)
+
+    def keeps(self, seat: Seat) -> bool:
+        """Whether the seat must stay open for this generation's sake."""
+        is_ours = self.seats.get(seat.name) is seat
+        return is_ours and (self.phase is not Phase.WARM or seat.may_stay_warm)
 
     def lease(self, holder: object) -> Lease:
         """A lease on this very generation. For a user's request, `Routing.lease` chooses one."""
@@ -80,6 +88,10 @@ class Generation:
             for tool, handler in seat.tools.items()
             if not tool.startswith(HIDDEN)
         }
+
+    def has_tool(self, name: str) -> bool:
+        plugin, _, tool = name.partition(".")
+        return plugin in self.seats and tool in self.seats[plugin].tools
 
     def find(self, name: str) -> tuple[Seat, Handler]:
         """The seat and the handler of a tool such as `greeter.greet`."""

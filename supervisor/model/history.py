@@ -57,6 +57,14 @@ class History:
         kept = self.kept()
         return [each for each in self.current.stack if each in kept] if self.current else []
 
+    def went_live_after(self, generation: str, serial: int) -> bool:
+        return any(each.generation == generation and each.serial > serial for each in self.entries)
+
+    @property
+    def serial(self) -> int:
+        """That of the latest entry."""
+        return self.entries[-1].serial if self.entries else 0
+
     def last_from(self, source: str) -> str | None:
         """What was last deployed from a path."""
         for entry in reversed(self.entries):
@@ -73,9 +81,8 @@ class History:
             stack = self.earlier()[1:]
         else:
             stack = [current.generation, *current.stack][:KEPT_GENERATIONS]
-        serial = self.entries[-1].serial + 1 if self.entries else 1
         previous = current.generation if current else None
-        return Entry(serial, generation, previous, kind, source, at, stack)
+        return Entry(self.serial + 1, generation, previous, kind, source, at, stack)
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)

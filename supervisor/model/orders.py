@@ -29,6 +29,7 @@ class Order(Struct):
     dry_run: bool = False
     force: bool = False
     probation: float = 0
+    canary: float | None = None  # With this it becomes the candidate, and gets this share.
     allow_breaking: bool = True
     provisional: bool = False  # If it is slow to start, it gives way to any later order.
     report: Callable[[str], None] = unheard  # This is told of progress, in words for people.

@@ -8,9 +8,13 @@ from ...protocol.errors import (
     SupervisorUnavailableError,
 )
 from ...protocol.outcomes import Reason
+from .call import Call
+from .candidate import Candidate
 from .generation import Generation, Lease
 from .seat import Seat
 from .states import Phase
+
+_NOT_OTHERS = (Phase.PREPARING, Phase.REJECTED, Phase.LIVE, Phase.RETIRED)
 
 
 class Routing:
@@ -19,43 +23,78 @@ class Routing:
         self.generations: list[Generation] = []
         # This is for deploys and for reports. To run something, take a `lease`.
         self.live: Generation | None = None
+        self.candidate: Candidate | None = None
         self.builtins: dict[str, Seat] = {}
         self.stopping: Reason | None = None
         self.was_live = was_live  # The IDs in the history.
         self.refusals = 0
         # A hold is a client's lease, by its ID. The calls that name it stay in that generation.
         self.holds: dict[str, Lease] = {}
+        # Each session until its `session_end` has run, with the pin of the client that opened it.
+        self.sessions: dict[str, str | None] = {}
 
     @property
     def live_id(self) -> str | None:
         return self.live.id if self.live else None
 
     @property
+    def candidate_id(self) -> str | None:
+        return self.candidate.generation.id if self.candidate else None
+
+    @property
     def draining(self) -> list[Generation]:
         return [each for each in self.generations if each.phase is Phase.DRAINING]
 
-    def lease(
-        self, holder: object, pinned: str | None = None, hold: str | None = None
-    ) -> Lease | None:
-        """Choose the generation for a request. None means that nothing has gone live yet."""
-        if self.live is None:
-            return None
-        if pinned is not None:
-            self.check(pinned)
-        if hold is None:
-            return self.live.lease(holder)
-        if hold not in self.holds:
-            why = "it was released or outlasted `retire_after`, or the supervisor was restarted"
-            raise self.refuse_held(None, f"The hold {hold!r} has ended: {why}.")
-        return self.holds[hold].generation.lease(holder)
+    @property
+    def settled(self) -> list[Generation]:
+        """Those whose seats are open: the live one, and then the others from the newest."""
+        others = [each for each in self.generations if each.phase not in _NOT_OTHERS]
+        return [self.live, *reversed(others)] if self.live else []
 
-    def hold(self, id: str) -> Generation:
-        """Keep the live generation from retiring. No deploy waits for this."""
+    def lease(self, call: Call) -> Lease | None:
+        """Choose the generation for a top-level call. None means that nothing has gone live yet."""
+        generation = self.live
+        if generation is None:
+            return None
+        if call.pinned is not None:
+            self.check_pin(call.pinned)
+        if call.hold is not None:
+            generation = self.held(call.hold, call.pinned)
+        elif self.candidate is not None and call.job is None:
+            side = self.side(call.pinned, call.session)
+            if call.pinned or call.plan or side.has_tool(call.name):
+                generation = side
+        return generation.lease(call)
+
+    def side(self, pinned: str | None, session: str | None) -> Generation:
+        """The live generation or the candidate: the one that is named, or else by their shares."""
+        live, candidate = self.live, self.candidate
+        assert live is not None
+        if session is not None:
+            pinned = pinned or self.sessions.get(session)
+        if candidate is None or pinned == live.id:
+            return live
+        is_taken = pinned == candidate.generation.id or candidate.takes(session)
+        return candidate.generation if is_taken else live
+
+    def hold(self, id: str, pinned: str | None = None, session: str | None = None) -> Generation:
+        """Keep the generation that a call would get from retiring. No deploy waits for this."""
         self.check_running()
+        self.check_pin(pinned)
         if self.live is None:
             raise PluginUnavailableError("Nothing has been deployed yet.", "Deploy first.")
-        self.holds[id] = self.live.lease(id)
-        return self.live
+        lease = self.holds[id] = self.side(pinned, session).lease(id)
+        return lease.generation
+
+    def held(self, id: str, pinned: str | None = None) -> Generation:
+        if id not in self.holds:
+            why = "it was released or outlasted `retire_after`, or the supervisor was restarted"
+            raise self.refuse_held(None, f"There is no hold {id!r}. If there was one, {why}.")
+        generation = self.holds[id].generation
+        if pinned not in (None, generation.id):
+            message = f"The request is for generation {pinned}, but its hold is on {generation.id}."
+            raise self.refuse_held(generation.id, message)
+        return generation
 
     def release(self, id: str) -> None:
         if (lease := self.holds.pop(id, None)) is not None:
@@ -70,11 +109,22 @@ class Routing:
         return PluginBundleStaleError(message, "Begin again with a new hold.", details)
 
     def generations_with(self, seat: Seat) -> list[Generation]:
-        return [each for each in self.generations if each.seats.get(seat.name) is seat]
+        return [each for each in self.generations if each.keeps(seat)]
+
+    def forget_session(self, session: str) -> None:
+        """Free its place on each replica. It has ended, and so has its last call."""
+        for generation in self.generations:
+            for seat in generation.seats.values():
+                seat.forget_session(session)
 
     def check_running(self) -> None:
         if self.stopping:
             raise stopping_error()
+
+    def check_pin(self, pinned: str | None) -> None:
+        """Refuse a call that names a generation which is neither live nor the candidate."""
+        if pinned != self.candidate_id:
+            self.check(pinned)
 
     def check(self, pinned: str | None) -> None:
         """Refuse a request that names another generation than the live one."""
@@ -82,7 +132,9 @@ class Routing:
         if pinned is None or pinned == deployed:
             return
         self.refusals += 1
-        if pinned in self.was_live:
+        if pinned == self.candidate_id:
+            remedy = f"Generation {pinned} is only the candidate, and takes calls but no jobs."
+        elif pinned in self.was_live:
             remedy = f"Restart the host, or re-pin it to {deployed}."
         else:
             remedy = f"Generation {pinned} was never live here: deploy it with `genswap deploy`."

@@ -1,13 +1,15 @@
 """A seat, and the workers that fill it.
 
 A seat is one revision of one plugin. It belongs to every generation that contains that revision,
-and it outlasts its workers, which crash and are replaced.
+and it has one place for a worker, or several: its replicas. Each replica outlasts its workers,
+which crash and are replaced.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...protocol.bundle.config import WRAPPED, replica_count
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.messages import Handler, SlowImport
 from ..tasks.promises import Promise, every, kept
@@ -43,46 +45,95 @@ class Seat:
         self.slots = (spec.config.threads, MOST_COROUTINES)
 
         self.state = SeatState.STARTING
+        self.replicas = [Replica(self, index) for index in range(replica_count(spec.config))]
         self.wanted = 0
         self.workers: list[Worker] = []  # All that have not exited, oldest first.
-        self.serving: list[Worker] = []  # Those of them that take calls.
+        self.serving: list[Worker] = []  # Those of them that take calls, by replica.
         self.tools: dict[str, Handler] = {}
         self.hooks: list[Handler] = []
-        self.is_rejected = False  # It was closed because its deploy failed.
+        self.was_live = False
+        self.is_rejected = False  # It was closed before it was ever live.
         self.served = Served("", b"")
 
-        self.pending_restart: Scope | None = None  # The waits that come before the next start.
         self.restarts = 0
-        self.quick_deaths = 0  # Deaths and failed restarts in a row, which set the backoff.
-        self.start_failed = False  # Whether the latest try to start a worker has failed.
         self.reopened: Promise[None] | None = None  # See `Reconciler.reopen`.
+        self._homes: dict[str, Replica] = {}  # By session.
 
     def enter(self, state: SeatState) -> None:
         self.state = SEAT.move(self.state, state)
 
-    def workers_in(self, *states: WorkerState) -> list[Worker]:
-        return [worker for worker in self.workers if worker.state in states]
+    def candidates(self, home: Replica | None = None) -> list[Worker]:
+        """The workers that a call with this `home` may go to, the least busy first."""
+        serving = (home or self).serving
+        return sorted(serving, key=Worker.load) if len(serving) > 1 else serving
 
-    def worker_with_room(self, coroutine: bool) -> Worker | None:
-        """A worker that could start a coroutine, or else a plain function, right now."""
-        slots = self.slots
-        for worker in self.serving:
-            busy = worker.busy
-            # With one thread, a plain function holds up the event loop too.
-            if busy[coroutine] < slots[coroutine] and not (slots[0] == 1 and busy[0]):
-                return worker
-        return None
+    def home_of(self, session: str | None) -> Replica | None:
+        """The replica for a session's calls, or None if any will do.
+
+        A session leaves its home only while that has no worker and another replica has one.
+        """
+        if session is None or len(self.replicas) == 1:
+            return None
+        home = self._homes.get(session)
+        if home is None or (self.serving and not home.serving):
+            self.forget_session(session)
+            home = min(self.replicas, key=lambda each: (not each.serving, each.sessions))
+            self._homes[session] = home
+            home.sessions += 1
+        return home
+
+    def forget_session(self, session: str) -> None:
+        if (home := self._homes.pop(session, None)) is not None:
+            home.sessions -= 1
+
+    @property
+    def is_whole(self) -> bool:
+        return all(replica.serving for replica in self.replicas)
+
+    @property
+    def is_wrapped(self) -> bool:
+        """A wrapped command runs in place, so an old process may have read files of any age."""
+        return WRAPPED in self.spec.config.config
+
+    @property
+    def may_stay_warm(self) -> bool:
+        return not (self.spec.config.exclusive or self.is_wrapped)
+
+    @property
+    def quick_deaths(self) -> int:
+        """Those of the replica that does best."""
+        return min(replica.quick_deaths for replica in self.replicas)
 
     def emptied(self) -> Promise[None]:
         """Kept once the workers that it has now have all exited."""
         return every(worker.exited for worker in self.workers)
 
 
+class Replica:
+    """One place for a worker. It has a second for as long as an old one takes to leave."""
+
+    def __init__(self, seat: Seat, index: int) -> None:
+        self.seat = seat
+        self.index = index
+        self.workers: list[Worker] = []  # These two are its part of the seat's.
+        self.serving: list[Worker] = []
+        self.sessions = 0  # The number whose home it is.
+
+        self.pending_restart: Scope | None = None  # The waits that come before the next start.
+        self.is_backing_off = False
+        self.quick_deaths = 0  # Deaths and failed restarts in a row, which set the backoff.
+        self.start_failed = False  # Whether the latest try to start a worker has failed.
+
+    def workers_in(self, *states: WorkerState) -> list[Worker]:
+        return [worker for worker in self.workers if worker.state in states]
+
+
 class Worker:
     """One process of a seat, from its launch to its exit."""
 
-    def __init__(self, seat: Seat, generation: str, start_timeout: float) -> None:
-        self.seat = seat
+    def __init__(self, replica: Replica, generation: str, start_timeout: float) -> None:
+        self.replica = replica
+        self.seat = replica.seat
         self.generation = generation  # The ID of the one that it was started for.
         self.state = WorkerState.IMPORTING
         self.pid: int | None = None
@@ -105,12 +156,29 @@ class Worker:
         self.busy = [0, 0]  # The slots that are taken, as in `Seat.slots`.
         self.suspect: int | None = None  # The attempt, if any, from the backlog's suspect lane.
         self.runs_sent = 0
+        self.latest_attempt = 0
         self.admitted: set[int] = set()  # The stamps that it has been told of.
         self.on_idle: Promise[None] | None = None
 
     def enter(self, state: WorkerState) -> None:
         self.state = WORKER.move(self.state, state)
-        self.seat.serving = self.seat.workers_in(*_TAKING_CALLS)
+        self.replica.serving = self.replica.workers_in(*_TAKING_CALLS)
+        self.seat.serving = [each for replica in self.seat.replicas for each in replica.serving]
+
+    def origin(self) -> dict[str, object]:
+        """The fields that say in the log whose line it is."""
+        origin: dict[str, object] = {"plugin": self.seat.name, "generation": self.generation}
+        return origin | {"replica": self.replica.index} if len(self.seat.replicas) > 1 else origin
+
+    def has_room(self, coroutine: bool) -> bool:
+        """Whether it could start a coroutine, or else a plain function, right now."""
+        busy, slots = self.busy, self.seat.slots
+        # With one thread, a plain function holds up the event loop too.
+        return busy[coroutine] < slots[coroutine] and not (slots[0] == 1 and busy[0])
+
+    def load(self) -> tuple[int, int, int]:
+        """What it has to do. Handlers that only wait count less, and equals take turns."""
+        return sum(self.busy), self.active, self.latest_attempt
 
     def idle(self) -> Promise[None]:
         """Kept once the supervisor holds every reply of this worker's that anybody waits for."""

@@ -181,8 +181,10 @@ class Phase(StrEnum):
     """The state of a generation."""
 
     PREPARING = "preparing"
+    CANDIDATE = "candidate"
     LIVE = "live"
     DRAINING = "draining"
+    WARM = "warm"
     RETIRED = "retired"
     REJECTED = "rejected"
 
@@ -190,9 +192,18 @@ class Phase(StrEnum):
 GENERATION = Table(
     "generation",
     {
-        Phase.PREPARING: {Phase.LIVE: "the switch", Phase.REJECTED: "a failure, or a dry run"},
+        Phase.PREPARING: {
+            Phase.LIVE: "the switch",
+            Phase.CANDIDATE: "a canary",
+            Phase.REJECTED: "a failure, or a dry run",
+        },
+        Phase.CANDIDATE: {Phase.LIVE: "promoted", Phase.DRAINING: "discarded"},
         Phase.LIVE: {Phase.DRAINING: "the next switch"},
-        Phase.DRAINING: {Phase.RETIRED: "its leases are gone"},
+        Phase.DRAINING: {
+            Phase.RETIRED: "its leases are gone",
+            Phase.WARM: "the same, under keep_warm",
+        },
+        Phase.WARM: {Phase.RETIRED: "its time is up"},
     },
 )
 

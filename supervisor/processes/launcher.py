@@ -94,6 +94,7 @@ class Launcher:
             launched_at=now,
             has_uses=spec.config.uses is not None,
             working_directory=seat.launch.folder,
+            replica=worker.replica.index,
         )
         self._give_process(worker, load, [])
 
@@ -153,7 +154,7 @@ class Launcher:
         process.worker, worker.pid = worker, process.pid
         process.load, process.refusals = load, refusals
         self._processes[worker] = process
-        process.output.log_to(self._events, plugin=seat.name, generation=worker.generation)
+        process.output.log_to(self._events, **worker.origin())
         may_fork = process.pool.survives_fork and bool(seat.launch.forked_command)
         self.send(worker, replace(load, may_fork=may_fork))
 
@@ -211,6 +212,8 @@ class Launcher:
             pass
         elif type(message) is messages.Returned:
             self.core.calls.dispatcher.finished(worker, message)
+        elif type(message) is messages.Yielded:
+            self.core.calls.streams.yielded(worker, message)
         elif isinstance(message, messages.Stacks):
             self._traced(worker, process, message.text)
         elif isinstance(message, messages.Echo):

@@ -37,7 +37,7 @@ class Output:
         os.set_blocking(self._reader, False)
         loop.add_reader(self._reader, self._read)
 
-    def log_to(self, events: Events, **origin: str) -> None:
+    def log_to(self, events: Events, **origin: object) -> None:
         def on_record(record: LogRecord) -> None:
             fields = {"fields": {"traceback": record.traceback}} if record.traceback else {}
             said = {"logger": record.logger, "message": record.message}

@@ -97,7 +97,7 @@ class Pools:
         return next(iter(causes), "")
 
     def settle(self, seats: list[Seat]) -> Counter[Pool]:
-        """Give each live seat a home that loads what it imports. Counts the seats of each."""
+        """Give each live seat a home that loads what it imports. Counts the replicas of each."""
         used: Counter[Pool] = Counter()
         homeless = []
         for seat in seats:
@@ -105,12 +105,12 @@ class Pools:
             if lesson is not None and (home is None or lesson.is_new):
                 homeless.append((seat, lesson))
             elif home is not None:
-                used[home] += 1
+                used[home] += len(seat.replicas)
         # Those that need nothing new go first, so that their pool is not changed under them.
         for seat, lesson in sorted(homeless, key=lambda each: len(each[1].steps)):
             home = self._homes[seat.name, seat.launch] = self._home_for(seat, lesson, used)
             lesson.is_new = False
-            used[home] += 1
+            used[home] += len(seat.replicas)
         names = {seat.name for seat in seats}
         self._homes = {key: pool for key, pool in self._homes.items() if key[0] in names}
         live = {(seat.name, seat.launch) for seat in seats}

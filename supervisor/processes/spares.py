@@ -26,8 +26,8 @@ from .output import Output
 from .pool_choice import Pools
 from .pools import Pool, Process
 
-# Each pool has one spare. Those that several plugins share have so many more between them, since
-# one edit may change all those plugins.
+# Each pool has one spare. Those that several plugins or replicas share have so many more between
+# them, since one edit may change them all.
 _MOST_MORE_SPARES = 11
 
 

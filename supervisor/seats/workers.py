@@ -12,7 +12,7 @@ from ..model.events import CleanupDied, WorkerCrashed
 from ..model.generation import Generation
 from ..model.ports import Ports
 from ..model.routing import Routing
-from ..model.seat import Seat, Worker
+from ..model.seat import Replica, Worker
 from ..model.states import WorkerState
 from ..tasks.promises import first
 from ..tasks.scopes import Scope
@@ -36,11 +36,12 @@ class Workers:
 
     # Starting.
 
-    def launch(self, seat: Seat, generation: Generation) -> Worker:
+    def launch(self, replica: Replica, generation: Generation) -> Worker:
         """Start a worker, which imports its plugin and then waits for `set_up`."""
-        worker = Worker(seat, generation.id, generation.config.start_timeout)
+        worker = Worker(replica, generation.id, generation.config.start_timeout)
         worker.launched_at = self._timers.now()
-        seat.workers.append(worker)
+        replica.workers.append(worker)
+        replica.seat.workers.append(worker)
         self.alive[worker] = None
         self._launcher.launch(worker)
         self._run_start_clock(worker)
@@ -178,11 +179,12 @@ class Workers:
             remedy = _AFTER_SIGKILL if code == -9 else None
             self.start_failed(worker, messages.StartFailed(phase, cause, last_words, remedy))
         elif worker.state is WorkerState.CRASHED or worker.active:
-            self._events.publish(WorkerCrashed(*origin, code, last_words))
+            self._events.publish(WorkerCrashed(*origin, code, last_words, worker.replica.index))
         elif worker.state is WorkerState.CLEANING:
             cause = f"the process {how} before its cleanups were done"
             self._events.publish(CleanupDied(*origin, cause, last_words))
         if worker.state not in (WorkerState.CRASHED, WorkerState.FAILED):
             worker.enter(WorkerState.EXITED)
+        worker.replica.workers.remove(worker)
         worker.seat.workers.remove(worker)
         del self.alive[worker]

@@ -17,6 +17,7 @@ from ...protocol.outcomes import Outcome, Reason, State, failed
 from ...protocol.results import Ask, CallEvent, CallInfo
 from ..model.call import Call
 from ..model.call_parts import Grants, OpenAsk, Retries
+from ..model.items import Items
 from ..model.ports import Ports
 from ..model.states import CallState
 from ..tables import job_tables
@@ -112,8 +113,12 @@ class Job:
         notes = {**grant_note(position, request, ""), "ask": None}
         return self._journal.write(self._annotate(notes))
 
-    def store_checkpoint(self, value: bytes) -> Promise[None]:
-        return self._journal.write(partial(job_tables.checkpoint, id=self._id, value=value))
+    def store_checkpoint(self, value: bytes, items: Items | None) -> Promise[None]:
+        """Only the items since the last checkpoint are written, however many there are in all."""
+        notes = {"checkpoint": value}
+        if items is not None:
+            notes |= {"items": encode(items.mark()), f"items/{items.saved.size}": items.unsaved()}
+        return self._journal.write(partial(job_tables.checkpoint, id=self._id, notes=notes))
 
     def store_end(self, call: Call, outcome: Outcome) -> Promise[bool]:
         transaction = ending(self._id, outcome, self.events(), self._timers.wall())
@@ -156,6 +161,7 @@ def revive(row: Row, notes: dict[str, bytes], job: Job, on_end: Callable[[Call],
         on_end,
         job.on_event,
         session=row.session,
+        items=_stored_items(notes),
         job=job,
         skips_hooks=bool(row.skips_hooks),
         retries=Retries(row.retries, row.crashes),
@@ -170,6 +176,25 @@ def revive(row: Row, notes: dict[str, bytes], job: Job, on_end: Callable[[Call],
         call.enter(CallState.WAITING)
         job.on_event(ask_event(ask))
     return call
+
+
+def is_whole(notes: dict[str, bytes]) -> bool:
+    """Whether an unfinished job can go on from these notes."""
+    has_items = "items" not in notes or _stored_items(notes) is not None
+    return DAMAGED not in notes and "args" in notes and has_items
+
+
+def _stored_items(notes: dict[str, bytes]) -> Items | None:
+    """None also if a piece is missing."""
+    if "items" not in notes:
+        return None
+    (count, size), collected = decode(notes["items"]), bytearray()
+    for offset in sorted(int(name[6:]) for name in notes if name.startswith("items/")):
+        if offset <= len(collected):  # Two checkpoints that were stored at once may overlap.
+            collected[offset:] = notes[f"items/{offset}"]
+    items = Items()
+    items.restore(count, collected)
+    return items if len(collected) == size else None
 
 
 def ask_event(ask: OpenAsk) -> CallEvent:

@@ -20,11 +20,11 @@ from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.states import CallState
 from ..tables import job_tables
-from ..tables.job_tables import DAMAGED, Notes, Row
+from ..tables.job_tables import Notes, Row
 from ..tables.retry import Recovery, write_if_possible
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
-from .job import Follower, Job, damage, ending, revive, stored_info, stored_outcome
+from .job import Follower, Job, damage, ending, is_whole, revive, stored_info, stored_outcome
 from .shelf import Shelf
 
 MOST_DEATHS = 5
@@ -209,7 +209,7 @@ class Jobs:
     def _resume(self, row: Row, notes: dict[str, bytes]) -> None:
         call = self._revive(row, notes)
         delay = max(0, row.not_before - self._timers.wall())
-        if DAMAGED in notes or "args" not in notes:
+        if not is_whole(notes):
             self._calls.register(call)
             self._calls.end(call, failed(damage(row.id)))
         elif row.deaths >= MOST_DEATHS:

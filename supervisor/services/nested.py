@@ -1,4 +1,4 @@
-"""Serves what a running handler wants from its context: call, spawn, ask, checkpoint, progress."""
+"""Serves what a running handler asks for: call, stream, spawn, ask, checkpoint and progress."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ..tasks.scopes import Scope
 from .asks import Asker
 from .job import grant_note
 from .jobs import Jobs
+from .nested_stream import NestedStream
 
 
 class Nested:
@@ -43,8 +44,14 @@ class Nested:
             attempt.call.announce(CallEvent("progress", value=msgspec.Raw(message.payload)))
         elif isinstance(message, messages.Request):
             self._serve(attempt, message)
-        elif (withdraw := self._close(attempt, message.request)) is not None:
+        else:
+            self._withdraw(attempt, message.request)
+
+    def _withdraw(self, attempt: Attempt, request: int) -> None:
+        if (withdraw := self._close(attempt, request)) is not None:
             withdraw()
+        if attempt.streams and (stream := attempt.streams.pop(request, None)) is not None:
+            self._calls.abandon(stream.call)
 
     def _serve(self, attempt: Attempt, request: messages.Request) -> None:
         call, answer = attempt.call, partial(self._answer, attempt, request.request)
@@ -65,12 +72,24 @@ class Nested:
             self._scope.run(self._checkpoint(call, request.payload)).then(settled)
         elif request.kind == "spawn":
             self._scope.run(self._spawn(call, request.name, request.payload)).then(settled)
+        elif request.kind == "room":
+            self._calls.streams.ask_for_room(attempt, lambda room: answer(room, None))
         else:
             self._dispatcher.lend_slot(attempt)
             if request.kind == "call":
                 child = self._calls.child(call, request.name, request.payload, ended)
                 requests[request.request] = partial(self._calls.abandon, child)
                 self._calls.advance(child)
+            elif request.kind == "stream":
+                stream = NestedStream(self._calls, call, request.name, request.payload)
+                attempt.streams = (attempt.streams or {}) | {request.request: stream}
+                stream.pull(answer)
+                self._calls.advance(stream.call)
+            elif request.kind == "more":
+                if attempt.streams and (
+                    opened := attempt.streams.get(values.unpack(request.payload))
+                ):
+                    opened.pull(answer)
             else:
                 withdraw = self._asker.ask(call, request.payload, allowed)
                 if request.request in requests:  # Otherwise it was answered there and then.
@@ -78,9 +97,13 @@ class Nested:
             self._dispatcher.pump(attempt.worker.seat)
 
     async def _checkpoint(self, call: Call, value: bytes) -> bytes:
+        items = call.items
+        mark = items.mark() if items else None
         if call.job is not None:
-            await self._jobs.open[call.id].store_checkpoint(value)
+            await self._jobs.open[call.id].store_checkpoint(value, items)
         call.grants.save(value)
+        if items and mark:
+            items.save(mark)
         return values.NIL
 
     async def _spawn(self, call: Call, name: str, args: bytes) -> bytes:

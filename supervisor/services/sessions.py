@@ -53,15 +53,18 @@ class Sessions:
                 f"The session {id!r} is not open.", "Open it with `open_session(id)`."
             )
 
-    async def start(self, id: str | None) -> tuple[str, bool]:
-        """The session's ID, and whether it was open before."""
+    async def start(self, id: str | None, pinned: str | None = None) -> tuple[str, bool]:
+        """The session's ID, and whether it was open before.
+
+        While there is a candidate, `pinned` puts the session's hooks on the side of its calls.
+        """
         await self.recovering.done()
         self._routing.check_running()
         if len(self.open) >= MOST_OPEN:
             raise errors.OverloadedError(f"{MOST_OPEN:,} sessions are open.", "End some of them.")
         id = id or self._ports.new_id()
         resumed = await self._journal.write(partial(session_tables.add, id=id))
-        self.open[id] = None
+        self.open[id], self._routing.sessions[id] = None, pinned
         await self._emit("session_start", id, {"resumed": resumed})
         return id, resumed
 
@@ -91,6 +94,8 @@ class Sessions:
             self.open[id] = None
             raise
         await self._emit("session_end", id, {"reason": reason})
+        if id not in self.open:
+            self._calls.forget_session(id)
 
     def forget(self, ids: list[str]) -> None:
         """Store these as ended. If that is lost, the next start ends them once more."""

@@ -38,6 +38,8 @@ class Peer:
         self.user: str | None = None  # Its CURVE key.
         self.unread: deque[list[Packed]] = deque()  # What ZeroMQ has no room for yet.
         self.unread_bytes = 0
+        self.on_sent: list[Callable[[], None]] = []  # See `RouterSocket.when_sent`.
+        self.last_large: zmq.MessageTracker | None = None
         self.data: Any = None  # Whoever owns the socket keeps its own record of the peer here.
         self._has_room = False
 
@@ -94,6 +96,11 @@ class RouterSocket:
         self._outbox.append((peer, frames))
         self._bursts.after(self.flush)
 
+    def when_sent(self, peer: Peer, action: Callable[[], None]) -> None:
+        """Call `action` once nothing waits for this peer, but for small messages in ZeroMQ."""
+        peer.on_sent.append(action)
+        self._congest(peer)
+
     def drain(self) -> None:
         with self._bursts:
             self._drain()
@@ -142,9 +149,7 @@ class RouterSocket:
                 if len(peer.unread) < _MOST_UNREAD:
                     peer.unread.append(frames)
                     peer.unread_bytes += sum(map(len, frames))
-                if not self._congested:
-                    self._loop.call_later(0.002, self._relieve)
-                self._congested.add(peer)
+                self._congest(peer)
         # The descriptor signals edges, and a send may have swallowed one.
         if outbox and (self._gone or self._is_readable()):
             self._look_soon()
@@ -161,6 +166,11 @@ class RouterSocket:
         self._socket.disable_monitor()
         self._monitor.close(0)
         self._socket.close(linger_ms)
+
+    def _congest(self, peer: Peer) -> None:
+        if not self._congested:
+            self._loop.call_later(0.002, self._relieve)
+        self._congested.add(peer)
 
     def _look_soon(self) -> None:
         if not self._will_look:
@@ -186,19 +196,30 @@ class RouterSocket:
             _send(socket, frame, _MORE_NOW)
         if len(last) < LARGE:
             _send(socket, last, _NOW)
+        elif peer.on_sent:
+            # ZeroMQ bounds its queue in messages, so we must know when it lets go of a large one.
+            peer.make_room()
+            tracked = zmq.Frame(last, track=True, copy=False)
+            peer.last_large = tracked.tracker
+            _send(socket, tracked, _NOW, False)
         else:
             peer.make_room()
             _send(socket, _frame_behind(last), _NOW, False)
         return True
 
     def _relieve(self) -> None:
+        sent = []
         for peer in list(self._congested):
             while peer.unread and self._try_send(peer, peer.unread[0]):
                 peer.unread_bytes -= sum(map(len, peer.unread.popleft()))
-            if not peer.unread:
+            if not peer.unread and (peer.last_large is None or peer.last_large.done):
                 self._congested.remove(peer)
+                sent += peer.on_sent
+                peer.on_sent, peer.last_large = [], None
         if self._congested:
             self._loop.call_later(0.002, self._relieve)
+        for action in sent:
+            action()
         self._look_soon()
 
     def _meet(self, route: bytes, frame: zmq.Frame) -> Peer:
@@ -234,6 +255,7 @@ class RouterSocket:
         if self.peers.get(peer.route) is peer:
             del self.peers[peer.route]
             peer.unread.clear()
+            peer.last_large = None
             self._on_gone(peer)
 
 

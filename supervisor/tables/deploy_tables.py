@@ -22,6 +22,7 @@ class Base(msgspec.Struct):
 
 
 _NO_BASE = Base(Listing(), "")
+_KEPT_CANDIDATES = 1000
 
 
 class Contents(msgspec.Struct):
@@ -116,3 +117,15 @@ def run_path(db: Connection) -> str | None:
 
 def set_run_path(db: Connection, path: str) -> None:
     db.execute("INSERT OR REPLACE INTO facts VALUES ('run_path', ?)", (path,))
+
+
+def candidates(db: Connection) -> dict[str, int]:
+    """The generations that have been candidates, each with the history's serial at that time."""
+    rows = db.execute("SELECT name, value FROM facts WHERE name GLOB 'candidate *'")
+    return {name.partition(" ")[2]: serial for name, serial in rows}
+
+
+def add_candidate(db: Connection, generation: str, serial: int) -> None:
+    oldest = "SELECT name FROM facts WHERE name GLOB 'candidate *' ORDER BY value DESC LIMIT -1"
+    db.execute(f"DELETE FROM facts WHERE name IN ({oldest} OFFSET {_KEPT_CANDIDATES})")
+    db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (f"candidate {generation}", serial))

@@ -5,6 +5,7 @@ in memory in the order in which they were stored, memory and disk agree on how e
 
 A job's larger parts are notes, each in a row of its own, so that no write can undo another:
 `args`, `checkpoint`, `gate`, `ask`, `result`, `error`, `events`, and grants (`run:N`, `gate:N`).
+A generator's checkpoint adds `items`, which is their count and size, and a piece `items/OFFSET`.
 Each has a checksum. One that fails it is left out, and the note `DAMAGED` takes its place.
 """
 
@@ -83,8 +84,8 @@ def annotate(db: Connection, id: str, notes: Notes) -> bool:
     return True
 
 
-def checkpoint(db: Connection, id: str, value: bytes) -> None:
-    if update(db, id, {"checkpoint": value}, deaths=0):
+def checkpoint(db: Connection, id: str, notes: Notes) -> None:
+    if update(db, id, notes, deaths=0):
         db.execute("DELETE FROM job_notes WHERE job = ? AND name LIKE 'run:%'", (id,))
 
 

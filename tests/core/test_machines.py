@@ -28,6 +28,10 @@ tools = st.sampled_from(["a.work", "a.watched", "b.work", "x.work"])
 OWNED_SCOPES = ("deploy", "seat", "restart", "plan")
 
 
+def restarts(seat):
+    return [replica.pending_restart for replica in seat.replicas]
+
+
 def pick(choices, index):
     choices = list(choices)
     return choices[index % len(choices)] if choices else None
@@ -240,7 +244,7 @@ class Swapping(RuleBasedStateMachine):
         seats = {seat for each in core.routing.generations for seat in each.seats.values()}
         seats |= {worker.seat for worker in self.world.processes}
         owned = {core.deployer.under_way}
-        owned |= {scope for seat in seats for scope in (seat.scope, seat.pending_restart)}
+        owned |= {scope for seat in seats for scope in (seat.scope, *restarts(seat))}
         owned |= {call.plan_scope for root in core.calls.open.values() for call in root.family()}
         for scope in self.world.scope.walk():
             assert scope in owned or scope.name.split()[0] not in OWNED_SCOPES

@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 import typing
+from collections import abc
 from inspect import Parameter
 from typing import Any
 
@@ -20,25 +21,31 @@ from .checks import Checks, Convert, Schema
 from .inexact import INEXACT, is_inexact
 from .pydantic_types import is_field
 from .whole_numbers import with_ints
-from .wrappers import Function, Wrapper
+from .wrappers import Function, Wrapper, is_generator
 
 if sys.version_info >= (3, 14):
     import annotationlib
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_ITERABLES = (
+    *(abc.Iterable, abc.Iterator, abc.Generator),
+    *(abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator),
+)
 
 
 class Signature:
     """A setup or a cleanup, and the base for functions that take a value too."""
+
+    may_yield = False
 
     def __init__(self, function: Function, name: str | None = None) -> None:
         self.function = function
         self.name = name or getattr(function, "__name__", repr(function))
         self.wrapper = Wrapper(function)
         self.coroutine = self.wrapper.has_coroutine
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(f"{self.name} is a generator; return a value and use ctx.progress")
+        if is_generator(function) and not self.may_yield:
+            raise TypeError(f"{self.name} is a generator, which only a tool may be; use `return`")
         self._context_type = AsyncContext if self.wrapper.looks_async else Context
         self._context_name: str | None = None
         self._parameters: list[Parameter] = []
@@ -124,6 +131,7 @@ class HookSignature(Signature):
 
 
 class ToolSignature(Signature):
+    may_yield = True
     input_schema: Schema
     output_schema: Schema | None
 
@@ -137,16 +145,22 @@ class ToolSignature(Signature):
         except (TypeError, NameError) as error:
             raise TypeError(f"the parameters of {self.name} cannot be checked: {error}") from None
         try:
-            returns, checks = (
-                self._resolve(self._signature.return_annotation),
-                Checks(for_results=True),
-            )
+            returns, checks = self._result_type(), Checks(for_results=True)
             schema = None if returns is Any else checks.compile(returns)[1]
             self.output_schema = schema and checks.standalone(schema)
             if self.output_schema and is_inexact(returns):
                 self.output_schema |= INEXACT
         except (TypeError, NameError):
             self.output_schema = None  # A result needs no schema to be sent.
+
+    def _result_type(self) -> Any:
+        """What `call` gives, which for a generator is the list of its items."""
+        returns = self._resolve(self._signature.return_annotation)
+        if not is_generator(self.function):
+            return returns
+        is_of_items = (typing.get_origin(returns) or returns) in _ITERABLES
+        item = next(iter(typing.get_args(returns) if is_of_items else ()), Any)
+        return list[item]  # type: ignore[valid-type]
 
     def _read_parameters(self) -> Schema:
         checks, properties = Checks(), Schema()

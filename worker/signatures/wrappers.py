@@ -33,7 +33,11 @@ def layers(function: Function) -> list[Function]:
 
 def is_coroutine(function: Function) -> bool:
     """Whether calling it is likely to involve a coroutine, whatever it is wrapped in."""
-    return any(map(inspect.iscoroutinefunction, layers(function)))
+    return any(map(_is_async, layers(function)))
+
+
+def is_generator(function: Function) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def is_awaitable(result: object) -> TypeGuard[Awaitable[object]]:
@@ -43,7 +47,7 @@ def is_awaitable(result: object) -> TypeGuard[Awaitable[object]]:
 class Wrapper:
     def __init__(self, function: Function) -> None:
         self._layers = layers(function)
-        kinds = [inspect.iscoroutinefunction(each) for each in self._layers]
+        kinds = [_is_async(each) for each in self._layers]
         self.has_coroutine = any(kinds)
         self.is_mixed = self.has_coroutine and not all(kinds)
         self.looks_async = kinds[0] or kinds[-1]
@@ -60,6 +64,10 @@ class Wrapper:
         reached = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
         innermost = getattr(self._layers[-1], "__code__", None)
         return any(words in str(error) for words in _NO_LOOP) and innermost not in reached
+
+
+def _is_async(function: Function) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _names_in(wrappers: list[Function]) -> set[str]:

@@ -89,7 +89,7 @@ class Rehearsal:
         while batch := messages.to_worker(self._script.get()):
             self._worker.hear(batch)
 
-    def post(self, message: messages.Returned | messages.Loaded) -> None:
+    def post(self, message: messages.Returned | messages.Yielded | messages.Loaded) -> None:
         self.send(message)
 
     def flush(self) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._client.asynchronous import AsyncCall, AsyncClient
-from ..._client.holds import AsyncHold
+from ..._client.asynchronous import AsyncCall, AsyncClient, AsyncTurn
 from ...protocol.messages import HIDDEN
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.jsonrpc import Json, RpcError
@@ -13,7 +12,7 @@ from ..saves.sources import SERVER
 
 
 async def forward(
-    through: AsyncClient | AsyncHold,
+    through: AsyncClient | AsyncTurn,
     method: str,
     params: Json,
     caller: str | None,

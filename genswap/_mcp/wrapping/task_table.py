@@ -8,7 +8,7 @@ import time
 
 from msgspec import Struct
 
-from ..._client.holds import AsyncHold
+from ..._client.asynchronous import AsyncTurn
 from ...protocol.errors import OverloadedError
 from ...worker.mcp.jsonrpc import Json
 from ...worker.mcp.tasks import MOST_TASKS
@@ -32,7 +32,7 @@ class TaskTable:
         # A finished task stays for as long as there is room, so that its ID is not given again.
         self.by_id: dict[str, Task] = {}
         self.by_origin: dict[tuple[object, ...], Task] = {}  # By its process and `their_id`.
-        self.holds: dict[str, AsyncHold] = {}  # By process, oldest first.
+        self.holds: dict[str, AsyncTurn] = {}  # By process, oldest first.
         self._open: dict[str, set[Task]] = {}  # By process, the tasks for which it is held.
 
     def of(self, owner: str | None) -> list[Task]:
@@ -45,7 +45,7 @@ class TaskTable:
                 "Fetch or cancel some, or give tasks a shorter ttl.",
             )
 
-    def add(self, process: str, their_id: str, owner: str | None, hold: AsyncHold) -> Task:
+    def add(self, process: str, their_id: str, owner: str | None, hold: AsyncTurn) -> Task:
         """`hold` is on the generation of `process`, and becomes the table's to release."""
         task = self.by_origin.get((process, their_id))
         is_secret = self._is_shared and owner is None  # Nothing but its ID shows whose it is.

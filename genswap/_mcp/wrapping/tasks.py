@@ -12,8 +12,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from ..._client.asynchronous import AsyncCall, AsyncClient
-from ..._client.holds import AsyncHold
+from ..._client.asynchronous import AsyncCall, AsyncClient, AsyncTurn
 from ...protocol import errors
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import is_stateless, read_list
@@ -87,7 +86,7 @@ class Tasks:
                 deliver()
 
         self._table.check_room(self._making)
-        unused: list[AsyncHold] = []
+        unused: list[AsyncTurn] = []
         self._making += 1
         try:
             call = None
@@ -95,7 +94,7 @@ class Tasks:
                 # The hold comes first, since a swap may come before the answer does.
                 for hold in unused:
                     hold.release()
-                unused[:] = [await AsyncHold.take(self._client)]
+                unused[:] = [await self._client.hold()]
                 call = await _try_held(unused[0], method, params, caller)
         except BaseException:
             wind_up()
@@ -215,7 +214,7 @@ def _names_task(method: str, params: Json) -> bool:
 
 
 async def _try_held(
-    hold: AsyncHold, method: str, params: Json, caller: str | None, maker: str | None = None
+    hold: AsyncTurn, method: str, params: Json, caller: str | None, maker: str | None = None
 ) -> AsyncCall | None:
     """None if the hold has ended, which may only show at the end of an exclusive handover."""
     call = await forward(hold, method, params, caller, maker)

@@ -1,0 +1,33 @@
+"""hold."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+
+import click
+
+from .._client.blocking import Client
+from .options import HOLD_VARIABLE, with_client
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True)
+@click.option("--generation", "pinned", metavar="ID", help="Hold this one, or refuse.")
+@with_client
+def hold(client: Client, command: tuple[str, ...], as_json: bool) -> int:
+    """Run COMMAND as one turn: each `genswap call` in it stays in one generation.
+
+    That generation is in its $GENSWAP_GENERATION. The exit code is COMMAND's.
+    """
+    with client.hold() as turn:
+        held = {
+            HOLD_VARIABLE: str(turn._hold),
+            "GENSWAP_ENDPOINT": client._address.endpoint(),
+            "GENSWAP_GENERATION": turn.generation,
+        }
+        try:
+            code = subprocess.call(command, env=os.environ | held)
+        except OSError as error:
+            raise click.UsageError(f"{command[0]} cannot be run: {error.strerror}.") from None
+    return code if code >= 0 else 128 - code

@@ -1,0 +1,81 @@
+"""Runs a tool's generator, and sends its items as far as the supervisor has room for them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from typing import Any
+
+from ...protocol import messages, values
+from ..activity import Activity
+from ..ending import end_fork
+
+# Sending wakes a thread, which costs more than an item does. So only so many items go out at once,
+# and one more for each such gap of time. Faster ones are left for another thread to send together.
+_BURST = 32
+_GAP = 0.0005
+
+Post = Callable[[messages.Yielded], None]
+
+
+class Unsendable(Exception):
+    """Its cause is what kept an item from being packed."""
+
+
+class Outlet:
+    def __init__(self, activity: Activity, attempt: int, send: Post, send_soon: Post) -> None:
+        self._activity = activity
+        self._attempt = attempt
+        self._send = send
+        self._send_soon = send_soon
+        self._pid = os.getpid()
+        self._items, self._bytes = 1, 0  # The room that is left.
+        self._next_send = 0.0
+
+    def ask_for_room(self) -> messages.Request:
+        return self._activity.compose("room", "", None)
+
+    def widen(self, room: tuple[int, int] | None) -> None:
+        self._items, self._bytes = room or (0, 0)
+
+    def pour(self, generator: Generator[Any, None, Any]) -> Iterator[None]:
+        """This pauses whenever the room is used up. Its driver then asks for more."""
+        with contextlib.closing(generator):
+            for item in generator:
+                if not self._put(item):
+                    yield
+                    self._activity.check()
+
+    async def pour_on_loop(
+        self, generator: Generator[Any, None, Any] | AsyncGenerator[Any, None]
+    ) -> None:
+        if isinstance(generator, Generator):
+            with contextlib.closing(generator):
+                for _ in self.pour(generator):
+                    self.widen(await self._activity.exchange_async(self.ask_for_room()))
+            return
+        async with contextlib.aclosing(generator):
+            async for item in generator:
+                if not self._put(item):
+                    self.widen(await self._activity.exchange_async(self.ask_for_room()))
+
+    def _put(self, item: object) -> bool:
+        """Whether there is room for another item of this size."""
+        if os.getpid() != self._pid:
+            end_fork(None)
+        self._activity.check()
+        try:
+            message = messages.Yielded(self._attempt, values.pack_payload(item))
+        except BaseException as error:
+            raise Unsendable from error
+        size, now = len(message.payload), time.monotonic()
+        self._items -= 1
+        self._bytes -= size
+        if self._next_send <= now:
+            self._next_send = max(self._next_send, now - _BURST * _GAP) + _GAP
+            self._send(message)
+        else:
+            self._send_soon(message)
+        return self._items > 0 and self._bytes >= size
