@@ -8,7 +8,10 @@ from pathlib import Path
 
 from . import report
 
-SUITES = ("swap", "calls", "jobs", "hooks", "mcp", "production", "memory", "scale")
+SUITES = (
+    *("swap", "calls", "replicas", "streams", "canaries", "jobs", "hooks"),
+    *("mcp", "production", "memory", "scale"),
+)
 
 
 def main():

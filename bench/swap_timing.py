@@ -45,7 +45,7 @@ def caller(swapper, pipe, over):
             continue
         now = time.monotonic()
         result.gap, last = max(result.gap, now - last), now
-        if version > newest:
+        if version > newest or (version < newest and getattr(swapper, "goes_back", False)):
             newest = version
             pipe.send(now)
     pipe.send(result)
@@ -63,6 +63,8 @@ def measure(swapper, process, count, result, pause=PAUSE):
     for _ in range(count):
         swapper.write(next(versions))
         time.sleep(pause)
+        while ours.poll():  # To prepare a rollback, `write` has to deploy.
+            ours.recv()
         began = time.monotonic()
         swapper.request(process)
         assert ours.poll(60), f"{swapper} never answered with the new code"

@@ -59,9 +59,12 @@ class Genswap:
         return running(command, self.folder, **_finding_libraries(self))
 
     def request(self, process):
+        self.ask("deploy", path=str(self.folder / "plugins"))
+
+    def ask(self, op, **payload):
         if self._hook is None:
             self._hook = _zmq_socket((self.folder / "state" / "endpoint").read_text())
-        header, payload = {"v": 1, "id": 1, "op": "deploy"}, {"path": str(self.folder / "plugins")}
+        header = {"v": 1, "id": 1, "op": op}
         self._hook.send_multipart([msgpack.packb(header), msgpack.packb(payload)])
         assert msgpack.unpackb(self._hook.recv_multipart()[0])["ok"]
 

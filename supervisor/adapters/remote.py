@@ -33,7 +33,7 @@ _LARGEST_KEY_FILE = 64 * 1024
 _KEY_REMEDY = "It admits nobody. Copy the public key again, or delete the file."
 _FOR_CALLERS = {
     *("call", "start", "transform", "emit", "open_session", "end_session"),
-    *("job", "jobs", "result", "cancel", "answer", "withdraw", "hold", "release", "taken"),
+    *("job", "jobs", "result", "cancel", "answer", "withdraw", "hold", "release"),
     *("tools", "settings", "status", "history", "ping"),
 }
 
@@ -59,6 +59,8 @@ class Keys:
         return key.decode() in self._roles
 
     def authorize(self, peer: Peer, op: str) -> None:
+        if op == "taken":
+            return  # It is about a stream that was allowed, and a refusal would only stall that.
         role = self._roles.get(peer.user or "")
         if role is None:
             raise UnauthorizedError("This client key is not allowed.")

@@ -132,10 +132,6 @@ class Operations:
     async def answer(self, given: ops.Answer) -> None:
         await self._core.asks.answer(given.id, given.allow, given.ask_id, given.value)
 
-    async def taken(self, given: ops.Taken) -> None:
-        if (call := self._core.calls.open.get(given.id)) is not None:  # It may have ended by now.
-            self._core.calls.streams.taken(call, given.count)
-
     async def open_session(self, given: ops.OpenSession, header: wire.Request) -> dict[str, object]:
         id, resumed = await self._core.sessions.start(given.id, header.generation)
         return {"id": id, "resumed": resumed}

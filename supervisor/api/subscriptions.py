@@ -1,4 +1,4 @@
-"""The ops that last until they are taken back or their client leaves: events, result and hold."""
+"""The ops about what lasts until its client ends it or leaves: events, results, streams, holds."""
 
 from __future__ import annotations
 
@@ -35,6 +35,12 @@ class Subscriptions:
         for subscription in [each for each in subscriptions if each.id == given.id]:
             subscriptions.pop(subscription)()
             subscription.reply(values.NIL, None)
+        exchange.reply(values.NIL, self._core.routing.live_id)
+
+    async def taken(self, exchange: Exchange, given: ops.Taken) -> None:
+        call = self._core.calls.open.get(given.id)
+        if call is not None and call in exchange.client.calls:  # It may have ended by now.
+            self._core.calls.streams.taken(call, given.count)
         exchange.reply(values.NIL, self._core.routing.live_id)
 
     async def hold(self, exchange: Exchange, given: ops.Nothing, header: wire.Request) -> None:
