@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import random
 import statistics
 import time
 
@@ -65,14 +66,15 @@ def first_item(client, tool, args=None):
     return took
 
 
-def paused(measure):
-    """Each sample finds the machine equally idle, whatever the last one left running."""
-
-    def sample():
+def shuffled(measures, count):
+    """The median of each. In a random order, each finds the same remains of the one before."""
+    order = [*measures] * count
+    random.Random(0).shuffle(order)
+    samples = {name: [] for name in measures}
+    for name in order:
         time.sleep(0.002)
-        return measure()
-
-    return lambda: statistics.median(sample() for _ in range(100))
+        samples[name].append(measures[name]())
+    return {name: statistics.median(taken) for name, taken in samples.items()}
 
 
 def growth_under_stopped_reader(client, size, wait):
@@ -108,11 +110,11 @@ def run(folder, quick):
         }
         rates = alternate(rates, 1 if quick else 5)
         delays = {
-            "call": paused(lambda: seconds(lambda: client.call("app.one"))),
-            "2 ms apart": paused(lambda: first_item(client, "app.tokens")),
-            "with no pause": paused(lambda: first_item(client, "app.many", {"count": 1000})),
+            "call": lambda: seconds(lambda: client.call("app.one")),
+            "2 ms apart": lambda: first_item(client, "app.tokens"),
+            "with no pause": lambda: first_item(client, "app.many", {"count": 1000}),
         }
-        delays = alternate(delays, 3 if quick else 15)
+        delays = shuffled(delays, 300 if quick else 1500)
         wait = 2 if quick else 10
         grown = {
             name: growth_under_stopped_reader(client, size, wait)

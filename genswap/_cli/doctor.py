@@ -83,7 +83,11 @@ def _examine(status: Status) -> Iterator[Finding]:
         yield Finding("deploy", False, message, last.error["remedy"])
     for name, plugin in status.plugins.items():
         message = f"The plugin {name} is {plugin.state}; restarts so far: {plugin.restarts}."
-        if plugin.state == "ready":
+        if plugin.replicas > 1:
+            message += f" {len(plugin.pids)} of its {plugin.replicas} replicas serve."
+        if plugin.state == "ready" and (
+            plugin.replicas == 1 or len(plugin.pids) >= plugin.replicas
+        ):
             yield Finding("plugin", True, message)
         else:
             yield Finding("plugin", False, message, f"See `genswap logs --plugin {name}`.")
