@@ -197,14 +197,14 @@ class Dispatcher:
     def lend_slot(self, attempt: Attempt) -> None:
         """A handler that is blocked or stuck does not count, unless it has the only thread."""
         if attempt.worker.seat.slots[attempt.handler.coroutine] > 1:
-            self._free_slot(attempt)
+            self.free_slot(attempt)
 
     def reclaim_slot(self, attempt: Attempt) -> None:
         if not attempt.has_slot:
             attempt.has_slot = True
             attempt.worker.busy[attempt.handler.coroutine] += 1
 
-    def _free_slot(self, attempt: Attempt) -> None:
+    def free_slot(self, attempt: Attempt) -> None:
         if attempt.has_slot:
             attempt.has_slot = False
             attempt.worker.busy[attempt.handler.coroutine] -= 1
@@ -337,7 +337,7 @@ class Dispatcher:
         attempt.is_held_back = True
         self._stop_clock(attempt)
         attempt.timer = self._timers.after(patience, then, attempt.call)
-        self._free_slot(attempt)
+        self.free_slot(attempt)
         self.pump(attempt.worker.seat)
 
     def let_go_on(self, attempt: Attempt) -> None:

@@ -48,6 +48,8 @@ class Streams:
         if attempt.is_gated is None:
             attempt.is_gated = bool(gates.applying("after_call", call))
         if attempt.is_gated:
+            # It is about to wait for room, and the gate may need the very thread that it has.
+            self._dispatcher.free_slot(attempt)
             self._machine.run_after_call(call, message.payload, self._passed_gate)
         else:
             self._add(call, message.payload)

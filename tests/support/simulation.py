@@ -5,18 +5,21 @@ Any call of a port can be made to fail, through `World.fails`.
 """
 
 import itertools
+import re
 import sqlite3
 from collections import deque
 from dataclasses import dataclass, field
 
+from simulated_streams import Handling, Item, Reader
+
 from genswap.protocol import errors, messages, values
 from genswap.protocol.bundle.config import Config, PluginConfig
 from genswap.protocol.bundle.reader import Bundle, PluginSpec
-from genswap.protocol.outcomes import Reason
 from genswap.supervisor.core.core import Core
 from genswap.supervisor.model.call import Call
-from genswap.supervisor.model.events import Events, Report
+from genswap.supervisor.model.events import CallEnded, Events, Report
 from genswap.supervisor.model.history import History
+from genswap.supervisor.model.items import Items
 from genswap.supervisor.model.orders import Order
 from genswap.supervisor.model.ports import Ports
 from genswap.supervisor.tables import deploy_tables, migrations
@@ -32,11 +35,29 @@ HOOKS = [
     messages.Handler(f"{name}#0", name, True, False, 15)
     for name in ("before_call", "after_call", "settings", "session_start", "session_end")
 ]
+KEEP_WARM = 30
+
+
+def plugin_spec(revision):
+    replicas, threads = re.fullmatch(r"\w+(?:\*(\d+))?(?:/(\d+))?", revision).groups()
+    name = revision[0]
+    config = PluginConfig(
+        threads=int(threads or 2), replicas=int(replicas or 1), exclusive=name == "x"
+    )
+    return PluginSpec(name, revision, config)
+
+
+def revisions(bundle):
+    return [word for word in bundle.split() if word != "+warm"]
 
 
 @dataclass(eq=False)
 class Copy:
-    """A bundle is named by its revisions, such as `a1 b2`. `x` is exclusive, `h` has hooks."""
+    """A bundle is named by its revisions, such as `a1 b2`. `x` is exclusive, `h` has hooks.
+
+    `a1*3` has three replicas, `a1/1` has one thread in place of two, and `a1*3/1` has both. The
+    word `+warm` sets `keep_warm`.
+    """
 
     name: str
     folder: str = ""
@@ -44,17 +65,16 @@ class Copy:
     dropped: tuple = ()
 
     def __post_init__(self):
-        plugins = {
-            word[0]: PluginSpec(word[0], word, PluginConfig(threads=2, exclusive=word[0] == "x"))
-            for word in self.name.split()
-        }
-        self.bundle = Bundle(self.name, self.name, Config(retire_after=60), plugins, [], [])
+        plugins = {word[0]: plugin_spec(word) for word in revisions(self.name)}
+        config = Config(retire_after=60, keep_warm=KEEP_WARM if "+warm" in self.name else 0)
+        self.bundle = Bundle(self.name, self.name, config, plugins, [], [])
 
 
 @dataclass
 class Process:
     said: list = field(default_factory=list)
     runs: dict = field(default_factory=dict)  # Those without a reply, by attempt.
+    handling: dict = field(default_factory=dict)  # How far each of those has come.
     halted: set = field(default_factory=set)
     admitted: dict = field(default_factory=dict)
     taken: int = 0
@@ -78,10 +98,14 @@ class World:
         migrations.migrate(self.db)
         self.on_run = lambda worker, run: None
         self.on_send = lambda worker, message: None
+        self.on_record = lambda record: None
+        self.on_call_end = lambda call: None
         self.fails = lambda port: False  # This is asked once for each call of a port.
         self.is_slow = False  # If so, each call of a port waits in `port_calls` for its answer.
         self.stale_seats = set()  # A library has changed under each of these.
+        self.folders = {}  # The bundle at each path. Any other path is the name of its bundle.
         self.records = []
+        self.serials = itertools.count(1)
         self.ids = map("id{}".format, itertools.count())
         self.is_alive = False
         self.boot()
@@ -95,6 +119,7 @@ class World:
         self.timers = Timers(lambda: self.now, lambda: 1e9 + self.now)
         events = Events(self.timers.wall)
         events.subscribe(Report, self.log)
+        events.subscribe(CallEnded, lambda ended: self.on_call_end(ended.call))
         ports = Ports(
             self.timers, events, self, self, self, self, self, self, lambda: 0, self.ids.__next__
         )
@@ -112,6 +137,10 @@ class World:
     def log(self, report):
         _, event, fields = report.describe()
         self.records.append({"event": event, **fields})
+        self.on_record(self.records[-1])
+
+    def logged(self, event):
+        return [record for record in self.records if record["event"] == event]
 
     def task_failed(self, scope, error):
         if not isinstance(error, errors.GenswapError):
@@ -136,7 +165,12 @@ class World:
         elif isinstance(message, messages.Run):
             self.on_run(worker, message)
             process.runs[message.attempt] = message
+            process.handling[message.attempt] = Handling(
+                values.unpack(message.restored or values.NIL) or 0
+            )
             process.taken += 1
+        elif isinstance(message, messages.Answer):
+            process.handling[message.attempt].answered(message)
         elif isinstance(message, messages.Halt):
             process.halted.add(message.attempt)
 
@@ -156,10 +190,11 @@ class World:
         return self.transactions[-1][2]
 
     def identify(self, path):
-        return self._port_call("identify", lambda: path)
+        return self._port_call("identify", lambda: self.folders.get(path, path))
 
     def copy(self, order, live, homes, used):
-        return self._port_call("copy", lambda: Copy(order.generation or order.source))
+        name = order.generation or self.folders.get(order.source, order.source)
+        return self._port_call("copy", lambda: Copy(name))
 
     def repair(self, copy):
         return self._port_call("repair", lambda: None)
@@ -226,6 +261,8 @@ class World:
         elif not process.ready and process.was_told(messages.SetUp):
             process.ready = True
             self.core.receive(worker, messages.Ready([]))
+        elif run := next((it for it in process.runs.values() if self._must_ask(worker, it)), None):
+            self._ask_for_room(worker, run)
         elif process.was_told(messages.Stop):
             self.core.receive(worker, messages.Cleaned())
             self.exit(worker, 0)
@@ -254,19 +291,85 @@ class World:
             elif not any(self.step(worker) for worker in list(self.processes)):
                 return
 
+    def pass_time(self, seconds):
+        """As `wait`, while workers and ports do their part."""
+        for _ in range(10):
+            self.settle()
+            self.wait(seconds / 10)
+        self.settle()
+
     def running(self):
         return [(w, run) for w, process in self.processes.items() for run in process.runs.values()]
 
-    def finish(self, worker, run, reason=None, retry_after=None, value=values.NIL):
-        del self.processes[worker].runs[run.attempt]
-        error = errors.to_wire(errors.PluginError("It failed."))
-        failure = messages.Raised(run.attempt, reason or Reason.ERROR, error, retry_after)
-        self.core.receive(worker, failure if reason else messages.Returned(run.attempt, value))
+    def run_of(self, call):
+        return next(((w, run) for w, run in self.running() if run.call_id == call.id), None)
 
-    def request(self, worker, run, kind, name=""):
-        self.core.receive(
-            worker, messages.Request(run.attempt, hash(next(self.ids)), kind, name, values.NIL)
-        )
+    def handling(self, worker, run):
+        return self.processes[worker].handling[run.attempt]
+
+    def is_halted(self, worker, run):
+        return run.attempt in self.processes[worker].halted
+
+    def can_act(self, worker, run):
+        """A generator that has no room can do nothing until it gets some, or is told to stop."""
+        return self.handling(worker, run).room > 0 or self.is_halted(worker, run)
+
+    def finish(self, worker, run, reason=None, retry_after=None, value=values.NIL):
+        process = self.processes[worker]
+        del process.runs[run.attempt]
+        has_yielded = process.handling.pop(run.attempt).yielded
+        if reason:
+            error = errors.to_wire(errors.PluginError("It failed."))
+            ending = messages.Raised(run.attempt, reason, error, retry_after)
+        elif has_yielded:
+            ending = messages.Exhausted(run.attempt)
+        else:
+            ending = messages.Returned(run.attempt, value)
+        self.core.receive(worker, ending)
+
+    def request(self, worker, run, kind, name="", value=None, number=None):
+        handling, number = self.handling(worker, run), number or next(self.serials)
+        handling.requests.add(number)
+        payload = values.pack(handling.yielded if kind == "checkpoint" else value)
+        self.core.receive(worker, messages.Request(run.attempt, number, kind, name, payload))
+
+    def generate(self, worker, run, count=1, asks=True):
+        """Yield up to `count` items. Without `asks`, a request for room is left for a `step`."""
+        handling = self.handling(worker, run)
+        for _ in range(count):
+            if not handling.room or self.is_halted(worker, run):
+                return
+            item = Item(run.call_id, run.number, handling.yielded)
+            handling.yielded += 1
+            handling.room -= 1
+            self.core.receive(worker, messages.Yielded(run.attempt, values.pack(list(item))))
+            if asks and self._must_ask(worker, run):
+                self._ask_for_room(worker, run)
+
+    def _must_ask(self, worker, run):
+        return not self.can_act(worker, run) and self.handling(worker, run).room_request is None
+
+    def _ask_for_room(self, worker, run):
+        number = self.handling(worker, run).room_request = next(self.serials)
+        self.request(worker, run, "room", number=number)
+
+    def pull(self, worker, run, name=""):
+        """A handler asks its `ctx.stream` for more. If it has none, it opens one on `name`."""
+        handling, number = self.handling(worker, run), next(self.serials)
+        if (reader := handling.reader) is None:
+            reader = handling.reader = Reader(opening=number, pull=number)
+            self.request(worker, run, "stream", name, number=number)
+        elif reader.pull is None and not reader.has_ended:
+            reader.pull, reader.taken = number, len(reader.items)
+            self.request(worker, run, "more", value=reader.opening, number=number)
+        return reader
+
+    def leave_stream(self, worker, run):
+        handling = self.handling(worker, run)
+        reader, handling.reader = handling.reader, None
+        handling.requests.discard(reader.pull)
+        for number in dict.fromkeys(filter(None, (reader.pull, reader.opening))):
+            self.core.receive(worker, messages.Withdraw(run.attempt, number))
 
     def begin(self, request):
         """Make a client's request, as the gateway would."""
@@ -283,6 +386,22 @@ class World:
         )
         self.core.calls.submit(call)
         return call
+
+    def stream(self, name, **fields):
+        reader = Reader()
+        reader.call = self.call(name, items=Items(reader.give), **fields)
+        return reader
+
+    def take(self, reader, count):
+        count = min(count, reader.ahead)
+        reader.taken += count
+        self.core.calls.streams.taken(reader.call, count)
+
+    def promote(self, expect=None):
+        return self.begin(self.core.deployer.promote(expect))
+
+    def discard(self, expect=None):
+        return self.begin(self.core.deployer.canary.discard_for_user(expect))
 
     def job(self, name, session=None):
         return self.begin(self.core.jobs.start(name, values.NIL, session))
