@@ -18,13 +18,25 @@ def redeploy(client, bundle, name, extra=""):
     return client.deploy(bundle)
 
 
+def take_turn(session, prompt):
+    """Yields the model's tokens as they come. One generation serves all the calls of the turn."""
+    with session.hold() as turn:
+        turn.emit("message", f"user: {prompt}")
+        answer = ""
+        for token in turn.stream("model.complete", {"prompt": prompt}):
+            answer += token
+            yield token
+        turn.emit("message", "agent: " + turn.call("model.review", {"answer": answer}))
+
+
 def run(supervisor, bundle):
     with supervisor, supervisor.client() as client:
         session = client.open_session("chat")
-        session.emit("message", "user: hello")
+        retries = (event.reason for event in client.events() if event.event == "call_retrying")
 
         old = redeploy(client, bundle, "model 1", THROWS).generation
-        thinking = session.start("model.complete", {"prompt": "hello"})
+        tokens = take_turn(session, "hello")
+        first = next(tokens)  # The turn is under way.
         redeploy(client, bundle, "model 2", DAWDLES)
         print("1. After a reload with a throwing cleanup, the settings are", client.settings())
 
@@ -33,9 +45,9 @@ def run(supervisor, bundle):
         except genswap.PluginBundleStaleError as error:
             print("2. A host on the previous bundle is told at once:", error)
 
-        causes = [event.reason for event in thinking.events() if event.kind == "retry"]
-        print(f"3. After {' and '.join(causes)}, and a redeploy in mid-run:", thinking.result())
-        session.emit("message", f"agent: {thinking.result()}")
+        causes = f"{next(retries)} and {next(retries)}"
+        print(f"3. After {causes}, and a redeploy in mid-turn, the tokens are", [first, *tokens])
+        print("   The next turn has the new code:", list(take_turn(session, "thanks")))
 
         job = session.start("shell.run", {"command": "rm -rf build"}, durable=True)
         next(event for event in job.events() if event.kind == "ask")
@@ -56,7 +68,7 @@ def main():
         warning = next(json.loads(line) for line in log if "drain_budget_exceeded" in line)
         saved = [path.read_text() for path in sorted(state.glob("data/transcript/chat/*"))]
         print(f"5. At the stop, the log named {warning['plugin']} for its {warning['cut'][0]},")
-        print("   and the transcript is whole:", "".join(saved).splitlines())
+        print("   and the transcript is whole:", *"".join(saved).splitlines(), sep="\n     ")
 
 
 if __name__ == "__main__":

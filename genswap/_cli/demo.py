@@ -13,7 +13,7 @@ import click
 
 from .._client.blocking import Client
 from .._client.child import Supervisor
-from ..protocol.errors import DeployFailedError, GenswapError, PluginBundleStaleError
+from ..protocol.errors import DeployFailedError, GenswapError, PluginBundleStaleError, PluginError
 from . import output
 
 _PLUGIN = """\
@@ -24,13 +24,15 @@ plugin = Plugin()
 
 @plugin.tool
 def greet(name: str) -> str:
-    return f"{greeting}, {{name}}"
+    {greet}
 
 
 @plugin.{kind}
 def {kind}():
     {body}
 """
+_BUG = "the candidate has a bug"  # No other generation raises this.
+_SHARE = 0.1
 _SWAPS = 20
 _PACE = 0.1  # Between steps, so that the load has something to show.
 
@@ -41,6 +43,7 @@ class _Load:
     def __init__(self, client: Client) -> None:
         self.replies: list[float] = []
         self.failures: list[GenswapError] = []
+        self.met_the_bug = 0  # The calls that the bad candidate failed are counted apart.
         self.latest = ""
         self._client = client
         self._over = False
@@ -60,12 +63,21 @@ class _Load:
                 self.latest = self._client.call("greeter.greet", {"name": "Ada"})
                 self.replies.append(time.perf_counter())
             except GenswapError as error:
-                self.failures.append(error)
+                if isinstance(error, PluginError) and _BUG in error.message:
+                    self.met_the_bug += 1
+                else:
+                    self.failures.append(error)
+
+    def counts(self) -> str:
+        calls = len(self.replies) + self.met_the_bug + len(self.failures)
+        failed = f"{len(self.failures)} failed"
+        if self.met_the_bug:
+            failed = f"{self.met_the_bug} failed in the bad candidate, and {failed} otherwise"
+        return f"{calls:,} calls, {failed}"
 
     def report(self) -> None:
         time.sleep(_PACE)
-        counts = f"{len(self.replies):,} calls so far, {len(self.failures)} failed"
-        output.say(f"   The caller gets {self.latest!r}: {counts}.")
+        output.say(f"   The caller gets {self.latest!r}. So far: {self.counts()}.")
         output.say()
 
 
@@ -91,16 +103,14 @@ def demo() -> int:
             _broken_deploy(client, bundle, load)
             with supervisor.client(generation=first) as pinned:
                 _stale_client(pinned, load)
-            _heading("5. A rollback")
+            _bad_candidate(client, bundle, load)
+            _heading("6. A rollback")
             receipt = client.rollback()
             output.say(f"   Generation {receipt.generation} is back, in {receipt.swap_ms:.1f} ms.")
             load.report()
     gap = max(later - earlier for earlier, later in itertools.pairwise(load.replies))
-    output.say(
-        f"{len(load.replies):,} calls, {len(load.failures)} failed. "
-        f"The longest gap between two replies was {gap * 1000:.1f} ms.",
-        color="red" if load.failures else "green",
-    )
+    output.say(f"The longest gap between two replies was {gap * 1000:.1f} ms.")
+    output.say(f"In all: {load.counts()}.", color="red" if load.failures else "green")
     return 1 if load.failures else 0
 
 
@@ -160,8 +170,23 @@ def _stale_client(pinned: Client, load: _Load) -> None:
     load.report()
 
 
+def _bad_candidate(client: Client, bundle: Path, load: _Load) -> None:
+    _heading(f"5. A bad canary gets {output.share(_SHARE)} of the calls, on probation")
+    _write_plugin(bundle, f"raise ValueError({_BUG!r})")
+    try:
+        client.deploy(bundle, canary=_SHARE, probation=30)
+    except DeployFailedError as error:
+        output.say(f"   {error.code}: {error.message}")
+        output.say(f"   It was discarded, and generation {error.details['serving']} serves on.")
+    load.report()
+
+
 def _write(bundle: Path, greeting: str, kind: str = "setup", body: str = "pass") -> None:
-    (bundle / "greeter.py").write_text(_PLUGIN.format(greeting=greeting, kind=kind, body=body))
+    _write_plugin(bundle, f'return f"{greeting}, {{name}}"', kind, body)
+
+
+def _write_plugin(bundle: Path, greet: str, kind: str = "setup", body: str = "pass") -> None:
+    (bundle / "greeter.py").write_text(_PLUGIN.format(greet=greet, kind=kind, body=body))
 
 
 def _heading(text: str) -> None:

@@ -1,5 +1,6 @@
 """The command, as people and scripts use it."""
 
+import re
 import subprocess
 import sys
 
@@ -105,16 +106,19 @@ def test_a_deploy_loads_neither_the_supervisor_nor_heavy_libraries(served):
         assert f" {module}\n" not in imports.stderr
 
 
-def test_the_demo_shows_its_five_scenes(rig):
+def test_the_demo_shows_its_six_scenes(rig):
     shown = rig.cli("demo", state=False).stdout
     for expected in (
         "cleanup_failed",
         "DEPLOY_FAILED",
         "PLUGIN_BUNDLE_STALE",
+        "failed in probation",
+        "It was discarded",
         "is back",
-        " 0 failed.",
     ):
         assert expected in shown
+    last = shown.splitlines()[-1]
+    assert re.search(r"calls, [5-9] failed in the bad candidate, and 0 failed otherwise", last)
 
 
 FORGES = """

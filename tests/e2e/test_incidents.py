@@ -89,9 +89,16 @@ def test_the_agent_example_meets_all_five(rig):
     for expected in (
         "{'compaction': {'auto': False}}",
         "PLUGIN_BUNDLE_STALE",
-        "After stall and abort, and a redeploy in mid-run: model 1 answers",
+        "After stall and abort, and a redeploy in mid-turn",
+        "the tokens are ['model 1', ' answers ', 'hello']",
+        "new code: ['model 2', ' answers ', 'thanks']",
         "still declined",
         "named model for its cleanup",
-        "['user: hello', \"agent: model 1 answers 'hello'\"]",
     ):
         assert expected in shown
+    assert [line.strip() for line in shown.partition("is whole:\n")[2].splitlines()] == [
+        "user: hello",
+        "agent: model 1 answers hello, and model 1 agrees",
+        "user: thanks",
+        "agent: model 2 answers thanks, and model 2 agrees",
+    ]
