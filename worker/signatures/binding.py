@@ -28,10 +28,7 @@ if sys.version_info >= (3, 14):
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_ITERABLES = (
-    *(abc.Iterable, abc.Iterator, abc.Generator),
-    *(abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator),
-)
+_ITERATORS = (abc.Iterator, abc.Generator, abc.AsyncIterator, abc.AsyncGenerator)
 
 
 class Signature:
@@ -156,9 +153,12 @@ class ToolSignature(Signature):
     def _result_type(self) -> Any:
         """What `call` gives, which for a generator is the list of its items."""
         returns = self._resolve(self._signature.return_annotation)
-        if not is_generator(self.function):
+        kind = typing.get_origin(returns) or returns
+        # A decorator may join the items or count them, so under one the annotation proves nothing.
+        hands_one_on = kind in _ITERATORS and not hasattr(self.function, "__wrapped__")
+        if not (is_generator(self.function) or hands_one_on):
             return returns
-        is_of_items = (typing.get_origin(returns) or returns) in _ITERABLES
+        is_of_items = kind in (*_ITERATORS, abc.Iterable, abc.AsyncIterable)
         item = next(iter(typing.get_args(returns) if is_of_items else ()), Any)
         return list[item]  # type: ignore[valid-type]
 
