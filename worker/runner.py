@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent import futures
 from contextvars import Context
 from functools import partial
@@ -30,6 +30,7 @@ from .threads.real import idle_until_next
 
 _ABORTS = (Abort, asyncio.CancelledError, futures.CancelledError, ConnectionAbortedError)
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
+_YIELD_THEM = "To send its items, write `yield from` in place of `return`, or yield in `async for`."
 
 
 def examine(plugin: Plugin) -> tuple[list[messages.Handler], dict[str, Signature]]:
@@ -226,14 +227,18 @@ class Runner:
         try:
             return messages.Returned(run.attempt, values.pack_payload(result))
         except BaseException as error:
-            return self._unsendable(run, f"{signature.name} returned", error)
+            has_items = signature.may_yield and isinstance(result, Iterator | AsyncIterator)
+            remedy = _YIELD_THEM if has_items else None
+            return self._unsendable(run, f"{signature.name} returned", error, remedy)
 
-    def _unsendable(self, run: messages.Run, deed: str, error: BaseException) -> messages.Raised:
+    def _unsendable(
+        self, run: messages.Run, deed: str, error: BaseException, remedy: str | None = None
+    ) -> messages.Raised:
         cause = error.message if isinstance(error, GenswapError) else summary(error)
         message = f"{self._home.plugin}.{deed} what cannot be sent. {cause}"
         failure = self._failures.plugin_error(error, message)
         if isinstance(error, GenswapError):
-            failure.remedy = error.remedy
+            failure.remedy = remedy or error.remedy
         return _raised(run, Reason.ERROR, failure)
 
     def _judge(
