@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 
 import click
@@ -27,7 +28,12 @@ def hold(client: Client, command: tuple[str, ...], as_json: bool) -> int:
             "GENSWAP_GENERATION": turn.generation,
         }
         try:
-            code = subprocess.call(command, env=os.environ | held)
+            child = subprocess.Popen(command, env=os.environ | held)
         except OSError as error:
             raise click.UsageError(f"{command[0]} cannot be run: {error.strerror}.") from None
+        # The hold must last as long as the command. Ctrl-C reaches that through the terminal.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for passed_on in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(passed_on, lambda number, _: child.send_signal(number))
+        code = child.wait()
     return code if code >= 0 else 128 - code

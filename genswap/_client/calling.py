@@ -151,18 +151,15 @@ class Calling(Generic[CallT, StreamT]):
     def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
         if timeout is not None and timeout < 0:
             timeout = 0  # What is left of a deadline that has passed.
-        call_id = f"{_prefix}-{next(_counter)}"
-        pinned, session = self._generation, self._session
-        return wire.Request(
-            wire.VERSION, 0, op, name, pinned, call_id, session, timeout, hold=self._hold
-        )
+        request = self._header(op)
+        request.name, request.timeout = name, timeout
+        request.call_id = f"{_prefix}-{next(_counter)}"
+        return request
 
     def _header(self, op: str) -> wire.Request:
-        """For a control op that heeds a pin, a session or a hold."""
+        """For an op that heeds a pin, a session or a hold."""
         pinned, session = self._generation, self._session
-        return wire.Request(
-            wire.VERSION, 0, op, generation=pinned, session=session, hold=self._hold
-        )
+        return wire.Request(wire.VERSION, 0, op, None, pinned, None, session, hold=self._hold)
 
     def _perform(
         self,

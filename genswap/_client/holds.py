@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from msgspec.msgpack import decode
 
-from ..protocol import values
+from ..protocol import errors, values, wire
 from ..protocol.results import Tool
 from .calling import Calling, CallT, StreamT
 from .connection import Exchange
@@ -23,7 +23,6 @@ class BaseTurn(Calling[CallT, StreamT]):
         self._session = owner._session
         self._asking = owner._header("hold")
         self._holding: Exchange | None = None  # The request that took the hold, while we have it.
-        self._hold = "not yet taken"  # No call may go out without a hold.
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._hold}>"
@@ -48,8 +47,15 @@ class BaseTurn(Calling[CallT, StreamT]):
         if holding is not None:
             _release(self._driver, holding)
 
+    def _header(self, op: str) -> wire.Request:
+        if self._hold is None:
+            raise errors.BadRequestError(
+                "This turn has not taken its hold yet.", "Write `async with client.hold() as turn`."
+            )
+        return super()._header(op)
+
     def _take(self) -> Steps[Self]:
-        if hasattr(self, "generation"):
+        if self._hold is not None:
             return self
         driver = self._driver
         exchange = send(driver, self._asking)
