@@ -150,6 +150,7 @@ class Load(_Message):
     has_uses: bool = False  # If so, `folder` has only a part of the bundle, and may lack `helpers`.
     working_directory: str | None = None  # For a command, if it is not the supervisor's.
     replica: int = 0
+    replicas: int = 1
 
 
 class Ahead(Struct):

@@ -57,6 +57,11 @@ def _remedy(error: BaseException, load: Load, phase: str, said: str) -> str | No
             "If the database is in memory, SQLAlchemy gives each thread an empty one. Then set "
             f"`threads = 1` {_TABLE}."
         )
+    if is_held and phase in ("import", "setup") and load.replicas > 1:
+        return (
+            "Another replica or the old worker may hold that port or lock. Share it, or have no "
+            f"`replicas` and set `exclusive = true` {_TABLE}. `ctx.replica` tells replicas apart."
+        )
     if is_held and phase in ("import", "setup"):
         first = "take it in a setup instead of at import, and " if phase == "import" else ""
         return (

@@ -95,6 +95,7 @@ class Launcher:
             has_uses=spec.config.uses is not None,
             working_directory=seat.launch.folder,
             replica=worker.replica.index,
+            replicas=len(seat.replicas),
         )
         self._give_process(worker, load, [])
 
