@@ -1,0 +1,66 @@
+"""A generator is an ordinary tool to an agent, which gets the list of its items."""
+
+import asyncio
+
+import pytest
+from mcp_rig import Lines, connect, texts
+
+APP = """
+from collections.abc import AsyncIterator, Iterator
+from genswap import Image
+
+@plugin.tool
+def count(n: int, ctx: Context) -> Iterator[int]:
+    ctx.progress(0.5)
+    yield from range(n)
+
+@plugin.tool
+async def album() -> AsyncIterator[str | Image]:
+    yield "From the front:"
+    yield Image(b"png", "image/png")
+
+@plugin.tool
+def fails() -> Iterator[int]:
+    yield 1
+    raise ValueError("out of tokens")
+
+@plugin.tool
+def sleepy(ctx: Context):
+    try:
+        yield 1
+        note("sleeping")
+        ctx.sleep(600)
+    finally: note("finally")
+"""
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_the_list_of_items_fits_the_output_schema(rig, mode):
+    rig.plugin("app", APP)
+
+    async def main():
+        async with connect(rig, "plugins", mode=mode) as client:
+            schemas = {tool.name: tool.output_schema for tool in (await client.list_tools()).tools}
+            listed = schemas["app_count"]["properties"]["result"]
+            assert (listed["type"], listed["items"]) == ("array", {"type": "integer"})
+            for n in (0, 2000):
+                result = await client.call_tool("app_count", {"n": n})
+                assert result.structured_content == {"result": list(range(n))}
+            assert "out of tokens" in (await texts(client, "app_fails"))[0]
+
+    asyncio.run(main())
+
+
+def test_a_yielded_image_becomes_an_image_block(rig):
+    rig.plugin("app", APP)
+    with Lines(rig, "plugins") as agent:
+        assert [block["type"] for block in agent.call("app_album")["content"]] == ["text", "image"]
+
+
+def test_the_agents_cancel_closes_the_generator(rig):
+    rig.plugin("app", APP)
+    with Lines(rig, "plugins") as agent:
+        agent.send(id="long", method="tools/call", params={"name": "app_sleepy"})
+        rig.noted("sleeping")
+        agent.send(method="notifications/cancelled", params={"requestId": "long"})
+        rig.noted("finally")
