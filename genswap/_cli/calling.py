@@ -11,8 +11,8 @@ from typing import Any
 import click
 import msgspec
 
-from .._client.blocking import Call, Client
-from .._client.steps import control, limit_of
+from .._client.blocking import Call, Client, Turn
+from .._client.steps import Limit, control, limit_of
 from ..protocol import errors, text, values
 from ..protocol.results import Tool
 from . import output
@@ -124,12 +124,21 @@ def _parse(
             raise click.UsageError(f"{name!r} is neither NAME=VALUE nor a JSON object.")
     if not pairs:
         return {}
-    asking = control(client._driver, client._header("tools"), limit=limit_of(timeout))
-    listing = client._driver.run(asking)
-    tools = msgspec.msgpack.decode(listing, type=list[Tool])
+    tools = _tools(client, limit_of(timeout))
     schema = next((each.input_schema for each in tools if each.name == tool), {})
     types = schema.get("properties", {})
     return {name: _parse_value(value, types.get(name)) for name, _, value in pairs}
+
+
+def _tools(client: Client, limit: Limit | None) -> list[Tool]:
+    """Those of the generation that will take the call. Only a hold shows those of a candidate."""
+    driver, is_only_pinned = client._driver, client._generation and not client._hold
+    with contextlib.ExitStack() as stack:
+        asker: Client | Turn = client
+        if is_only_pinned:
+            asker = stack.enter_context(driver.run(Turn(client)._take(limit)))
+        listing = driver.run(control(driver, asker._header("tools"), limit=limit))
+    return msgspec.msgpack.decode(listing, type=list[Tool])
 
 
 def _parse_value(word: str, schema: Any) -> object:

@@ -11,7 +11,7 @@ from ..protocol import errors, values, wire
 from ..protocol.results import Tool
 from .calling import Calling, CallT, StreamT
 from .connection import Exchange
-from .steps import Driver, Steps, control, follow_up, operation, send, wait
+from .steps import Driver, Limit, Steps, control, follow_up, operation, send, wait
 
 
 class BaseTurn(Calling[CallT, StreamT]):
@@ -54,13 +54,13 @@ class BaseTurn(Calling[CallT, StreamT]):
             )
         return super()._header(op)
 
-    def _take(self) -> Steps[Self]:
+    def _take(self, limit: Limit | None = None) -> Steps[Self]:
         if self._hold is not None:
             return self
         driver = self._driver
         exchange = send(driver, self._asking)
         try:
-            yield from wait(exchange, None)
+            yield from wait(exchange, limit)
         except BaseException:
             driver.when_safe(partial(_release, driver, exchange))
             raise
