@@ -119,6 +119,8 @@ def _compare(bundle: str, status: Status | None, history: set[str]) -> Finding:
         return Finding("bundle", True, f"{found}.")
     if tree.generation == status.generation:
         return Finding("bundle", True, f"{found}, which is live.")
+    if status.candidate and tree.generation == status.candidate.generation:
+        return Finding("bundle", True, f"{found}, which is the candidate.")
     known = "was live earlier" if tree.generation in history else "is undeployed"
     remedy = f"Run `genswap deploy {bundle}` if they should be live."
     return Finding("bundle", False, f"{found}, which {known}; {status.generation} is live.", remedy)

@@ -21,19 +21,23 @@ def hold(client: Client, command: tuple[str, ...], as_json: bool) -> int:
 
     That generation is in its $GENSWAP_GENERATION. The exit code is COMMAND's.
     """
+    address = client._address.variables()
+    is_in_turn = os.environ.get(HOLD_VARIABLE) and address.items() <= os.environ.items()
+    if is_in_turn and client._generation is None:
+        return _run(command, {})  # A second hold could be on newer code than the turn around it.
     with client.hold() as turn:
-        held = {
-            HOLD_VARIABLE: str(turn._hold),
-            "GENSWAP_ENDPOINT": client._address.endpoint(),
-            "GENSWAP_GENERATION": turn.generation,
-        }
-        try:
-            child = subprocess.Popen(command, env=os.environ | held)
-        except OSError as error:
-            raise click.UsageError(f"{command[0]} cannot be run: {error.strerror}.") from None
-        # The hold must last as long as the command. Ctrl-C reaches that through the terminal.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        for passed_on in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(passed_on, lambda number, _: child.send_signal(number))
-        code = child.wait()
+        held = {HOLD_VARIABLE: str(turn._hold), "GENSWAP_GENERATION": turn.generation}
+        return _run(command, address | held)
+
+
+def _run(command: tuple[str, ...], variables: dict[str, str]) -> int:
+    try:
+        child = subprocess.Popen(command, env=os.environ | variables)
+    except OSError as error:
+        raise click.UsageError(f"{command[0]} cannot be run: {error.strerror}.") from None
+    # The hold must last as long as the command. Ctrl-C reaches that through the terminal.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for passed_on in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(passed_on, lambda number, _: child.send_signal(number))
+    code = child.wait()
     return code if code >= 0 else 128 - code

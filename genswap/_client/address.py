@@ -42,6 +42,14 @@ class Address:
             cause = "" if absent else f" ({error.strerror})"
             raise self.unavailable(f"No supervisor is running at {self.name}{cause}.") from None
 
+    def variables(self) -> dict[str, str]:
+        """The environment under which a child process finds the same supervisor."""
+        found = {"GENSWAP_ENDPOINT": self.endpoint()}
+        for name, key in (("GENSWAP_KEY", self._key), ("GENSWAP_SERVER_KEY", self._server_key)):
+            if key is not None:  # A server's key may be given as itself, and not as a file.
+                found[name] = os.path.abspath(key) if os.path.exists(key) else os.fspath(key)
+        return found
+
     def has_local_listener(self) -> bool:
         """ZeroMQ reports a socket whose queue is full just as it does one that nobody holds."""
         with contextlib.suppress(OSError, SupervisorUnavailableError):

@@ -54,6 +54,7 @@ class Examination:
         with contextlib.suppress(StorageFailedError):  # The journal's finding says why.
             found += await self._store.examine(self._core.history.kept(), [it.copy for it in seats])
         found += await self._examine_libraries(seats)
+        found += self._examine_candidate()
         pids = {it.pid: seat.name for seat in seats for it in seat.serving if it.pid}
         found += await self._thread.submit(partial(list, _examine_processes(pids)))
         found.append(self._examine_descriptors())
@@ -98,6 +99,20 @@ class Examination:
             )
             for seat, cause in (await self._freshness.outdated(seats)).items()
         ] or [Finding("libraries", True, "No library has changed under a worker.")]
+
+    def _examine_candidate(self) -> list[Finding]:
+        """`status` shows only the plugins of the live generation."""
+        candidate = self._core.routing.candidate
+        return [
+            Finding(
+                "candidate",
+                False,
+                f"The candidate lacks a worker of {seat.name}; restarts so far: {seat.restarts}.",
+                "`genswap discard` gives its calls back to the live generation.",
+            )
+            for seat in (candidate.generation.seats.values() if candidate else ())
+            if not (seat.is_whole or seat.was_live)
+        ]
 
     def _examine_descriptors(self) -> Finding:
         descriptors = self._descriptors
