@@ -1,14 +1,16 @@
-"""A seeded storm of calls, jobs, sessions, deploys and `mishaps.py`, checked by `ledger.py`.
+"""A seeded storm of clients, deploys and `mishaps.py`, checked by `ledger.py`.
 
 python tests/support/chaos.py [--seed N] [--swaps N] [--kills N] [--rounds N] [--plant BUG]
 
 Each round has one of every mishap that is not a kill. The seed fixes what each actor tries.
-The kernel still chooses how they interleave.
+The kernel still chooses how they interleave. So the run goes on until each kind of thing in
+`chaos_tally.py` has happened, and fails if one never does.
 """
 
 import argparse
 import contextlib
 import itertools
+import math
 import os
 import random
 import sys
@@ -17,74 +19,27 @@ import threading
 import time
 from collections import Counter
 
+import chaos_bundle
 import ledger
 import mishaps
 import psutil
-import zmq
-from raw import Raw
-from rig import FORKS, Rig, alive, can_unshare, limited, until
+from chaos_bugs import PLANTED
+from chaos_callers import ACTORS
+from chaos_deploys import Deployer
+from chaos_tally import OF_KILLS, tally
+from rig import FORKS, PATIENCE, Rig, alive, can_unshare, limited, until
 
-import genswap
 from genswap import Client, GenswapError, StorageFailedError, SupervisorUnavailableError
 
-PLUGIN = """
-import json
-VERSION = {version}
-def record(*entry):
-    file = os.open("ledger", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    os.write(file, json.dumps(entry).encode() + b"\\n")
-    os.close(file)
-@plugin.setup
-def up(): {setup}
-@plugin.cleanup
-def down(): {cleanup}
-@plugin.hook("session_end")
-def ended(value): record("session_end", value["session"], value["reason"])
-@plugin.tool
-def version(): return VERSION
-@plugin.tool(retries=20)
-def work(tag: str, ctx: Context, pause: float = 0, flaky: bool = False, asks: bool = False):
-    record("attempt", tag, ctx.attempt)
-    if flaky and ctx.attempt == 1: raise Abort
-    if asks: ctx.ask(tag); record("allowed", tag)
-    ctx.sleep(pause)
-    try: other = ctx.call("b.version")
-    except __import__("genswap").WorkerCrashedError: raise Abort
-    read = lambda name: open(os.path.dirname(__file__) + "/" + name).read()
-    record("files", tag, VERSION, read("version"), read("same"), read("large")[-4:])
-    record("versions", tag, VERSION, other, ctx.settings["version"])
-    return tag
-"""
-# Bugs to plant in the supervisor, to show that the ledger can fail.
-PLANTED = {
-    "mixed-generations": """
-from genswap.supervisor.calls.machine import Calls
-real = Calls.child
-def child(self, *arguments):
-    call = real(self, *arguments)
-    call.generation = self._routing.live
-    return call
-Calls.child = child
-""",
-    "forgotten-decline": """
-from genswap.supervisor.tables import job_tables
-real = job_tables.end
-job_tables.end = lambda *given, **it: it["state"] == "declined" or real(*given, **it)
-""",
-    "unchecked-results": """
-from genswap.supervisor.tables import job_tables
-job_tables._is_intact = lambda *note: True
-""",
-    "unchecked-files": """
-from genswap.supervisor.storage.blobs import Blobs
-Blobs._verified = lambda self, file, rows: rows.get(file.digest, f"{self._folder}/{file.digest}")
-""",
-}
+OVERTIME = 120  # How long a run may go on for the sake of what has not happened yet.
 
 
 class Storm:
-    def __init__(self, folder, seed, swaps, kills, rounds=0, plant=None, others=mishaps.OTHERS):
-        self.rig, self.seed, self.plant = Rig(folder), seed, plant
+    def __init__(
+        self, folder, seed, swaps, kills, rounds=0, plant=None, others=mishaps.OTHERS, needs=None
+    ):
+        """`needs` says how often which kinds of the tally must happen. The default is each once."""
+        self.rig, self.seed, self.plant, self.needs = Rig(folder), seed, plant, needs
         self.has_small_disk = os.path.ismount(self.rig.state)
         is_possible = {"full disks": self.has_small_disk, "template freezes": FORKS}
         self.others = [name for name in others if is_possible.get(name, True)]
@@ -92,24 +47,20 @@ class Storm:
         self.done = Counter()
         self.book, self.processes, self.crashes = [], set(), []
         self.over = threading.Event()
+        self.tally = {}
+        self._trouble = threading.Lock()  # Its holder alone may kill or start a process.
         self._tags = map(str, itertools.count())
 
     def run(self):
         """The ledger's complaints."""
-        self.write(0, random.Random(self.seed), self.rig.bundle, sound=True)
+        chaos_bundle.write(self.rig, self.rig.bundle, 0, random.Random(self.seed))
         self.start()
-        actors = [
-            self.deployer,
-            self.troubler,
-            self.raw_caller,
-            self.caller,
-            self.owner,
-            self.owner,
-        ]
+        actors = [Deployer(), Storm.troubler, *ACTORS]
         threads = [threading.Thread(target=self.act, args=each) for each in enumerate(actors)]
         for thread in threads:
             thread.start()
-        self.over.wait(3600)
+        self.wait_for(lambda: self.is_in_overtime, 3600, 0.05)
+        self.wait_for(lambda: not self.missing(self.facts()), OVERTIME, 1)
         self.over.set()
         for thread in threads:
             thread.join()
@@ -129,7 +80,50 @@ class Storm:
             until(lambda: not any(map(_is_running, self.processes)))
         left = [each.pid for each in self.processes if _is_running(each)]
         faults = self.crashes + [each["traceback"] for each in self.rig.log("internal_error")]
-        return faults + ledger.check(self.book, self.rig.folder / "ledger", jobs, history, left)
+        facts = self.facts()
+        unseen = [f"the run had too few {kind}" for kind in self.missing(facts)]
+        return faults + ledger.check(facts, jobs, history, left) + unseen
+
+    @property
+    def is_in_overtime(self):
+        return self.done >= self.wanted
+
+    def wait_for(self, condition, seconds, step):
+        deadline = time.monotonic() + seconds
+        while not (self.over.is_set() or condition()) and time.monotonic() < deadline:
+            self.over.wait(step)
+
+    def facts(self):
+        return ledger.Facts(self.book, self.rig.folder / "ledger")
+
+    def missing(self, facts):
+        self.tally = tally(facts)
+        possible = [kind for kind in self.tally if self.wanted["kills"] or kind not in OF_KILLS]
+        needs = dict.fromkeys(possible, 1) if self.needs is None else self.needs
+        return [kind for kind, times in needs.items() if self.tally[kind] < times]
+
+    def begin(self):
+        """The tag for a request that is about to be made."""
+        tag = next(self._tags)
+        self.book.append(("began", tag, time.monotonic()))
+        return tag
+
+    @contextlib.contextmanager
+    def booked(self, kind, *before, after=()):
+        """Book when something began and ended. It is there, still open, in the meantime."""
+        entry = [kind, *before, time.monotonic(), math.inf, *after]
+        self.book.append(entry)
+        try:
+            yield
+        finally:
+            entry[len(before) + 2] = time.monotonic()
+
+    @contextlib.contextmanager
+    def calm(self):
+        """The supervisor has started, and no mishap begins."""
+        with self._trouble:
+            self.await_start()
+            yield
 
     def act(self, number, actor):
         dice = random.Random(f"{self.seed}-{number}")
@@ -137,11 +131,9 @@ class Storm:
             with Client(self.rig.state) as client:
                 while not self.over.is_set():
                     try:
-                        actor(dice, client)
+                        actor(self, dice, client)
                     except (SupervisorUnavailableError, StorageFailedError):
                         self.over.wait(0.05)
-                    if self.done >= self.wanted:
-                        self.over.set()
         except Exception as error:
             self.crashes.append(f"{actor.__name__} met {error!r}")
             self.over.set()
@@ -157,97 +149,40 @@ class Storm:
         with contextlib.suppress(SupervisorUnavailableError):
             return self.rig.client.status().generation and "started"
 
+    def await_start(self):
+        assert until(self.has_started_or_exited) == "started"
+
     def kill(self):
         assert self.rig.process.poll() is None, "the supervisor has died by itself"
         self.note_family()
-        self.rig.kill()
+        with self.booked("outage", after=["kill"]):
+            self.rig.kill()
 
-    def write(self, version, dice, folder, sound):
-        broken = ["raise ValueError", "os._exit(1)", "1 /"]
-        for name in "ab":
-            setup = "pass" if sound or name == "a" else dice.choice(broken)
-            cleanup = dice.choice(["pass", "pass", "raise ValueError", "os._exit(2)"])
-            self.rig.plugin(
-                name, PLUGIN.format(version=version, setup=setup, cleanup=cleanup), folder
-            )
-        self.rig.file("version", f"version {version}", folder)
-        if not (folder / "same").exists():
-            self.rig.file("same", "same", folder)
-            self.rig.file("large", "." * 2**20 + "ends", folder)
-        self.rig.file("genswap.toml", f"retire_after = 2\n[settings]\nversion = {version}", folder)
-
-    def deployer(self, dice, client):
-        self.over.wait(dice.uniform(0, 0.04))
-        roll, folder = dice.random(), self.rig.folder / "next"
-        self.write(int(next(self._tags)) + 1, dice, folder, sound=roll > 0.3)
-        with contextlib.suppress(genswap.DeployFailedError, genswap.NotFoundError):
-            receipt = client.rollback() if roll < 0.15 else client.deploy(folder)
-            if receipt.changed:
-                self.book.append(("deployed", receipt.generation))
-                self.done["swaps"] += 1
+    def stop(self):
+        self.note_family()
+        with self.booked("outage", after=["stop"]):
+            self.rig.process.terminate()
+            assert self.rig.process.wait(PATIENCE) == 0
 
     def troubler(self, dice, client):
         # Mishaps keep pace with swaps, so that both are spread over the whole run.
         self.over.wait(dice.uniform(0.02, 0.4))
-        share = min(1, self.done["swaps"] / self.wanted["swaps"])
+        share = self.done["swaps"] / self.wanted["swaps"]
+        if not self.is_in_overtime:
+            share = min(1, share)
         due = [it for it in ("kills", *self.others) if self.done[it] < self.wanted[it] * share]
         if not due:
             return
         counted = name = dice.choice(due)
         if counted == "kills":
-            name = dice.choice([*mishaps.KILLS, "worker kills", "worker kills", "supervisor kills"])
-        mishap, *arguments = (mishaps.KILLS | mishaps.OTHERS)[name]
-        if mishap(self, dice, *arguments):
-            self.done.update({counted, name})
-
-    def caller(self, dice, client):
-        tag, session = next(self._tags), None
-        if dice.random() < 0.1:
-            session = client.open_session(tag)
-            self.book.append(("session", tag))
-        with contextlib.suppress(GenswapError):
-            self.book.append(
-                ("result", tag, (session or client).call("a.work", self.order(tag, dice)))
+            often = ["worker kills", "replica kills", "supervisor kills"]
+            name = dice.choice(
+                [it for it in often if not self.done[it]] or [*mishaps.KILLS, *often]
             )
-        self.over.wait(0.005)
-
-    def raw_caller(self, dice, client):
-        """Counts replies on the wire, where no client library could hide a second one."""
-        pid = client.status().pid
-        with Raw(self.rig.state, reconnect_ivl=2**30, rcvtimeo=200) as raw:
-            try:
-                raw.ask("ping")
-            except zmq.Again:
-                return  # During a flood a new connection is refused, and is owed nothing.
-            tags = [next(self._tags) for _ in range(20)]
-            for tag in tags:
-                raw.send("call", self.order(tag, dice), name="a.work", id=tag)
-            replies, deadline = Counter(), time.monotonic() + 60
-            while "last" not in replies and alive(pid) and time.monotonic() < deadline:
-                with contextlib.suppress(zmq.Again):
-                    replies[raw.receive()[0]["id"]] += 1
-                    if replies.total() == len(tags):
-                        raw.send("ping", id="last")
-        self.book += [("replies", tag, replies[tag], not alive(pid)) for tag in tags]
-
-    def owner(self, dice, client):
-        tag, asks = next(self._tags), dice.random() < 0.5
-        job = client.start("a.work", {**self.order(tag, dice), "asks": asks}, durable=True)
-        self.book.append(("job", tag, job.id))
-        if asks and next(each for each in job.events() if each.kind != "retry").kind == "ask":
-            allow = dice.random() < 0.5
-            with contextlib.suppress(genswap.BadRequestError):
-                job.answer(allow)
-                if not allow:
-                    self.book.append(("stopped", tag, "declined", job.info().attempt))
-        elif dice.random() < 0.5:
-            self.over.wait(dice.uniform(0, 0.03))
-            if job.cancel():
-                self.book.append(("stopped", tag, "cancelled", job.info().attempt))
-        self.over.wait(0.02)
-
-    def order(self, tag, dice):
-        return {"tag": tag, "pause": dice.choice([0, 0.01, 0.06]), "flaky": dice.random() < 0.1}
+        mishap, *arguments = (mishaps.KILLS | mishaps.OTHERS)[name]
+        with self._trouble:
+            if mishap(self, dice, *arguments):
+                self.done.update({counted, name})
 
     def release_waiting(self):
         with contextlib.suppress(GenswapError):
@@ -261,12 +196,18 @@ class Storm:
             return status.jobs + unsettled
 
     def collect_results(self, jobs):
+        generators = {each[1].tag for each in self.book if each[0] == "generator job"}
         for _, tag, id in [each for each in self.book if each[0] == "job"]:
-            if jobs.get(id) == "completed":
-                try:
-                    self.book.append(("result", tag, self.rig.client.job(id).result()))
-                except StorageFailedError:
-                    self.book.append(("damaged result", tag))
+            if jobs.get(id) == "completed" or (tag in generators and id in jobs):
+                self.collect_result(tag, id, "items" if tag in generators else "result")
+
+    def collect_result(self, tag, id, kind):
+        try:
+            self.book.append((kind, tag, self.rig.client.job(id).result(timeout=PATIENCE)))
+        except StorageFailedError:
+            self.book.append(("damaged result", tag))
+        except GenswapError as error:
+            self.book.append(("job error", tag, error.message))
 
     def note_family(self):
         family = psutil.Process(self.rig.process.pid).children(recursive=True)
@@ -299,6 +240,10 @@ if __name__ == "__main__":
     if not storm.has_small_disk:
         print("The disk is never full in this run, since that takes `unshare -rm`.")
     complaints = storm.run()
-    print(dict(storm.done), dict(Counter(entry[0] for entry in storm.book)))
+    booked = Counter(entry[0] for entry in storm.book)
+    plain = {"results": "result", "raw replies": "replies", "jobs": "job", "sessions": "session"}
+    counts = dict(sorted(storm.done.items())) | {name: booked[it] for name, it in plain.items()}
+    for kind, count in (counts | storm.tally).items():
+        print(f"{count:>9,} {kind}")
     print(*complaints[:20] or ["The ledger balances."], f"The files are in {folder}.", sep="\n")
     sys.exit(bool(complaints))

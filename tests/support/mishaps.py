@@ -8,7 +8,10 @@ import sqlite3
 import time
 
 import psutil
+from chaos_callers import kill_under_stream
 from rig import until
+
+from genswap import GenswapError
 
 
 def kill(storm, dice, kind):
@@ -20,9 +23,22 @@ def kill(storm, dice, kind):
         return True
     victim = _pick(storm, dice, kind)
     if victim is not None:
-        with contextlib.suppress(psutil.Error):
-            victim.kill()
+        _kill(storm, victim)
     return victim is not None
+
+
+def kill_replica(storm, dice):
+    """A worker that is picked at random is seldom in the middle of a stream, and this one is."""
+    victims = []
+
+    def kill_ours(pid):
+        victims.extend(each for each in storm.note_family() if each.pid == pid)
+        for victim in victims:
+            _kill(storm, victim)
+
+    with contextlib.suppress(GenswapError):
+        kill_under_stream(storm, storm.rig.client, kill_ours)
+    return bool(victims)
 
 
 def freeze(storm, dice, kind):
@@ -54,10 +70,12 @@ def flip_stored(storm, dice, flipper):
     if flip is not None:
         flip()
     refusals = storm.rig.stderr().count("STORAGE_FAILED: ")
+    started = time.monotonic()
     storm.start()
     if until(storm.has_started_or_exited) == "exited":
         assert storm.rig.stderr().count("STORAGE_FAILED: ") > refusals
         storm.done["refused starts"] += 1
+        storm.book.append(("outage", started, time.monotonic(), "stop"))
         flip()
         storm.start()
     return flip is not None
@@ -67,9 +85,9 @@ def flood(storm, dice):
     """Start again under a low limit on descriptors, and open more connections than that."""
     storm.kill()
     storm.start(descriptors=256)
-    assert until(storm.has_started_or_exited) == "started"
+    storm.await_start()
     path = (storm.rig.state / "endpoint").read_text().removeprefix("ipc://")
-    with contextlib.ExitStack() as stack:
+    with storm.booked("outage", after=["flood"]), contextlib.ExitStack() as stack:
         for _ in range(300):
             stack.enter_context(socket.socket(socket.AF_UNIX)).connect_ex(path)
         time.sleep(dice.uniform(0.1, 0.5))
@@ -77,13 +95,19 @@ def flood(storm, dice):
 
 
 def fill_disk(storm, dice):
-    assert until(storm.has_started_or_exited) == "started"
-    with contextlib.suppress(OSError), open(storm.rig.state / "filler", "wb", 0) as filler:
-        while True:
-            filler.write(bytes(2**20))
-    time.sleep(dice.uniform(0.1, 0.5))
-    os.unlink(storm.rig.state / "filler")
+    storm.await_start()
+    with storm.booked("shortage"):
+        with contextlib.suppress(OSError), open(storm.rig.state / "filler", "wb", 0) as filler:
+            while True:
+                filler.write(bytes(2**20))
+        time.sleep(dice.uniform(0.1, 0.5))
+        os.unlink(storm.rig.state / "filler")
     return True
+
+
+def _kill(storm, victim):
+    with storm.booked("killed", victim.pid), contextlib.suppress(psutil.Error):
+        victim.kill()
 
 
 def _pick(storm, dice, kind):
@@ -140,7 +164,7 @@ def _flipped(data):
 
 KILLS = {
     f"{it} kills": (kill, it) for it in ("worker", "template", "spare", "warden", "supervisor")
-}
+} | {"replica kills": (kill_replica,)}
 OTHERS = {
     **{f"{it} freezes": (freeze, it) for it in ("worker", "template", "spare", "supervisor")},
     "result flips": (flip_stored, _result_flipper),
