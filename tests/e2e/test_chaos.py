@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import chaos
+import ledger
 import pytest
 from chaos import Storm
 
@@ -83,3 +84,29 @@ def test_the_ledger_sees_a_session_leave_a_replica_that_lives(tmp_path):
     occasion = "sessions on a seat of several replicas"
     complaints = complaints_about(tmp_path, "wandering-session", occasion, times=3)
     assert complaints and all("left replica" in each for each in complaints), complaints
+
+
+@pytest.mark.parametrize(
+    ("indexes", "error", "killed", "said"),
+    [
+        ([0, 1, 2], None, None, None),
+        ([0, 2, 1], None, None, "reordered its items"),
+        ([0, 1], None, None, "lost item 2"),
+        ([0, 1], "WORKER_CRASHED", 100, None),
+        ([0, 2], "WORKER_CRASHED", 100, "lost item 1"),
+        ([0, 1], "WORKER_CRASHED", 200, "no known cause"),
+        ([0, 1], "SUPERVISOR_UNAVAILABLE", 100, "no known cause"),
+        ([0, 1], "INTERRUPTED", None, "no known cause"),
+    ],
+)
+def test_a_stream_may_be_cut_short_only_by_what_befell_it(tmp_path, indexes, error, killed, said):
+    order = {"count": 3, "fault": None, "at": 0, "inner": None}
+    items = [[index, 1, "tag"] for index in indexes]
+    book = [
+        ("began", "tag", 10.0),
+        ("ran", *ledger.Run("tag", 10.1, 1, "stamp", 100, "seat", 0, None)),
+        ("killed", killed, 10.2, 10.3) if killed else ("nothing",),
+        ("request", ledger.Request("tag", "a.plain", order, items=items, error=error, ended=10.4)),
+    ]
+    complaints = ledger.check(ledger.Facts(book, tmp_path / "ledger"), {}, [], [])
+    assert [said in each for each in complaints] == ([True] if said else []), complaints

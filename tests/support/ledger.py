@@ -190,7 +190,7 @@ def sessions_end(facts, jobs, history):
 
 
 def whole_streams(facts, jobs, history):
-    """One that ended cleanly has every item, and any other has the first so many."""
+    """One that ended cleanly has every item, and any other has a prefix of them."""
     for request in facts.requests:
         name, order = f"the stream {request.tag} of {request.tool}", request.order
         owed = 0 if request.error or request.has_left else order["count"]
@@ -203,12 +203,13 @@ def whole_streams(facts, jobs, history):
 
 def whole_jobs(facts, jobs, history):
     """A generator's job may change generation between attempts, and still has each item once."""
-    results, ids, errors = dict(facts["items"]), dict(facts["job"]), dict(facts["job error"])
+    results = grouped(facts["items"], lambda each: each[0])
+    ids, errors = dict(facts["job"]), dict(facts["job error"])
     for (request,) in facts["generator job"]:
         name = f"the job {request.tag} of {request.tool}"
-        if request.tag in results:
-            yield from _faults_in(name, request, results[request.tag], request.order["count"])
-        elif jobs.get(ids[request.tag]) == "failed":
+        for _, items in results[request.tag]:  # It is read when it ends, and again after a kill.
+            yield from _faults_in(name, request, items, request.order["count"])
+        if jobs.get(ids[request.tag]) == "failed":
             # It has retries to spare. Only five deaths of the supervisor in a row can end it.
             error = errors.get(request.tag, "")
             if "times in a row" not in error:
@@ -296,9 +297,9 @@ def true_stamps(facts, jobs, history):
 
 
 def discards_are_final(facts, jobs, history):
-    tags = grouped(facts.runs, lambda run: run.version)
+    runs = grouped(facts.runs, lambda run: run.version)
     for version, at, how in facts.fates():
-        late = [run.tag for run in tags[version] if facts.routed[run.tag] > at]
+        late = [run.tag for run in runs[version] if facts.routed[run.tag] > at]
         if late and how != "a promotion":
             yield f"the candidate {version} answered {late[0]}, after it was discarded by {how}"
 
