@@ -165,11 +165,16 @@ def test_a_refusal_is_raised_by_the_first_read(served):
     assert served.client.status().streams == 0
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["plain", "coroutine", "relayed", "expression"])
 def test_the_output_schema_is_that_of_the_list(client, kind):
     schemas = {tool.name: tool.output_schema for tool in client.tools()}
     schema = schemas[f"app.{kind}"]
     assert schema and (schema["type"], schema["items"]) == ("array", {"type": "integer"})
+
+
+def test_a_plain_wrapper_has_no_schema_since_it_might_join_the_items(client):
+    schemas = {tool.name: tool.output_schema for tool in client.tools()}
+    assert schemas["app.wrapped"] is schemas["app.wrapped_coroutine"] is None
 
 
 def test_progress_and_asks_keep_their_places_among_the_items(client):

@@ -141,11 +141,10 @@ def test_a_handler_relays_every_item_in_order(client, relay):
         assert list(relayed(client, relay, "source.count", n=n)) == list(range(n))
 
 
-def test_a_returned_iterator_is_streamed_or_else_the_remedy_is_yield_from(client):
-    try:
-        assert list(relayed(client, "reader.hands_back", "source.count", n=2)) == [0, 1]
-    except genswap.PluginError as error:
-        assert "yield from" in error.remedy
+def test_the_remedy_for_a_returned_iterator_is_yield_from(client):
+    with pytest.raises(genswap.PluginError) as caught:
+        next(relayed(client, "reader.hands_back", "source.count", n=2))
+    assert "`yield from`" in caught.value.remedy
 
 
 def test_a_handler_reads_several_streams_in_turn(client):
