@@ -32,6 +32,16 @@ async def endless_coroutine(tag: str, ctx: AsyncContext):
         note(f"{tag} {ctx.reason}")
 
 @plugin.tool
+async def computes(tag: str):
+    try:
+        while True:
+            time.sleep(0.002)
+            yield 0
+    finally:
+        await asyncio.sleep(0.01)
+        note(tag)
+
+@plugin.tool
 def sleepy(tag: str, ctx: Context):
     try:
         yield 0
@@ -126,6 +136,12 @@ def test_leaving_the_with_block_runs_the_generators_finally(served, plugin, tool
         assert next(items) == 0
     served.noted(f"{tag} user")
     assert list(items) == [] and served.client.status().streams == 0
+
+
+def test_an_await_in_the_finally_is_not_cut_short(served, tag):
+    with served.client.stream("app.computes", {"tag": tag}) as items:
+        assert (next(items), next(items)) == (0, 0)
+    served.noted(tag)
 
 
 def test_a_break_out_of_a_plain_for_cancels_with_no_further_use_of_the_client(served, tag):
