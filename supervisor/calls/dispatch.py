@@ -10,6 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Protocol
 
 from ...protocol import errors, messages
@@ -28,6 +29,9 @@ from ..tasks.promises import Promise
 from . import admission, verdicts
 
 STOP_GRACE = 5.0  # How long a handler may ignore a stop before it costs its worker.
+# After this long a generator goes on without a free slot, since the handlers that have the slots
+# may be waiting for a lock that it holds.
+SLOT_PATIENCE = 5.0
 
 
 class Listener(Protocol):
@@ -64,7 +68,9 @@ class Dispatcher:
         backlog, worker = self._backlogs.get(seat), None
         home = None if call.session is None else seat.home_of(call.session)
         for each in seat.candidates(home):
-            if each.has_room(handler.coroutine):
+            if each.has_room(handler.coroutine) and not (
+                each.at_gates and call.parent is None and each.is_spoken_for(handler.coroutine)
+            ):
                 worker = each
                 break
         has_queue = backlog is not None and (backlog.waiting or backlog.pauses)
@@ -150,7 +156,7 @@ class Dispatcher:
             self._listener.lost(call, reply.reason, error, reply.retry_after)
         else:
             self._listener.exhausted(call)
-        self._make_use_of(worker)
+        self.make_use_of(worker)
 
     def worker_died(self, worker: Worker, exit_code: int, runs_taken: int) -> None:
         """`runs_taken` is how many of the runs that it was sent had reached its plugin."""
@@ -167,7 +173,7 @@ class Dispatcher:
                 self._release(attempt)
                 self._listener.proceed(call)
         self._attempts.pop(worker, None)
-        self._make_use_of(worker)
+        self.make_use_of(worker)
 
     def halt(self, attempt: Attempt, reason: Reason) -> None:
         """Tell the handler to stop. The attempt lasts until it has."""
@@ -179,14 +185,21 @@ class Dispatcher:
         else:
             self._deactivate(attempt)
             self._launcher.send(worker, messages.Halt(attempt.id, reason))
-            cause = f"{attempt.call.name} ignored a stop for {STOP_GRACE:g} s"
-            attempt.timer = self._timers.after(STOP_GRACE, worker.unfit.keep, cause)
+            if worker.seat.slots[0] == 1 and worker.busy[0] and not attempt.has_slot:
+                # It cannot heed the stop until it has the only thread again.
+                worker.resuming[attempt.id] = partial(self._begin_grace, attempt)
+            else:
+                self._begin_grace(attempt)
             self.lend_slot(attempt)
             attempt.holds_up = [*attempt.call.lineage()][1:]
             for above in attempt.holds_up:
                 above.unwinding += 1
         # This comes later, since our caller may be about to end the calls that are next in line.
-        self._timers.after(0, self._make_use_of, worker)
+        self._timers.after(0, self.make_use_of, worker)
+
+    def _begin_grace(self, attempt: Attempt) -> None:
+        cause = f"{attempt.call.name} ignored a stop for {STOP_GRACE:g} s"
+        attempt.timer = self._timers.after(STOP_GRACE, attempt.worker.unfit.keep, cause)
 
     def must_wait(self, call: Call) -> bool:
         """Whether handlers of its last attempt still run. If so, it proceeds once they end."""
@@ -197,14 +210,14 @@ class Dispatcher:
     def lend_slot(self, attempt: Attempt) -> None:
         """A handler that is blocked or stuck does not count, unless it has the only thread."""
         if attempt.worker.seat.slots[attempt.handler.coroutine] > 1:
-            self.free_slot(attempt)
+            self._free_slot(attempt)
 
     def reclaim_slot(self, attempt: Attempt) -> None:
         if not attempt.has_slot:
             attempt.has_slot = True
             attempt.worker.busy[attempt.handler.coroutine] += 1
 
-    def free_slot(self, attempt: Attempt) -> None:
+    def _free_slot(self, attempt: Attempt) -> None:
         if attempt.has_slot:
             attempt.has_slot = False
             attempt.worker.busy[attempt.handler.coroutine] -= 1
@@ -230,7 +243,7 @@ class Dispatcher:
         else:
             self._release(attempt)
             self._listener.proceed(attempt.call, RETRY_DELAY)
-            self._make_use_of(attempt.worker)
+            self.make_use_of(attempt.worker)
 
     def _send(self, attempt: Attempt) -> None:
         call, worker, handler = attempt.call, attempt.worker, attempt.handler
@@ -278,6 +291,8 @@ class Dispatcher:
     def _deactivate(self, attempt: Attempt) -> None:
         attempt.halted = True
         attempt.worker.active -= 1
+        if attempt.is_gated is not None:
+            attempt.worker.forget_generator(attempt.id)
         self._timers.cancel(attempt.timer)
         if attempt.requests:
             withdrawals, attempt.requests = attempt.requests.values(), None
@@ -296,13 +311,20 @@ class Dispatcher:
             self._deactivate(attempt)
             return
         self._timers.cancel(attempt.timer)
+        worker.forget_generator(attempt.id)
         for above in attempt.holds_up:
             above.unwinding -= 1
             if not above.unwinding and above in self._held_up:
                 self._held_up.remove(above)
                 self._timers.after(0, self._listener.proceed, above)
 
-    def _make_use_of(self, worker: Worker) -> None:
+    def make_use_of(self, worker: Worker) -> None:
+        """Give its free slots to the generators that had one before, and then to waiting calls."""
+        while worker.resuming:
+            attempt = self._attempts[worker][next(iter(worker.resuming))]
+            if not worker.has_room(attempt.handler.coroutine):
+                break
+            self._resume(attempt)
         backlog = self._backlogs.get(worker.seat)
         if backlog is not None and backlog.waiting:
             self.pump(worker.seat)
@@ -323,6 +345,8 @@ class Dispatcher:
         for call in root.family():
             if (attempt := call.attempt) and attempt.position and not attempt.halted:
                 self._stop_clock(attempt)
+                if attempt.worker.at_gates.pop(attempt.id, None) is not None:
+                    self._timers.after(0, self.make_use_of, attempt.worker)
 
     def restart_clocks(self, root: Call) -> None:
         for call in root.family():
@@ -337,8 +361,36 @@ class Dispatcher:
         attempt.is_held_back = True
         self._stop_clock(attempt)
         attempt.timer = self._timers.after(patience, then, attempt.call)
-        self.free_slot(attempt)
-        self.pump(attempt.worker.seat)
+        self._free_slot(attempt)
+        self.make_use_of(attempt.worker)
+
+    def lacks_slot(self, attempt: Attempt, then: Callable[[Call], None]) -> bool:
+        """Whether a generator must wait to get a slot back. If so, `then` is told once it has."""
+        worker = attempt.worker
+        has_slot = attempt.has_slot or worker.has_room(attempt.handler.coroutine)
+        has_threads = worker.seat.slots[0] > 1
+        if has_slot or not attempt.is_held_back or (has_threads and attempt.id in worker.at_gates):
+            return False
+        if has_threads and attempt.id not in worker.resuming:
+            self._timers.cancel(attempt.timer)
+            attempt.timer = self._timers.after(SLOT_PATIENCE, self._resume, attempt)
+        worker.resuming[attempt.id] = partial(then, attempt.call)
+        return True
+
+    def _resume(self, attempt: Attempt) -> None:
+        self.reclaim_slot(attempt)
+        attempt.worker.resuming.pop(attempt.id)()
+
+    def enter_gate(self, attempt: Attempt) -> None:
+        """The gate may need its generator's slot, so nested calls can have that, but no others."""
+        attempt.worker.at_gates[attempt.id] = attempt.handler.coroutine
+        self._free_slot(attempt)
+
+    def leave_gate(self, attempt: Attempt) -> None:
+        attempt.worker.at_gates.pop(attempt.id, None)
+        if not (attempt.is_held_back or attempt.halted):
+            self.reclaim_slot(attempt)
+        self.make_use_of(attempt.worker)
 
     def let_go_on(self, attempt: Attempt) -> None:
         if attempt.is_held_back:
@@ -353,7 +405,7 @@ class Dispatcher:
             self._timers.cancel(attempt.timer)
         if attempt.worker.suspect == attempt.id:
             attempt.worker.suspect = None
-            self._timers.after(0, self._make_use_of, attempt.worker)
+            self._timers.after(0, self.make_use_of, attempt.worker)
 
     def _restart_clock(self, attempt: Attempt) -> None:
         if attempt.clock_stopped_at is not None:

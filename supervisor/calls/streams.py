@@ -48,8 +48,7 @@ class Streams:
         if attempt.is_gated is None:
             attempt.is_gated = bool(gates.applying("after_call", call))
         if attempt.is_gated:
-            # It is about to wait for room, and the gate may need the very thread that it has.
-            self._dispatcher.free_slot(attempt)
+            self._dispatcher.enter_gate(attempt)
             self._machine.run_after_call(call, message.payload, self._passed_gate)
         else:
             self._add(call, message.payload)
@@ -94,6 +93,8 @@ class Streams:
         call.gates.forget_run()
         self._add(call, outcome.value)
         self._give_room(call)
+        if call.attempt is not None:
+            self._dispatcher.leave_gate(call.attempt)
 
     def _add(self, call: Call, item: Packed) -> None:
         if not _items_of(call).add(item):
@@ -108,13 +109,14 @@ class Streams:
         attempt = call.attempt
         if attempt is None or attempt.on_room is None or attempt.halted or call.plan_scope:
             return
-        if (room := _items_of(call).room()) is not None:
+        room = _items_of(call).room()
+        if room is not None and not self._dispatcher.lacks_slot(attempt, self._give_room):
             answer, attempt.on_room = attempt.on_room, None
             self._dispatcher.let_go_on(attempt)
             answer(values.pack((1 if attempt.is_gated else room[0], room[1])))
 
     def _report_stall(self, call: Call) -> None:
-        if call.parent is None and call.plan_scope is None:
+        if call.parent is None and _items_of(call).room() is None:
             self._events.publish(StreamStalled(call.name, call.id, _items_of(call).count))
 
 

@@ -80,6 +80,8 @@ class Backlog:
             lane = _older(shared[kind], own[coroutine][kind]) if own else shared[kind]
             if not lane or (kind == SUSPECT and worker.suspect is not None):
                 continue
+            if kind != NESTED and worker.at_gates and worker.is_spoken_for(coroutine):
+                return None
             call = next(iter(lane))
             if call.job is not None and call.generation and call.generation.phase is not Phase.LIVE:
                 continue  # A job starts only on the live generation, and is about to be moved.

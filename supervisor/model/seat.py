@@ -7,6 +7,7 @@ which crash and are replaced.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...protocol.bundle.config import WRAPPED, replica_count
@@ -155,6 +156,10 @@ class Worker:
         self.active = 0  # The number of attempts that have not been told to stop.
         self.busy = [0, 0]  # The slots that are taken, as in `Seat.slots`.
         self.suspect: int | None = None  # The attempt, if any, from the backlog's suspect lane.
+        # These two have generators, by attempt. The first has how to wake those that wait for a
+        # slot. Those in the second have an item at a gate, and it says which are coroutines.
+        self.resuming: dict[int, Callable[[], None]] = {}
+        self.at_gates: dict[int, bool] = {}
         self.runs_sent = 0
         self.latest_attempt = 0
         self.admitted: set[int] = set()  # The stamps that it has been told of.
@@ -175,6 +180,15 @@ class Worker:
         busy, slots = self.busy, self.seat.slots
         # With one thread, a plain function holds up the event loop too.
         return busy[coroutine] < slots[coroutine] and not (slots[0] == 1 and busy[0])
+
+    def is_spoken_for(self, coroutine: bool) -> bool:
+        """Whether each free slot of this kind is kept for a generator that waits for its gate."""
+        kept = sum(each == coroutine for each in self.at_gates.values())
+        return self.busy[coroutine] + kept >= self.seat.slots[coroutine]
+
+    def forget_generator(self, attempt: int) -> None:
+        self.resuming.pop(attempt, None)
+        self.at_gates.pop(attempt, None)
 
     def load(self) -> tuple[int, int, int]:
         """What it has to do. Handlers that only wait count less, and equals take turns."""

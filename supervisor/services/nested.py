@@ -94,7 +94,7 @@ class Nested:
                 withdraw = self._asker.ask(call, request.payload, allowed)
                 if request.request in requests:  # Otherwise it was answered there and then.
                     requests[request.request] = withdraw
-            self._dispatcher.pump(attempt.worker.seat)
+            self._dispatcher.make_use_of(attempt.worker)
 
     async def _checkpoint(self, call: Call, value: bytes) -> bytes:
         items = call.items

@@ -104,6 +104,78 @@ def test_a_waiting_generator_leaves_the_only_thread_to_others(world):
     assert other.state == "running"
 
 
+def test_a_generator_that_waits_to_get_the_only_thread_back_is_not_timed_out(world):
+    serve(world, "a1/1")
+    reader, running = stream(world, "a.work", 1)
+    world.wait(290)
+    world.generate(*running, 5000)
+    other, queued = world.call("a.work"), world.call("a.work")
+    world.take(reader, 1024)
+    world.wait(100)
+    assert (reader.call.outcome, world.logged("stream_stalled")) == (None, [])
+    world.finish(*world.run_of(other))
+    assert (world.can_act(*running), queued.state) == (True, "queued")
+    world.wait(11)
+    assert reader.call.outcome.error.code == "TIMEOUT"
+
+
+def test_a_generator_has_its_time_to_stop_once_it_has_the_only_thread_back(world):
+    serve(world, "a1/1")
+    reader, (worker, _) = stream(world, "a.work", 5000)
+    other = world.call("a.work")
+    world.core.calls.abandon(reader.call)
+    world.wait(100)
+    world.finish(*world.run_of(other))
+    world.wait(4.9)
+    assert not worker.unfit.done
+    world.wait(0.2)
+    assert worker.unfit.done
+
+
+def test_generators_that_have_waited_go_on_as_slots_come_free(world):
+    serve(world, "a1")
+    streams = [stream(world, "a.work", 5000) for _ in range(4)]
+    for reader, _ in streams:
+        world.take(reader, 1024)
+    assert [world.can_act(*running) for _, running in streams] == [True, True, False, False]
+    world.finish(*streams[0][1])
+    assert [world.can_act(*running) for _, running in streams[1:]] == [True, True, False]
+
+
+def test_a_generator_waits_only_five_seconds_for_handlers_that_may_need_its_lock(world):
+    serve(world, "a1")
+    reader, running = stream(world, "a.work", 5000)
+    world.call("a.work"), world.call("a.work")
+    world.take(reader, 1024)
+    world.wait(4.9)
+    assert not world.can_act(*running)
+    world.wait(0.2)
+    assert world.can_act(*running)
+
+
+@pytest.mark.parametrize("bundle", ["a1/1 h1", "h1/1"])
+def test_a_gate_lets_no_more_calls_begin_than_there_are_threads(world, bundle):
+    serve(world, bundle)
+    calls = [world.call(f"{bundle[0]}.work") for _ in range(2)]
+    world.settle()
+    (running,) = world.running()
+    for asks in (True, False, True):
+        world.generate(*running, asks=asks)
+        world.settle()
+    assert (calls[0].items.count, calls[1].attempts) == (3, 0)
+
+
+def test_a_gate_that_asks_the_user_leaves_its_generators_slot_to_others(world):
+    serve(world, "a1/1 h1")
+    other = world.call("a.work")
+    reader = world.stream("a.work")
+    world.settle()
+    world.generate(*world.run_of(other))
+    world.request(*gate(world), "ask")
+    world.settle()
+    assert world.run_of(reader.call)
+
+
 @pytest.mark.parametrize(("count", "state"), [(0, "retrying"), (1, "failed")])
 def test_a_stream_is_retried_only_before_its_first_item(world, count, state):
     serve(world, "a1")

@@ -98,6 +98,7 @@ class World:
         migrations.migrate(self.db)
         self.on_run = lambda worker, run: None
         self.on_send = lambda worker, message: None
+        self.on_finish = lambda worker, run, reason: None
         self.on_record = lambda record: None
         self.on_call_end = lambda call: None
         self.fails = lambda port: False  # This is asked once for each call of a port.
@@ -261,7 +262,7 @@ class World:
         elif not process.ready and process.was_told(messages.SetUp):
             process.ready = True
             self.core.receive(worker, messages.Ready([]))
-        elif run := next((it for it in process.runs.values() if self._must_ask(worker, it)), None):
+        elif run := next((it for it in process.runs.values() if self.must_ask(worker, it)), None):
             self._ask_for_room(worker, run)
         elif process.was_told(messages.Stop):
             self.core.receive(worker, messages.Cleaned())
@@ -315,6 +316,7 @@ class World:
         return self.handling(worker, run).room > 0 or self.is_halted(worker, run)
 
     def finish(self, worker, run, reason=None, retry_after=None, value=values.NIL):
+        self.on_finish(worker, run, reason)
         process = self.processes[worker]
         del process.runs[run.attempt]
         has_yielded = process.handling.pop(run.attempt).yielded
@@ -343,10 +345,10 @@ class World:
             handling.yielded += 1
             handling.room -= 1
             self.core.receive(worker, messages.Yielded(run.attempt, values.pack(list(item))))
-            if asks and self._must_ask(worker, run):
+            if asks and self.must_ask(worker, run):
                 self._ask_for_room(worker, run)
 
-    def _must_ask(self, worker, run):
+    def must_ask(self, worker, run):
         return not self.can_act(worker, run) and self.handling(worker, run).room_request is None
 
     def _ask_for_room(self, worker, run):
@@ -367,9 +369,12 @@ class World:
     def leave_stream(self, worker, run):
         handling = self.handling(worker, run)
         reader, handling.reader = handling.reader, None
-        handling.requests.discard(reader.pull)
         for number in dict.fromkeys(filter(None, (reader.pull, reader.opening))):
-            self.core.receive(worker, messages.Withdraw(run.attempt, number))
+            self.withdraw(worker, run, number)
+
+    def withdraw(self, worker, run, request):
+        self.handling(worker, run).requests.discard(request)
+        self.core.receive(worker, messages.Withdraw(run.attempt, request))
 
     def begin(self, request):
         """Make a client's request, as the gateway would."""
