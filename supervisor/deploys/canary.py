@@ -15,6 +15,7 @@ from ...protocol import errors
 from ...protocol.errors import GenswapError
 from ...protocol.results import CandidateStatus, Receipt
 from ..calls.verdicts import speaks_for_tool
+from ..model.call import Call
 from ..model.candidate import Candidate
 from ..model.events import (
     CallEnded,
@@ -24,10 +25,11 @@ from ..model.events import (
     CandidateShare,
     Events,
 )
+from ..model.generation import Generation
 from ..model.launch import Copy
 from ..model.routing import Routing
 from ..model.seat import Seat, Served
-from ..model.states import Phase, SeatState
+from ..model.states import Phase
 from ..tasks.promises import Promise, first, kept
 from .preparation import Prepared
 from .retirement import Retirement
@@ -37,16 +39,19 @@ class Trial(Struct, eq=False):
     candidate: Candidate
     prepared: Prepared
     receipt: Receipt  # That of the deploy which made it the candidate.
+    is_forced: bool  # That deploy had `force`, so its promotion keeps nothing warm.
     stop_counting: Callable[[], None]
     ended: Promise[Receipt]  # Kept at its promotion. It fails at a discard or a stop.
     promotion: Promise[None]  # This is unsettled while a promotion is being stored.
 
-    def check_alive(self) -> None:
+    def check_alive(self, live: Generation | None) -> None:
+        """A promotion must not put a seat that has no worker in the place of a live one."""
         for seat in self.prepared.generation.seats.values():
-            if seat.state is SeatState.BACKOFF and not seat.was_live:
+            if not (seat.serving or (live and live.keeps(seat))):
+                what = "keeps dying" if seat.quick_deaths > 1 else "is being restarted"
                 raise errors.DeployFailedError(
-                    f"{seat.name} failed as a candidate: its worker keeps dying.",
-                    "`genswap logs` shows why. Discard it, or deploy a fix.",
+                    f"{seat.name} failed as a candidate: its worker {what}.",
+                    "`genswap logs` shows why. Discard it, or promote it once it serves again.",
                     {"plugin": seat.name, "phase": "setup"},
                 )
 
@@ -75,7 +80,7 @@ class Canary:
                     {"plugin": name},
                 )
 
-    def begin(self, prepared: Prepared, receipt: Receipt, share: float) -> Trial:
+    def begin(self, prepared: Prepared, receipt: Receipt, share: float, force: bool) -> Trial:
         self.discard("a later candidate took its place")
         generation = prepared.generation
         for seat in prepared.fresh:
@@ -85,7 +90,9 @@ class Canary:
         stop_counting = self._events.subscribe(CallEnded, self._count)
         # A worker may crash and be replaced during the trial, so those of its start say no more.
         prepared = replace(prepared, workers=[])
-        self.trial = Trial(candidate, prepared, receipt, stop_counting, Promise(), kept(None))
+        self.trial = Trial(
+            candidate, prepared, receipt, force, stop_counting, Promise(), kept(None)
+        )
         self._events.publish(
             CandidateReady(generation.id, receipt.previous, share, receipt.started)
         )
@@ -126,6 +133,7 @@ class Canary:
             return
         candidate, generation = trial.candidate, trial.candidate.generation
         generation.enter(Phase.DRAINING)
+        self._routing.discarded.append(generation.id)
         self._events.publish(
             CandidateDiscarded(generation.id, reason, candidate.calls, candidate.failures)
         )
@@ -155,4 +163,10 @@ class Canary:
         is_its_own = candidate is not None and call.generation is candidate.generation
         if candidate and is_its_own and call.parent is None and not call.is_own:
             candidate.calls += 1
-            candidate.failures += outcome.error is not None and speaks_for_tool(outcome)
+            has_failed = outcome.error is not None and speaks_for_tool(outcome)
+            candidate.failures += has_failed and not self._is_misspelt(call)
+
+    def _is_misspelt(self, call: Call) -> bool:
+        """Whether it names a tool that neither side has, which is its caller's fault."""
+        sides = (call.generation, self._routing.live)
+        return call.plan is None and not any(it and it.has_tool(call.name) for it in sides)

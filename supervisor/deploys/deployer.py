@@ -134,8 +134,7 @@ class Deployer:
                     self.canary.check(copy, seats)
                 if live is not None and live.id == id and not order.force:
                     if all(seats.get(name) is live.seats[name] for name in copy.bundle.plugins):
-                        await self._confirm(order, live)
-                        return self.answers.receipt(order, live, None, began), None
+                        return await self._confirm(order, live, began), None
                     # The old workers may have written in their copy, so fresh ones get another.
                     again = Order(order.source, id, force=True)
                     copy = await scope.run(self._read(again))
@@ -276,7 +275,7 @@ class Deployer:
     def _put_on_trial(
         self, prepared: Prepared, order: Order, receipt: Receipt, share: float
     ) -> Trial | None:
-        trial = self.canary.begin(prepared, receipt, share)
+        trial = self.canary.begin(prepared, receipt, share, order.force)
         self.answers.note_success(receipt.generation)
         if not order.probation:
             return None
@@ -304,13 +303,14 @@ class Deployer:
             raise errors.NotFoundError(
                 "A later deploy has replaced the candidate.", "Promote that."
             )
-        order = Order(prepared.generation.source)
+        order = Order(prepared.generation.source, force=trial.is_forced)
         activation = self._activation(order, prepared.generation, is_step_back=False)
         trial.promotion = Promise()
         try:
             with self._deploy_scope() as scope:
-                trial.check_alive()
+                trial.check_alive(self._routing.live)
                 await scope.run(activation.make_way(prepared, order))
+                trial.check_alive(self._routing.live)  # It may have died during the commit.
         except GenswapError as error:
             await activation.commit.take_back()
             raise self.answers.failure(error, id, record=True) from None
@@ -332,19 +332,21 @@ class Deployer:
             "The deploy was still starting when a later one came.", "The later one takes its place."
         )
 
-    async def _confirm(self, order: Order, live: Generation) -> None:
+    async def _confirm(self, order: Order, live: Generation, began: float) -> Receipt:
         """The content is live already. Only its source may be new, which a restart must know."""
         if order.dry_run:
-            return
+            return self.answers.receipt(order, live, None, began)
         if order.kind == "deploy" and self._history.last_from(order.source) != live.id:
             now = self._timers.wall()
             entry = self._history.draft(live.id, "unchanged", order.source, now, back=False)
             await self._ports.journal.write(partial(deploy_tables.add, entry=entry))
             self._history.add(entry)
             live.source = order.source
+        receipt = self.answers.receipt(order, live, None, began)
         self.answers.note_success(live.id)
         self.canary.discard("the live generation was deployed again")
         self._pass_probation()
+        return receipt
 
     def _pass_probation(self) -> None:
         if self._probation is not None:
@@ -359,6 +361,11 @@ class Deployer:
 
     def _rollback_target(self, generation: str | None) -> str:
         if generation is not None:
+            if generation == self._routing.candidate_id and generation not in self._history.kept():
+                raise errors.NotFoundError(
+                    f"Generation {generation} is the candidate, which no rollback leads to.",
+                    "`genswap promote` makes it live.",
+                )
             return generation
         if not (earlier := self._history.earlier()):
             raise errors.NotFoundError(

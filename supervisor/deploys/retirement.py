@@ -17,7 +17,7 @@ from ..model.generation import Generation
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Seat
-from ..model.states import Phase
+from ..model.states import Phase, SeatState
 from ..seats.reconciler import Dismissal, Reconciler
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
@@ -58,8 +58,8 @@ class Retirement:
 
     def keep_warm(self, replaced: Generation, live: Generation) -> None:
         """Put off the retirement of the generation that `live` has just replaced."""
-        seconds, seats = live.config.keep_warm, replaced.seats.values()
-        if any(seat.may_stay_warm and not live.keeps(seat) for seat in seats):
+        seconds = live.config.keep_warm
+        if self._has_own_workers(replaced):
             self._warm[replaced] = _Warmth(self._timers.now() + seconds, Promise())
             self._events.publish(GenerationWarm(replaced.id, seconds))
 
@@ -73,8 +73,17 @@ class Retirement:
         return [
             Warm(generation.id, round(warmth.until - now, 3))
             for generation, warmth in reversed(self._warm.items())
-            if warmth.until > now
+            if warmth.until > now and self._has_own_workers(generation)
         ]
+
+    def _has_own_workers(self, generation: Generation) -> bool:
+        """Whether it has any that may stay warm, and that the live generation does not share."""
+        live = self._routing.live
+        return any(
+            seat.may_stay_warm and seat.state is not SeatState.CLOSED
+            for seat in generation.seats.values()
+            if not (live and live.keeps(seat))
+        )
 
     async def _drain(self, generation: Generation) -> None:
         await self._calls.move_jobs(generation)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from ...protocol.errors import (
     PluginBundleStaleError,
     PluginUnavailableError,
@@ -24,6 +26,7 @@ class Routing:
         # This is for deploys and for reports. To run something, take a `lease`.
         self.live: Generation | None = None
         self.candidate: Candidate | None = None
+        self.discarded: deque[str] = deque(maxlen=100)  # The latest candidates that were, by ID.
         self.builtins: dict[str, Seat] = {}
         self.stopping: Reason | None = None
         self.was_live = was_live  # The IDs in the history.
@@ -133,9 +136,14 @@ class Routing:
             return
         self.refusals += 1
         if pinned == self.candidate_id:
-            remedy = f"Generation {pinned} is only the candidate, and takes calls but no jobs."
+            remedy = (
+                f"Generation {pinned} is only the candidate. Until `genswap promote`, jobs and "
+                "`expect` go by the live one."
+            )
         elif pinned in self.was_live:
             remedy = f"Restart the host, or re-pin it to {deployed}."
+        elif pinned in self.discarded:
+            remedy = f"Generation {pinned} was a candidate, and was discarded. The log says why."
         else:
             remedy = f"Generation {pinned} was never live here: deploy it with `genswap deploy`."
         raise PluginBundleStaleError(

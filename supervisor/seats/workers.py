@@ -74,11 +74,15 @@ class Workers:
             return
         name, phase = worker.seat.name, failure.phase
         what = f"There is no worker for {name}" if phase == "start" else f"{name} failed in {phase}"
-        error = errors.DeployFailedError(
-            f"{what}: {failure.message}.",
-            failure.remedy,
-            {"plugin": name, "phase": phase, "traceback": failure.traceback},
-        )
+        details: dict[str, object] = {
+            "plugin": name,
+            "phase": phase,
+            "traceback": failure.traceback,
+        }
+        if len(worker.seat.replicas) > 1:
+            details["replica"] = worker.replica.index
+            what += f", in replica {worker.replica.index}"
+        error = errors.DeployFailedError(f"{what}: {failure.message}.", failure.remedy, details)
         self._stop_start_clock(worker)
         worker.enter(WorkerState.FAILED if worker.state in _STARTING else WorkerState.KILLED)
         self._launcher.kill(worker)
