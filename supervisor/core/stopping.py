@@ -29,7 +29,8 @@ from ..services.sessions import Sessions
 from ..tasks.promises import Promise, every
 from ..tasks.scopes import Scope
 
-_Sides = dict[Generation, list[str]]  # The sessions of the live generation, and the candidate's.
+_Ends = dict[str, str]  # Sessions, each with the reason for its end.
+_Sides = dict[Generation, _Ends]  # Those of the live generation, and the candidate's.
 _WINDOW = 64  # One plugin is told of the ends of so many sessions at a time.
 _LAST_WORDS = 0.2  # This is the time for stacks to arrive, and for killed processes to go.
 
@@ -85,7 +86,7 @@ class Stop:
             if worker.active:
                 self._ports.launcher.send(worker, messages.Hurry(self._until(1 / 4)))
         needed_by = self._let_run([call for call in calls if _is_under_way(call)])
-        sessions = list(self._sessions.open)
+        sessions = self._sessions.owed_an_end(reason)
         sides = self._sides_of(sessions)
         seats = dict.fromkeys(worker.seat for worker in self._workers.alive)
         seats |= {seat: None for each in self._routing.generations for seat in each.seats.values()}
@@ -102,7 +103,7 @@ class Stop:
                 cuts = [scope.run(self._workers.cut_off(it)) for it in list(self._workers.alive)]
                 await self._timers.within(_LAST_WORDS, every([*cuts, drained]))
         self._interrupt(list(self._calls.open.values()))
-        self._sessions.forget(sessions)
+        self._sessions.forget(list(sessions))
         await self._workers.overruns.report(self.budget)
         await self._timers.within(_LAST_WORDS / 2, self._deployer.queue.emptied())
 
@@ -138,10 +139,10 @@ class Stop:
             if side.seats.get(seat.name) is seat:
                 await self._end_sessions(side, seat, sessions, reason)
 
-    def _sides_of(self, sessions: list[str]) -> _Sides:
+    def _sides_of(self, sessions: _Ends) -> _Sides:
         sides: _Sides = {}
         for session in sessions if self._routing.live else ():
-            sides.setdefault(self._routing.side(None, session), []).append(session)
+            sides.setdefault(self._routing.side(None, session), {})[session] = sessions[session]
         return sides
 
     async def _close(
@@ -154,7 +155,7 @@ class Stop:
         await seat.emptied()
 
     async def _end_sessions(
-        self, side: Generation, seat: Seat, sessions: list[str], reason: Reason
+        self, side: Generation, seat: Seat, sessions: _Ends, reason: Reason
     ) -> None:
         """Run one plugin's `session_end` hooks, for as many sessions as there is time for."""
         hooks = [hook for hook in seat.hooks if hook.name == "session_end"]
@@ -171,7 +172,7 @@ class Stop:
         def top_up() -> None:
             while left and seat.serving and len(parent.children or ()) < window:
                 id, hook = left.pop()
-                value = values.pack({"session": id, "reason": reason.value})
+                value = values.pack({"session": id, "reason": sessions[id]})
                 target = (seat.name, hook)
                 call = self._calls.child(parent, name, value, ended, target, id, deadline)
                 self._calls.advance(call)

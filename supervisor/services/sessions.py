@@ -44,6 +44,7 @@ class Sessions:
         self._jobs = jobs
         self._started = started
         self._told: set[str] = set()  # Leftover sessions whose hooks have run.
+        self._ending: dict[str, str] = {}  # Those whose end is being stored, with its reason.
         self.open: dict[str, None] = {}
         self.recovering = Recovery(scope, ports.timers, self._end_leftovers)
 
@@ -84,6 +85,7 @@ class Sessions:
             close(db)
             return job_tables.open_in_session(db, id)
 
+        self._ending[id] = reason
         try:
             if reason in ("reset", "deleted"):
                 calls = [call.id for call in self._calls.of_session(id)]
@@ -93,9 +95,15 @@ class Sessions:
         except errors.StorageFailedError:
             self.open[id] = None
             raise
+        finally:
+            self._ending.pop(id, None)
         await self._emit("session_end", id, {"reason": reason})
         if id not in self.open:
             self._calls.forget_session(id)
+
+    def owed_an_end(self, stop: Reason) -> dict[str, str]:
+        """Those whose `session_end` a stop that begins now must run, each with its reason."""
+        return dict.fromkeys(self.open, stop.value) | self._ending
 
     def forget(self, ids: list[str]) -> None:
         """Store these as ended. If that is lost, the next start ends them once more."""

@@ -3,7 +3,7 @@
 import pytest
 from simulation import World
 
-from genswap.protocol import messages
+from genswap.protocol import messages, values
 from genswap.protocol.outcomes import Outcome, Reason, State
 from genswap.supervisor.tables import job_tables
 
@@ -190,3 +190,19 @@ def test_the_next_deploy_waits_for_a_rejected_worker_of_the_same_plugin(world):
     assert [worker.seat.spec.revision for worker in world.processes] == ["a1", "a2"]
     world.settle()
     assert world.core.routing.live.id == "a3"
+
+
+def test_a_session_whose_end_is_being_stored_when_a_stop_begins_is_told_once(world):
+    world.deploy("a1 h1")
+    world.begin(world.core.sessions.start("chat"))
+    world.settle()
+    told = []
+    world.on_run = lambda worker, run: told.append(values.unpack(run.payload))
+    world.begin(world.core.sessions.end("chat", "deleted"))
+    world.core.stop.begin(Reason.SHUTDOWN)
+    world.pass_time(3)
+    world.boot()
+    world.settle()
+    assert [each for each in told if "session" in each] == [
+        {"session": "chat", "reason": "deleted"}
+    ]
