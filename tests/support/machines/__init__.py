@@ -1,0 +1,1 @@
+"""The state machines with which Hypothesis drives the simulation. Each adds to `Swapping`."""
