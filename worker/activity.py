@@ -41,6 +41,7 @@ class Activity:
         "generation",
         "halted",
         "home",
+        "is_unwinding",
         "isolated",
         "passed_on",
         "reason",
@@ -65,6 +66,7 @@ class Activity:
         self.run = run
         self.isolated = run is None  # May it not reach other plugins or the user?
         self.halted = False
+        self.is_unwinding = False  # Its own task has had the stop from `check`.
         self.reason: str | None = None
         self.task: asyncio.Task[Any] | None = None
         self.waiters: dict[int, Callable[[messages.Answer | None], object]] = {}
@@ -74,7 +76,7 @@ class Activity:
         self.reason = reason
         self.halted = True
         if (task := self.task) is not None:
-            task.get_loop().call_soon_threadsafe(task.cancel)
+            task.get_loop().call_soon_threadsafe(self._cancel, task)
         for wake in list(self.waiters.values()):
             wake(None)
 
@@ -92,8 +94,17 @@ class Activity:
             wake(answer)
 
     def check(self) -> None:
-        if self.halted:
-            raise Halted(self.reason) if self.task is None else asyncio.CancelledError(self.reason)
+        if not self.halted:
+            return
+        if self.task is None:
+            raise Halted(self.reason)
+        with contextlib.suppress(RuntimeError):  # This may be a thread that the task waits for.
+            self.is_unwinding |= asyncio.current_task() is self.task
+        raise asyncio.CancelledError(self.reason)
+
+    def _cancel(self, task: asyncio.Task[Any]) -> None:
+        if not self.is_unwinding:  # A second cancel would cut its `finally` short.
+            task.cancel()
 
     def sleep(self, seconds: float) -> None:
         self._wait(-next(_request_ids), None, min(max(seconds, 0), threading.TIMEOUT_MAX / 2))
