@@ -97,10 +97,10 @@ class Supervisor:
                 start_new_session=True,  # Ctrl-C is for the host, which stops us on its way out.
             )
         try:
-            with selectors.DefaultSelector() as selector:
-                selector.register(self._lifeline, selectors.EVENT_READ)
+            # The file keeps the socket open, should another thread call `stop` while we wait.
+            with self._lifeline.makefile("rb") as report, selectors.DefaultSelector() as selector:
+                selector.register(report, selectors.EVENT_READ)
                 self._wait(self._process, lambda: selector.select(_LOOK_EVERY))
-            with self._lifeline.makefile("rb") as report:
                 _raise_for(report.readline())
         except BaseException:
             self.stop()

@@ -380,3 +380,19 @@ def test_disk_use_stays_bounded_through_failed_deploys_and_kills(rig):
 
     until(lambda: used() * 1024 < 13 * 5_000_000)  # Ten stored, the live copy, the spare, the log.
     assert rig.client.call("app.version") == 29
+
+
+def test_a_stop_from_another_thread_ends_the_wait_for_the_start(rig):
+    rig.plugin("app", '@plugin.setup\ndef slow():\n    gate("never")')
+    supervisor, errors = Supervisor(rig.bundle, state=rig.state), []
+
+    def enter():
+        try:
+            supervisor.__enter__()
+        except genswap.GenswapError as error:
+            errors.append(error.code)
+
+    threading.Thread(target=enter, daemon=True).start()
+    until((rig.state / "endpoint").exists)
+    supervisor.stop()
+    assert until(lambda: errors) == ["SUPERVISOR_UNAVAILABLE"]
