@@ -47,7 +47,9 @@ def make(index, order, ctx):
     if index == order["at"]:
         if order["fault"] == "raise": raise ValueError("as ordered")
         if order["fault"] == "abort" and ctx.attempt == 1: raise Abort
-    if index == {most_ahead} - 1: record("far ahead", order["tag"], time.monotonic())
+    if index == {most_ahead} - 1:
+        record("far ahead", order["tag"], time.monotonic())
+        if order.get("tells"): open("far-ahead", "w").close()
     if index == order["count"] - 1: record("last item", order["tag"], time.monotonic())
     return [index, VERSION, order["tag"]]
 def signed(item): return [*item[:-1], VERSION, item[-1]]

@@ -84,6 +84,17 @@ def reader(storm, dice, client):
     storm.over.wait(0.01)
 
 
+def slow_reader(storm, dice, client):
+    """Reads on only when the generator has got as far ahead as it may."""
+    client.status()
+    sign, request = storm.rig.folder / "far-ahead", steady_stream(storm, LONG)
+    request.tool = dice.choice(["a.plain", "a.coroutine"])
+    request.order["tells"], request.naps = True, 0.1
+    sign.unlink(missing_ok=True)
+    perform(storm, client, request, lambda: storm.wait_for(sign.exists, 3, 0.02))
+    storm.over.wait(2)
+
+
 def agent(storm, dice, client):
     """A few requests in a row: in a turn, in a session, or in a session's turn."""
     has_session, has_turn = dice.choice([(True, False), (False, True), (True, True)])
@@ -130,7 +141,7 @@ def any_request(storm, dice):
         gate = "gated_" if count < LONG and dice.random() < 0.3 else ""
         return f"{plugin}.{gate}{dice.choice(['plain', 'coroutine'])}{suffix}"
 
-    count, pause = dice.choices([(0, 0), (8, 0), (8, 0.005), (LONG, 0)], [1, 8, 8, 1])[0]
+    count, pause = dice.choices([(0, 0), (8, 0), (8, 0.005), (LONG, 0)], [1, 8, 8, 0.5])[0]
     is_nested = dice.random() < 0.3
     name, inner = (tool("a", "_relay"), tool("b")) if is_nested else (tool("a"), None)
     fault = dice.choice([None, None, None, "raise", "abort", "deny"])
@@ -195,4 +206,4 @@ def _work(tag, dice):
     return {"tag": tag, "pause": dice.choice([0, 0.01, 0.06]), "flaky": dice.random() < 0.1}
 
 
-ACTORS = [raw_caller, caller, owner, owner, saver, reader, agent]
+ACTORS = [raw_caller, caller, owner, owner, saver, reader, slow_reader, agent]

@@ -6,11 +6,10 @@ import time
 
 import chaos_bundle
 from chaos_callers import held, perform, single, steady_stream
+from ledger import RETIRE_AFTER
 
 import genswap
 from genswap import Client
-
-KEEP_WARM = 0.5
 
 
 class Deployer:
@@ -22,7 +21,8 @@ class Deployer:
             (self.deploy,): 90,
             (self.deploy_broken,): 20,
             (self.roll_back,): 20,
-            (self.roll_back_warm,): 20,
+            (self.roll_back_warm, 0.5): 19,
+            (self.roll_back_warm, 60): 1,
             (self.trial, self.promote): 8,
             (self.trial, self.discard): 4,
             (self.trial, self.deploy): 2,
@@ -57,9 +57,12 @@ class Deployer:
     def roll_back(self):
         return self.swap(self.client.rollback)
 
-    def roll_back_warm(self):
-        self.deploy(keep_warm=KEEP_WARM)
+    def roll_back_warm(self, keep_warm):
+        """The old generation may still be draining or, if it is kept for long, is surely idle."""
+        self.deploy(keep_warm=keep_warm)
         self.storm.over.wait(self.dice.uniform(0, 0.1))
+        if keep_warm > RETIRE_AFTER:
+            self.storm.wait_for(lambda: not self.client.status().draining, keep_warm, 0.05)
         status = self.client.status()
         idle = {each.generation for each in status.warm}
         idle -= {each.generation for each in status.draining}
