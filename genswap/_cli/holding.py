@@ -31,13 +31,21 @@ def hold(client: Client, command: tuple[str, ...], as_json: bool) -> int:
 
 
 def _run(command: tuple[str, ...], variables: dict[str, str]) -> int:
+    """The hold must last as long as the command, so a signal is only passed on."""
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        child.send_signal(number) if child else early.append(number)
+
+    signal.signal(signal.SIGTERM, pass_on)
+    signal.signal(signal.SIGHUP, pass_on)
+    signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends that to the command too.
     try:
         child = subprocess.Popen(command, env=os.environ | variables)
     except OSError as error:
         raise click.UsageError(f"{command[0]} cannot be run: {error.strerror}.") from None
-    # The hold must last as long as the command. Ctrl-C reaches that through the terminal.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for passed_on in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(passed_on, lambda number, _: child.send_signal(number))
+    for number in early:
+        child.send_signal(number)
     code = child.wait()
     return code if code >= 0 else 128 - code
