@@ -35,6 +35,13 @@ class Ending(Swapping):
             else:
                 self.submit(tool, session=session)
 
+    @rule(tool=tools)
+    def session_opens_and_calls_twice(self, tool):
+        opened = self.world.begin(self.world.core.sessions.start(None))
+        self.world.settle()
+        for _ in range(2 if opened.value else 0):
+            self.submit(tool, session=opened.value[0])
+
     @rule(index=any_one, reason=st.sampled_from(["idle", "deleted"]))
     def session_ends(self, index, reason):
         if session := pick(self.world.core.sessions.open, index):

@@ -78,6 +78,18 @@ class Streaming(Swapping):
         if running := pick((it for it in self.acting() if self.world.handling(*it).yielded), index):
             self.world.request(*running, "checkpoint")
 
+    @rule(index=any_one, ends=st.booleans())
+    def generator_aborts_and_any_retry_yields(self, index, ends):
+        if running := pick((it for it in self.acting() if "#" not in it[1].key), index):
+            call = self.call_of(*running)
+            self.generate(*running, 1)
+            self.world.finish(*running, Reason.ABORT)
+            self.world.pass_time(0.5)
+            if running := self.world.run_of(call):
+                self.generate(*running, 1)
+                if ends and self.world.can_act(*running):
+                    self.world.finish(*running)
+
     @rule(index=any_one)
     def waiting_generator_is_cancelled_by_its_plugin(self, index):
         waiting = [each for each in self.world.running() if self.world.handling(*each).room_request]
