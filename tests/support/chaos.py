@@ -69,6 +69,7 @@ class Storm:
             self.start()
             with contextlib.suppress(AssertionError):  # The ledger says which are stuck.
                 until(lambda: self.release_waiting() == 0)
+            self.rig.client.open_session()  # This waits until the leftover sessions have ended.
             jobs = {each.id: each.state for each in self.rig.client.jobs()}
             self.collect_results(jobs)
             history = [each.generation for each in reversed(self.rig.client.history())]
@@ -186,14 +187,16 @@ class Storm:
 
     def release_waiting(self):
         with contextlib.suppress(GenswapError):
-            for info in self.rig.client.jobs(1000):
+            # `status` counts no job until it is restored, but this list is of what is stored.
+            stored = self.rig.client.jobs(1000)
+            for info in stored:
                 if info.ask:
                     self.rig.client.job(info.id).answer(True)
             status = self.rig.client.status()
             unsettled = not status.generation or any(
                 p.state != "ready" for p in status.plugins.values()
             )
-            return status.jobs + unsettled
+            return sum(info.state not in ledger.ENDED for info in stored) + unsettled
 
     def collect_results(self, jobs):
         generators = {each[1].tag for each in self.book if each[0] == "generator job"}

@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+ENDED = ("completed", "failed", "cancelled", "declined")
 RETIRE_AFTER = 2
 MOST_AHEAD = 1024  # A generator may be so many items ahead of its reader.
 _REMEMBERED = 200  # The history is bounded, so only the newest deploys can be looked for.
@@ -157,7 +158,7 @@ def true_bytes(facts, jobs, history):
 def nothing_lost(facts, jobs, history):
     finished = {tag for tag, *_ in facts["versions"] + facts["last item"]}
     for tag, id in facts["job"]:
-        if jobs.get(id) not in ("completed", "failed", "cancelled", "declined"):
+        if jobs.get(id) not in ENDED:
             yield f"the acknowledged job {tag} is {jobs.get(id, 'lost')}"
         elif jobs[id] == "completed" and tag not in finished:
             yield f"the job {tag} completed without running"
