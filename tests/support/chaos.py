@@ -69,7 +69,8 @@ class Storm:
             self.start()
             with contextlib.suppress(AssertionError):  # The ledger says which are stuck.
                 until(lambda: self.release_waiting() == 0)
-            self.rig.client.open_session()  # This waits until the leftover sessions have ended.
+            # This waits until the leftover sessions have ended.
+            self.rig.client.open_session(self.begin())
             jobs = {each.id: each.state for each in self.rig.client.jobs()}
             self.collect_results(jobs)
             history = [each.generation for each in reversed(self.rig.client.history())]
