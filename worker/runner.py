@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
 from concurrent import futures
 from contextvars import Context
 from functools import partial
@@ -26,7 +26,6 @@ from .signatures.wrappers import is_awaitable
 from .streams.outlet import Outlet, Post, Unsendable
 from .threads.contexts import StartingContext
 from .threads.lanes import Work
-from .threads.real import idle_until_next
 
 _ABORTS = (Abort, asyncio.CancelledError, futures.CancelledError, ConnectionAbortedError)
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
@@ -138,8 +137,7 @@ class Runner:
                 return None
         else:
             if type(result) is GeneratorType and signature.may_yield:
-                outlet = self._outlet(activity, run)
-                self._pour(context, activity, run, signature, outlet, outlet.pour(result))
+                self._pour(context, activity, run, signature, result)
                 return None
             if not (is_awaitable(result) or type(result) is AsyncGeneratorType):
                 self._finish(self._returned(run, signature, result))
@@ -154,27 +152,19 @@ class Runner:
         activity: Activity,
         run: messages.Run,
         signature: Signature,
-        outlet: Outlet,
-        pauses: Iterator[None],
+        generator: Generator[Any, None, Any],
     ) -> None:
-        """A generator keeps to its thread. While it waits, a worker's only thread serves others."""
-        go_on = partial(context.run, self._pour, context, activity, run, signature, outlet, pauses)
-        rooms: SimpleQueue[Any] = SimpleQueue()
+        def ended(error: BaseException | None) -> None:
+            if error is None:
+                self._finish(self._exhausted(run))
+            else:
+                self._finish(self._judge(activity, run, signature, error))
 
-        def resume(room: Any) -> None:
-            outlet.widen(room)
-            self._submit(go_on) if self._has_one_thread else rooms.put(room)
+        def submit(work: Work) -> None:
+            self._submit(partial(context.run, work))
 
-        try:
-            for _ in pauses:
-                activity.exchange_later(outlet.ask_for_room(), resume)
-                if self._has_one_thread:
-                    return
-                idle_until_next(rooms)
-        except BaseException as error:
-            self._finish(self._judge(activity, run, signature, error))
-        else:
-            self._finish(self._exhausted(run))
+        outlet = self._outlet(activity, run)
+        outlet.pour_on_thread(generator, ended, submit if self._has_one_thread else None)
 
     def _outlet(self, activity: Activity, run: messages.Run) -> Outlet:
         return Outlet(activity, run.attempt, self._reply, self._send_soon)

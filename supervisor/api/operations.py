@@ -186,7 +186,7 @@ class Operations:
     async def promote(self, given: ops.Promote, report: Callable[[str], None]) -> Receipt:
         if given.canary is not None:
             return self._core.deployer.canary.set_share(given.expect, given.canary)
-        return await self._core.deployer.promote(given.expect, report)
+        return await self._core.deployer.promoter.promote(given.expect, report)
 
     async def discard(self, given: ops.Discard) -> CandidateStatus:
         return await self._core.deployer.canary.discard_for_user(given.expect)

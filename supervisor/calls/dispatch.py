@@ -1,4 +1,4 @@
-"""Attempts: gives out the workers' slots, stamps each run, and watches its deadlines.
+"""Attempts: gives out the workers' slots, stamps each run, and hears how it ends.
 
 Calls queue here and never in a worker. So a time-out counts from the real start, a call that is
 cancelled in the queue never runs, and a crash is blamed only on calls that the worker had taken.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Protocol
 
@@ -27,11 +27,9 @@ from ..model.states import RUNNING, SeatState
 from ..tables.retry import RETRY_DELAY
 from ..tasks.promises import Promise
 from . import admission, verdicts
+from .clocks import Clocks
 
 STOP_GRACE = 5.0  # How long a handler may ignore a stop before it costs its worker.
-# After this long a generator goes on without a free slot, since the handlers that have the slots
-# may be waiting for a lock that it holds.
-SLOT_PATIENCE = 5.0
 
 
 class Listener(Protocol):
@@ -60,6 +58,7 @@ class Dispatcher:
         self._backlogs: defaultdict[Seat, Backlog] = defaultdict(Backlog)
         self._attempts: defaultdict[Worker, dict[int, Attempt]] = defaultdict(dict)
         self._held_up: set[Call] = set()  # See `must_wait`.
+        self.clocks = Clocks(ports.timers, listener.lost, self.make_use_of)
 
     # The backlogs.
 
@@ -190,7 +189,7 @@ class Dispatcher:
                 worker.resuming[attempt.id] = partial(self._begin_grace, attempt)
             else:
                 self._begin_grace(attempt)
-            self.lend_slot(attempt)
+            attempt.lend_slot()
             attempt.holds_up = [*attempt.call.lineage()][1:]
             for above in attempt.holds_up:
                 above.unwinding += 1
@@ -206,21 +205,6 @@ class Dispatcher:
         if call.unwinding:
             self._held_up.add(call)
         return bool(call.unwinding)
-
-    def lend_slot(self, attempt: Attempt) -> None:
-        """A handler that is blocked or stuck does not count, unless it has the only thread."""
-        if attempt.worker.seat.slots[attempt.handler.coroutine] > 1:
-            self._free_slot(attempt)
-
-    def reclaim_slot(self, attempt: Attempt) -> None:
-        if not attempt.has_slot:
-            attempt.has_slot = True
-            attempt.worker.busy[attempt.handler.coroutine] += 1
-
-    def _free_slot(self, attempt: Attempt) -> None:
-        if attempt.has_slot:
-            attempt.has_slot = False
-            attempt.worker.busy[attempt.handler.coroutine] -= 1
 
     def _start(self, call: Call, worker: Worker, handler: messages.Handler) -> None:
         attempt = call.attempt = Attempt(next(self._ids), call, worker, handler)
@@ -270,12 +254,12 @@ class Dispatcher:
             call.gates.args or call.payload,
             call.id,
             call.attempts,
-            handler.timeout if call.deadline == math.inf else self.remaining(attempt),
+            handler.timeout if call.deadline == math.inf else self.clocks.remaining(attempt),
             call.session,
             grants.checkpoint,
         )
         self._launcher.send(worker, run)
-        self._watch(attempt)
+        self.clocks.watch(attempt)
 
     def _admit(self, worker: Worker, generation: Generation) -> None:
         """Tell a worker of a generation's stamp and settings, and which older ones are over."""
@@ -324,115 +308,10 @@ class Dispatcher:
             attempt = self._attempts[worker][next(iter(worker.resuming))]
             if not worker.has_room(attempt.handler.coroutine):
                 break
-            self._resume(attempt)
+            attempt.resume()
         backlog = self._backlogs.get(worker.seat)
         if backlog is not None and backlog.waiting:
             self.pump(worker.seat)
         if worker.on_idle is not None and not worker.active:
             idle, worker.on_idle = worker.on_idle, None
             idle.keep(None)
-
-    # The attempts' clocks.
-
-    def heard(self, call: Call) -> None:
-        """Note a sign of life, which counts for the callers above too."""
-        for each in call.lineage():
-            if each.attempt is not None:
-                each.attempt.heard_at = self._timers.now()
-
-    def stop_clocks(self, root: Call) -> None:
-        """The user is being asked, and that time counts against no attempt below `root`."""
-        for call in root.family():
-            if (attempt := call.attempt) and attempt.position and not attempt.halted:
-                self._stop_clock(attempt)
-                if attempt.worker.at_gates.pop(attempt.id, None) is not None:
-                    self._timers.after(0, self.make_use_of, attempt.worker)
-
-    def restart_clocks(self, root: Call) -> None:
-        for call in root.family():
-            if (attempt := call.attempt) and not (attempt.halted or attempt.is_held_back):
-                self._restart_clock(attempt)
-
-    def hold_back(self, attempt: Attempt, patience: float, then: Callable[[Call], None]) -> None:
-        """Its generator waits, which costs it no time and others no slot, not even the only one.
-
-        If the wait outlasts `patience`, `then` is told.
-        """
-        attempt.is_held_back = True
-        self._stop_clock(attempt)
-        attempt.timer = self._timers.after(patience, then, attempt.call)
-        self._free_slot(attempt)
-        self.make_use_of(attempt.worker)
-
-    def lacks_slot(self, attempt: Attempt, then: Callable[[Call], None]) -> bool:
-        """Whether a generator must wait to get a slot back. If so, `then` is told once it has."""
-        worker = attempt.worker
-        has_slot = attempt.has_slot or worker.has_room(attempt.handler.coroutine)
-        has_threads = worker.seat.slots[0] > 1
-        if has_slot or not attempt.is_held_back or (has_threads and attempt.id in worker.at_gates):
-            return False
-        if has_threads and attempt.id not in worker.resuming:
-            self._timers.cancel(attempt.timer)
-            attempt.timer = self._timers.after(SLOT_PATIENCE, self._resume, attempt)
-        worker.resuming[attempt.id] = partial(then, attempt.call)
-        return True
-
-    def _resume(self, attempt: Attempt) -> None:
-        self.reclaim_slot(attempt)
-        attempt.worker.resuming.pop(attempt.id)()
-
-    def enter_gate(self, attempt: Attempt) -> None:
-        """The gate may need its generator's slot, so nested calls can have that, but no others."""
-        attempt.worker.at_gates[attempt.id] = attempt.handler.coroutine
-        self._free_slot(attempt)
-
-    def leave_gate(self, attempt: Attempt) -> None:
-        attempt.worker.at_gates.pop(attempt.id, None)
-        if not (attempt.is_held_back or attempt.halted):
-            self.reclaim_slot(attempt)
-        self.make_use_of(attempt.worker)
-
-    def let_go_on(self, attempt: Attempt) -> None:
-        if attempt.is_held_back:
-            attempt.is_held_back = False
-            self._timers.cancel(attempt.timer)
-            if not attempt.call.root.asks.open:
-                self._restart_clock(attempt)
-
-    def _stop_clock(self, attempt: Attempt) -> None:
-        if attempt.clock_stopped_at is None:
-            attempt.clock_stopped_at = self._timers.now()
-            self._timers.cancel(attempt.timer)
-        if attempt.worker.suspect == attempt.id:
-            attempt.worker.suspect = None
-            self._timers.after(0, self.make_use_of, attempt.worker)
-
-    def _restart_clock(self, attempt: Attempt) -> None:
-        if attempt.clock_stopped_at is not None:
-            attempt.heard_at = self._timers.now()
-            attempt.deadline += attempt.heard_at - attempt.clock_stopped_at
-            attempt.clock_stopped_at = None
-            self._watch(attempt)
-
-    def remaining(self, attempt: Attempt) -> float | None:
-        deadline = min(attempt.deadline, attempt.call.deadline)
-        return None if deadline == math.inf else deadline - self._timers.now()
-
-    def _watch(self, attempt: Attempt) -> None:
-        due, stall = attempt.deadline, attempt.handler.stall_timeout
-        if stall is not None:
-            due = min(due, attempt.heard_at + stall)
-        if due != math.inf:
-            attempt.timer = self._timers.at(due, self._check, attempt)
-
-    def _check(self, attempt: Attempt) -> None:
-        call, handler, now = attempt.call, attempt.handler, self._timers.now()
-        if now >= attempt.deadline:
-            error = verdicts.timed_out(call, f"its time-out of {handler.timeout:g} s")
-            plugin = attempt.worker.seat.name
-            self._listener.lost(call, Reason.TIMEOUT, errors.amended(error, plugin=plugin))
-        elif handler.stall_timeout and now >= attempt.heard_at + handler.stall_timeout:
-            silence = f"{call.name} was silent for {handler.stall_timeout:g} s."
-            self._listener.lost(call, Reason.STALL, errors.AbortedError(silence))
-        else:
-            self._watch(attempt)

@@ -3,11 +3,15 @@
 The generator asks for room, and waits for the answer. That one wait is all the flow control: it
 lasts while a reader is behind, and while a gate looks at an item. So no queue grows here, and under
 a gate each item has passed before the next is made.
+
+A generator that waits gives up its slot, even a worker's only one, and its clocks stand still. It
+needs a slot again to go on.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from ...protocol import errors, messages, values
@@ -22,6 +26,9 @@ from . import gates
 from .dispatch import Dispatcher
 
 STALLED_AFTER = 30.0  # The log tells of a reader that has held its generator back this long.
+# After this long a generator goes on without a free slot, since the handlers that have the slots
+# may be waiting for a lock that it holds.
+SLOT_PATIENCE = 5.0
 
 
 class Machine(Protocol):
@@ -35,7 +42,9 @@ class Machine(Protocol):
 class Streams:
     def __init__(self, ports: Ports, dispatcher: Dispatcher, machine: Machine) -> None:
         self._events = ports.events
+        self._timers = ports.timers
         self._dispatcher = dispatcher
+        self._clocks = dispatcher.clocks
         self._machine = machine
         self.open = 0  # The number of top-level calls that have a reader.
 
@@ -44,11 +53,13 @@ class Streams:
         if attempt is None or attempt.halted:
             return
         call = attempt.call
-        self._dispatcher.heard(call)
+        self._clocks.heard(call)
         if attempt.is_gated is None:
             attempt.is_gated = bool(gates.applying("after_call", call))
         if attempt.is_gated:
-            self._dispatcher.enter_gate(attempt)
+            # The gate may need this very slot, so nested calls can have it, but no others.
+            worker.at_gates[attempt.id] = attempt.handler.coroutine
+            attempt.free_slot()
             self._machine.run_after_call(call, message.payload, self._passed_gate)
         else:
             self._add(call, message.payload)
@@ -57,7 +68,11 @@ class Streams:
         attempt.on_room = answer
         self._give_room(attempt.call)
         if attempt.on_room is not None:
-            self._dispatcher.hold_back(attempt, STALLED_AFTER, self._report_stall)
+            attempt.is_held_back = True
+            self._clocks.stop(attempt)
+            attempt.timer = self._timers.after(STALLED_AFTER, self._report_stall, attempt.call)
+            attempt.free_slot()
+            self._dispatcher.make_use_of(attempt.worker)
 
     def taken(self, call: Call, count: int) -> None:
         """The reader has taken so many more items."""
@@ -93,8 +108,11 @@ class Streams:
         call.gates.forget_run()
         self._add(call, outcome.value)
         self._give_room(call)
-        if call.attempt is not None:
-            self._dispatcher.leave_gate(call.attempt)
+        if (attempt := call.attempt) is not None:
+            attempt.worker.at_gates.pop(attempt.id, None)
+            if not (attempt.is_held_back or attempt.halted):
+                attempt.reclaim_slot()
+            self._dispatcher.make_use_of(attempt.worker)
 
     def _add(self, call: Call, item: Packed) -> None:
         if not _items_of(call).add(item):
@@ -109,15 +127,36 @@ class Streams:
         attempt = call.attempt
         if attempt is None or attempt.on_room is None or attempt.halted or call.plan_scope:
             return
-        room = _items_of(call).room()
-        if room is not None and not self._dispatcher.lacks_slot(attempt, self._give_room):
-            answer, attempt.on_room = attempt.on_room, None
-            self._dispatcher.let_go_on(attempt)
-            answer(values.pack((1 if attempt.is_gated else room[0], room[1])))
+        if (room := _items_of(call).room()) is None:
+            return
+        if attempt.is_held_back and _lacks_slot(attempt):
+            self._wait_for_slot(attempt)
+            return
+        answer, attempt.on_room = attempt.on_room, None
+        if attempt.is_held_back:
+            attempt.is_held_back = False
+            self._timers.cancel(attempt.timer)
+            if not call.root.asks.open:
+                self._clocks.restart(attempt)
+        answer(values.pack((1 if attempt.is_gated else room[0], room[1])))
+
+    def _wait_for_slot(self, attempt: Attempt) -> None:
+        worker = attempt.worker
+        if worker.seat.slots[0] > 1 and attempt.id not in worker.resuming:
+            self._timers.cancel(attempt.timer)
+            attempt.timer = self._timers.after(SLOT_PATIENCE, attempt.resume)
+        worker.resuming[attempt.id] = partial(self._give_room, attempt.call)
 
     def _report_stall(self, call: Call) -> None:
         if call.parent is None and _items_of(call).room() is None:
             self._events.publish(StreamStalled(call.name, call.id, _items_of(call).count))
+
+
+def _lacks_slot(attempt: Attempt) -> bool:
+    """One that comes from a gate has a right to the slot that it lent, if there are threads."""
+    worker = attempt.worker
+    has_lent_one = worker.seat.slots[0] > 1 and attempt.id in worker.at_gates
+    return not (attempt.has_slot or has_lent_one or worker.has_room(attempt.handler.coroutine))
 
 
 def _items_of(call: Call) -> Items:

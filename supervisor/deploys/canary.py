@@ -1,7 +1,7 @@
 """A prepared generation on trial: it serves its share until it is promoted or discarded.
 
-This decides who the candidate is. `model/routing.py` sends it its calls, and `deployer.py` promotes
-it through the same activation as any other generation.
+This decides who the candidate is. `model/routing.py` sends it its calls, and `promotion.py` makes
+it live through the same activation as any other generation.
 """
 
 from __future__ import annotations

@@ -10,47 +10,41 @@ in a scope of its own, so whatever ends it early ends all of it. These are the w
     it is provisional, and in the way   the same
     the switch                          answered at once, or else after its probation
     its probation fails                 rolled back, and then answered as failed
-    it becomes the candidate            answered at once, or else when its probation has had it
-                                        promoted or discarded. A promotion is stored, and switches
+    it becomes the candidate            answered at once, or else once its probation is over
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import TypeVar
-
-from msgspec.structs import replace
 
 from ...protocol import errors
 from ...protocol.errors import GenswapError
 from ...protocol.results import Receipt
 from ..calls.machine import Calls
-from ..model.events import GenerationLive, RolledBack
 from ..model.generation import Generation
 from ..model.history import History
 from ..model.launch import Copy
-from ..model.orders import Order, unheard
+from ..model.orders import Order
 from ..model.ports import Ports
 from ..model.routing import Routing, stopping_error
+from ..model.seat import Seat
 from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
 from ..tables import deploy_tables
-from ..tasks.promises import Promise, first
+from ..tasks.promises import first
 from ..tasks.scopes import Scope
 from .activation import Activation
 from .answers import Answers
 from .canary import Canary, Trial
-from .commit import Commit
 from .handover import Handover
-from .preparation import Prepared, Preparer
+from .preparation import Preparer
 from .probation import Probation
+from .promotion import Promoter
 from .queue import DeployQueue
 from .retirement import Retirement
+from .succession import Succession
 
-T = TypeVar("T")
-MOST_WAITING = 1000
 _PROVISIONAL = 1.0  # How long a provisional deploy may keep a later one waiting.
 
 
@@ -76,7 +70,8 @@ class Deployer:
         self.retirement = Retirement(ports, scope, routing, reconciler, calls)
         self.canary = Canary(ports.events, routing, self.retirement)
         self.answers = Answers(ports, routing)
-        self._begin_handover = partial(
+        self.queue = DeployQueue(ports, scope)
+        begin_handover = partial(
             Handover,
             routing=routing,
             reconciler=reconciler,
@@ -84,12 +79,23 @@ class Deployer:
             calls=calls,
             timers=ports.timers,
         )
-        self._probation: Probation | None = None
-        self.queue = DeployQueue(ports, scope)
-        self.under_way: Scope | None = None  # The scope of the deploy at the front of the queue.
+        activate = partial(
+            Activation,
+            routing=routing,
+            history=history,
+            preparer=self._preparer,
+            calls=calls,
+            begin_handover=begin_handover,
+        )
+        self._succession = succession = Succession(
+            ports, routing, history, calls, activate, self.answers, self.canary, self.retirement
+        )
+        self.promoter = Promoter(
+            ports, scope, routing, calls, self.queue, self.answers, self.canary, succession
+        )
 
     async def deploy(self, order: Order) -> Receipt:
-        receipt, probation = await self._in_turn(partial(self.perform, order), order.report)
+        receipt, probation = await self.queue.admit(partial(self.perform, order), order.report)
         if probation is None:
             return receipt
         if isinstance(probation, Trial):
@@ -100,10 +106,6 @@ class Deployer:
         if probation.verdict.error is not None:
             raise await self._roll_back(receipt, probation.verdict.error)
         return receipt
-
-    async def promote(self, expect: str | None, report: Callable[[str], None] = unheard) -> Receipt:
-        """The candidate is the one of this moment, and never one that a waiting deploy makes."""
-        return await self._in_turn(partial(self._promote, self.canary.find(expect)), report)
 
     def deploy_unattended(self, order: Order) -> None:
         """For a signal or a watch. Nobody waits for the answer, but the log and `status` tell."""
@@ -124,12 +126,15 @@ class Deployer:
             order.generation = self._rollback_target(order.generation)
             order.source = self._history.latest(order.generation).source
         id = order.generation
-        with self._deploy_scope() as scope:
+        with self.queue.scope() as scope:
             try:
-                copy = await scope.run(self._read(order))
-                id = copy.bundle.generation
-                self._check_plugins(copy)
-                seats = await scope.run(self._preparer.reusable_seats(copy, order))
+                if id is not None and (running := await scope.run(self._still_running(order))):
+                    copy, seats = running
+                else:
+                    copy = await scope.run(self._read(order))
+                    id = copy.bundle.generation
+                    self._check_plugins(copy)
+                    seats = await scope.run(self._preparer.reusable_seats(copy, order))
                 if order.canary is not None:
                     self.canary.check(copy, seats)
                 if live is not None and live.id == id and not order.force:
@@ -145,9 +150,9 @@ class Deployer:
 
     def stop(self) -> None:
         """Fail the deploy that is under way. Those that wait fail when they reach the front."""
-        self._pass_probation()
-        if self.under_way is not None:
-            self.under_way.cancel(stopping_error())
+        self._succession.pass_probation()
+        if self.queue.under_way is not None:
+            self.queue.under_way.cancel(stopping_error())
         if self.canary.trial is not None:  # It serves on, for its calls and its sessions' ends.
             self.canary.trial.ended.fail(stopping_error())
 
@@ -157,6 +162,18 @@ class Deployer:
         used |= {seat.copy for each in generations for seat in each.seats.values()}
         return used | {worker.seat.copy for worker in self._workers.alive}
 
+    async def _still_running(self, order: Order) -> tuple[Copy, dict[str, Seat]] | None:
+        """A rollback that needs no new worker needs no new copy either, and can take the old."""
+        live = self._routing.live
+        older = (each for each in self._routing.settled if each.id == order.generation)
+        if live is None or (old := next(older, live)) is live:
+            return None
+        seats = await self._preparer.reusable_seats(old.copy, order)
+        if sum(seat.is_whole for seat in seats.values()) < len(old.copy.bundle.plugins):
+            return None
+        old.copy.come_after(live.copy)
+        return old.copy, seats
+
     async def _read(self, order: Order) -> Copy:
         live = self._routing.live
         if live is None:
@@ -165,37 +182,10 @@ class Deployer:
         homes = {spec.revision: live.seats[name].copy for name, spec in plugins.items()}
         return await self._ports.store.copy(order, live.copy, homes, self.copies_in_use())
 
-    def _in_turn(
-        self, work: Callable[[], Awaitable[T]], report: Callable[[str], None]
-    ) -> Promise[T]:
-        if len(self.queue) >= MOST_WAITING:
-            raise errors.OverloadedError(f"{MOST_WAITING} deploys are waiting already.")
-        if self.queue:
-            report("waiting for an earlier deploy")
-        return self.queue.run(work)
-
-    @contextlib.contextmanager
-    def _deploy_scope(self) -> Iterator[Scope]:
-        with self._scope.child("deploy", fails_together=True) as self.under_way:
-            try:
-                yield self.under_way
-            finally:
-                self.under_way = None
-
-    def _activation(self, order: Order, generation: Generation, is_step_back: bool) -> Activation:
-        entry = None
-        if order.kind in ("deploy", "rollback") and not order.dry_run and order.canary is None:
-            now = self._timers.wall()
-            entry = self._history.draft(generation.id, order.kind, order.source, now, is_step_back)
-        commit = Commit(self._ports, entry, generation.copy)
-        return Activation(
-            commit, self._routing, self._history, self._preparer, self._calls, self._begin_handover
-        )
-
     async def _swap(
         self, scope: Scope, order: Order, generation: Generation, is_step_back: bool, began: float
     ) -> tuple[Receipt, Probation | Trial | None]:
-        activation = self._activation(order, generation, is_step_back)
+        activation = self._succession.activation(order, generation, is_step_back)
         commit = activation.commit
         if order.provisional:
             scope.start(self._give_way())
@@ -219,50 +209,10 @@ class Deployer:
             # This generation never goes live. It only keeps their seats open, for all others.
             self._routing.builtins = generation.seats
         elif order.canary is not None:
-            return receipt, self._put_on_trial(prepared, order, receipt, order.canary)
+            return receipt, self.promoter.put_on_trial(prepared, order, receipt, order.canary)
         else:
-            return receipt, self._go_live(activation, prepared, order, receipt)
+            return receipt, self._succession.go_live(activation, prepared, order, receipt)
         return receipt, None
-
-    def _go_live(
-        self, activation: Activation, prepared: Prepared, order: Order, receipt: Receipt
-    ) -> Probation | None:
-        generation, previous, events = prepared.generation, self._routing.live, self._ports.events
-        earlier, probation = self._probation, None
-        if order.probation:  # It is made first, so that it sees the calls that the switch lets go.
-            worked = dict(self._calls.worked)
-            probation = Probation(self._ports, prepared, previous, worked, order.probation)
-        self._probation = probation
-        self.canary.give_way_to(prepared)
-        activation.switch(generation)
-        if order.kind != "resume" or self.answers.last_deploy is None:
-            self.answers.note_success(generation.id)
-        events.publish(
-            GenerationLive(
-                generation.id,
-                receipt.previous,
-                generation.copy.changed,
-                receipt.started,
-                receipt.removed,
-                receipt.swap_ms,
-            )
-        )
-        if order.kind == "rollback":
-            events.publish(RolledBack(generation.id, receipt.previous))
-        if previous is not None:
-            self._retire(previous, generation, order)
-        if earlier is not None:
-            earlier.verdict.keep(None)
-        return probation
-
-    def _retire(self, previous: Generation, live: Generation, order: Order) -> None:
-        # `force` is the remedy for a change that we cannot see, so no older worker may come back.
-        wanted = set() if order.force or not live.config.keep_warm else set(self._history.kept())
-        wanted.discard(live.id)
-        if previous.id in wanted:
-            self.retirement.keep_warm(previous, live)
-        self.retirement.keep_only(wanted)
-        self.retirement.drain(previous)
 
     async def _store_candidacy(self, generation: Generation) -> None:
         """From this a restart knows not to serve it, should it still be in BUNDLE."""
@@ -271,57 +221,6 @@ class Deployer:
                 deploy_tables.add_candidate, generation=generation.id, serial=self._history.serial
             )
             await self._ports.journal.write(note)
-
-    def _put_on_trial(
-        self, prepared: Prepared, order: Order, receipt: Receipt, share: float
-    ) -> Trial | None:
-        trial = self.canary.begin(prepared, receipt, share, order.force)
-        self.answers.note_success(receipt.generation)
-        if not order.probation:
-            return None
-        # The live generation serves on, so the candidate is compared with what that does by now.
-        live, worked = self._routing.live, self._calls.worked
-        probation = Probation(self._ports, prepared, live, worked, order.probation)
-        trial.ended.then(lambda _: probation.verdict.keep(None))
-        self._scope.start(self._pass_sentence(trial, probation.verdict))
-        return trial
-
-    async def _pass_sentence(self, trial: Trial, verdict: Promise[None]) -> None:
-        await first(verdict)
-        error = verdict.error
-        if error is None and not trial.ended.done:
-            await first(promoted := self.queue.run(partial(self._promote, trial)))
-            error = promoted.error
-        await first(trial.promotion)  # One that a user has asked for overrules the probation.
-        if error is not None and not trial.ended.done:
-            failure = self.answers.failure(error, trial.receipt.generation, verdict.error is error)
-            self.canary.discard(f"it failed its probation: {error.message.rstrip('.')}", failure)
-
-    async def _promote(self, trial: Trial) -> Receipt:
-        began, prepared, id = self._timers.now(), trial.prepared, trial.receipt.generation
-        if self.canary.find(id) is not trial:
-            raise errors.NotFoundError(
-                "A later deploy has replaced the candidate.", "Promote that."
-            )
-        order = Order(prepared.generation.source, force=trial.is_forced)
-        activation = self._activation(order, prepared.generation, is_step_back=False)
-        trial.promotion = Promise()
-        try:
-            with self._deploy_scope() as scope:
-                trial.check_alive(self._routing.live)
-                await scope.run(activation.make_way(prepared, order))
-                trial.check_alive(self._routing.live)  # It may have died during the commit.
-        except GenswapError as error:
-            await activation.commit.take_back()
-            raise self.answers.failure(error, id, record=True) from None
-        else:
-            swap_ms = self.answers.milliseconds_since(began)
-            receipt = replace(trial.receipt, swap_ms=swap_ms, canary=None)
-            self._go_live(activation, prepared, order, receipt)
-            trial.ended.keep(receipt)
-            return receipt
-        finally:
-            trial.promotion.keep(None)
 
     async def _give_way(self) -> None:
         """An edit that hangs must not hold up the edit that mends it. Raising ends the deploy."""
@@ -345,12 +244,8 @@ class Deployer:
         receipt = self.answers.receipt(order, live, None, began)
         self.answers.note_success(live.id)
         self.canary.discard("the live generation was deployed again")
-        self._pass_probation()
+        self._succession.pass_probation()
         return receipt
-
-    def _pass_probation(self) -> None:
-        if self._probation is not None:
-            self._probation.verdict.keep(None)
 
     async def _roll_back(self, receipt: Receipt, error: GenswapError) -> GenswapError:
         if receipt.previous not in (None, receipt.generation):

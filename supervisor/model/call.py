@@ -140,3 +140,23 @@ class Attempt(Struct, eq=False):
     timer: Timer | None = None
     requests: dict[int, Callable[[], object]] | None = None  # How to withdraw each open one.
     streams: dict[int, Any] | None = None  # What `services/nested.py` keeps for each `ctx.stream`.
+
+    def lend_slot(self) -> None:
+        """A handler that is blocked or stuck does not count, unless it has the only thread."""
+        if self.worker.seat.slots[self.handler.coroutine] > 1:
+            self.free_slot()
+
+    def free_slot(self) -> None:
+        if self.has_slot:
+            self.has_slot = False
+            self.worker.busy[self.handler.coroutine] -= 1
+
+    def reclaim_slot(self) -> None:
+        if not self.has_slot:
+            self.has_slot = True
+            self.worker.busy[self.handler.coroutine] += 1
+
+    def resume(self) -> None:
+        """Its generator has waited for a slot, and now gets one."""
+        self.reclaim_slot()
+        self.worker.resuming.pop(self.id)()

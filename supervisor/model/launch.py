@@ -34,6 +34,9 @@ class Copy(Protocol):
     def dropped(self) -> list[str]:
         """What the workers that it replaces wrote beside their source, unless it is large."""
 
+    def come_after(self, other: Copy) -> None:
+        """Work out `changed` for a swap in which it replaces `other`, and clear `dropped`."""
+
     def part_for(self, plugin: str) -> Copy:
         """The copy for a plugin with `uses`. It has no folder until the store's `repair`."""
 

@@ -38,7 +38,7 @@ class Asker:
         else:
             root.asks.add(ask)
             root.enter(CallState.WAITING)
-            self._calls.dispatcher.stop_clocks(root)
+            self._calls.dispatcher.clocks.stop_below(root)
             if len(root.asks.open) == 1:
                 self._show(root, ask)
         return lambda: self._withdraw(root, ask)
@@ -105,6 +105,6 @@ class Asker:
         root.asks.remove(ask)
         if not root.asks.open:
             root.enter(CallState.RUNNING if ask.resume else CallState.QUEUED)
-            self._calls.dispatcher.restart_clocks(root)
+            self._calls.dispatcher.clocks.restart_below(root)
         elif was_shown:
             self._show(root, root.asks.open[0])

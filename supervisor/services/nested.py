@@ -39,7 +39,7 @@ class Nested:
         attempt = self._dispatcher.find(worker, message.attempt)
         if attempt is None or attempt.halted:
             return  # The worker has been sent a halt, which wakes the handler.
-        self._dispatcher.heard(attempt.call)
+        self._dispatcher.clocks.heard(attempt.call)
         if isinstance(message, messages.Progress):
             attempt.call.announce(CallEvent("progress", value=msgspec.Raw(message.payload)))
         elif isinstance(message, messages.Request):
@@ -75,7 +75,7 @@ class Nested:
         elif request.kind == "room":
             self._calls.streams.ask_for_room(attempt, lambda room: answer(room, None))
         else:
-            self._dispatcher.lend_slot(attempt)
+            attempt.lend_slot()
             if request.kind == "call":
                 child = self._calls.child(call, request.name, request.payload, ended)
                 requests[request.request] = partial(self._calls.abandon, child)
@@ -123,8 +123,8 @@ class Nested:
         self, attempt: Attempt, request: int, payload: bytes, error: GenswapError | None
     ) -> None:
         if self._close(attempt, request) is not None:
-            self._dispatcher.heard(attempt.call)
-            remaining = self._dispatcher.remaining(attempt)
+            self._dispatcher.clocks.heard(attempt.call)
+            remaining = self._dispatcher.clocks.remaining(attempt)
             failure = errors.to_wire(error) if error else None
             answer = messages.Answer(attempt.id, request, payload, failure, remaining)
             self._launcher.send(attempt.worker, answer)
@@ -135,7 +135,7 @@ class Nested:
             return None
         withdraw = attempt.requests.pop(request)
         if not attempt.requests:
-            self._dispatcher.reclaim_slot(attempt)
+            attempt.reclaim_slot()
         return withdraw
 
 

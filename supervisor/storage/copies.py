@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...protocol.bundle.listing import changes
 from ...protocol.bundle.reader import Bundle
+from ..model.launch import Copy
 from ..tables.deploy_tables import Contents
 from .folders import Folder
 
@@ -40,6 +42,11 @@ class StoredCopy:
             self._parts[plugin] = StoredCopy(self.bundle, contents, folder, self.unstored, plugin)
             self._parts[plugin].changed = self.changed
         return self._parts[plugin]
+
+    def come_after(self, other: Copy) -> None:
+        assert isinstance(other, StoredCopy)
+        written, removed = changes(other.contents.files, self.contents.files)
+        self.changed, self.dropped = [*sorted(written), *sorted(removed)][:10], []
 
     def note_stored(self) -> None:
         for copy in (self, *self._parts.values()):

@@ -171,8 +171,7 @@ class Store:
         self._recycle(free, {"", *bundle.parts}, may_reserve=False)
         self._place(copy, fetch)
         if live is not None:
-            written, removed = changes(before, files)
-            copy.changed = [*sorted(written), *sorted(removed)][:10]
+            copy.come_after(live)
         kept = () if order.force else {spec.revision for spec in bundle.plugins.values()}
         left = {it for key, it in homes.items() if key not in kept and isinstance(it, StoredCopy)}
         if sum(len(each.contents.files) for each in left) <= _MOST_FILES_AT_DEPLOY:

@@ -69,6 +69,9 @@ class Copy:
         config = Config(retire_after=60, keep_warm=KEEP_WARM if "+warm" in self.name else 0)
         self.bundle = Bundle(self.name, self.name, config, plugins, [], [])
 
+    def come_after(self, other):
+        pass  # It has no files that could differ.
+
 
 @dataclass
 class Process:
@@ -403,7 +406,7 @@ class World:
         self.core.calls.streams.taken(reader.call, count)
 
     def promote(self, expect=None):
-        return self.begin(self.core.deployer.promote(expect))
+        return self.begin(self.core.deployer.promoter.promote(expect))
 
     def discard(self, expect=None):
         return self.begin(self.core.deployer.canary.discard_for_user(expect))

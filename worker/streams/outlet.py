@@ -6,11 +6,14 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from queue import SimpleQueue
 from typing import Any
 
 from ...protocol import messages, values
 from ..activity import Activity
 from ..ending import end_fork
+from ..threads.lanes import Work
+from ..threads.real import idle_until_next
 
 # Sending wakes a thread, which costs more than an item does. So only so many items go out at once,
 # and one more for each such gap of time. Faster ones are left for another thread to send together.
@@ -34,32 +37,61 @@ class Outlet:
         self._items, self._bytes = 1, 0  # The room that is left.
         self._next_send = 0.0
 
-    def ask_for_room(self) -> messages.Request:
-        return self._activity.compose("room", "", None)
+    def pour_on_thread(
+        self,
+        generator: Generator[Any, None, Any],
+        then: Callable[[BaseException | None], None],
+        submit: Callable[[Work], None] | None,
+    ) -> None:
+        """A generator keeps to its thread, and `then` is told there what it raised.
 
-    def widen(self, room: tuple[int, int] | None) -> None:
-        self._items, self._bytes = room or (0, 0)
+        A worker's only thread must serve others while it waits. `submit` brings it back to that.
+        """
+        pauses = self._pour(generator)
+        rooms: SimpleQueue[None] = SimpleQueue()
 
-    def pour(self, generator: Generator[Any, None, Any]) -> Iterator[None]:
-        """This pauses whenever the room is used up. Its driver then asks for more."""
-        with contextlib.closing(generator):
-            for item in generator:
-                if not self._put(item):
-                    yield
-                    self._activity.check()
+        def has_room(room: tuple[int, int] | None) -> None:
+            self._items, self._bytes = room or (0, 0)
+            submit(go_on) if submit else rooms.put(None)
+
+        def go_on() -> None:
+            try:
+                for request in pauses:
+                    self._activity.exchange_later(request, has_room)
+                    if submit:
+                        return
+                    idle_until_next(rooms)
+            except BaseException as error:
+                then(error)
+            else:
+                then(None)
+
+        go_on()
 
     async def pour_on_loop(
         self, generator: Generator[Any, None, Any] | AsyncGenerator[Any, None]
     ) -> None:
+        ask = self._activity.exchange_async
         if isinstance(generator, Generator):
             with contextlib.closing(generator):
-                for _ in self.pour(generator):
-                    self.widen(await self._activity.exchange_async(self.ask_for_room()))
+                for request in self._pour(generator):
+                    self._items, self._bytes = await ask(request)
             return
         async with contextlib.aclosing(generator):
             async for item in generator:
                 if not self._put(item):
-                    self.widen(await self._activity.exchange_async(self.ask_for_room()))
+                    self._items, self._bytes = await ask(self._request_for_room())
+
+    def _pour(self, generator: Generator[Any, None, Any]) -> Iterator[messages.Request]:
+        """This pauses whenever the room is used up, with the request for more."""
+        with contextlib.closing(generator):
+            for item in generator:
+                if not self._put(item):
+                    yield self._request_for_room()
+                    self._activity.check()
+
+    def _request_for_room(self) -> messages.Request:
+        return self._activity.compose("room", "", None)
 
     def _put(self, item: object) -> bool:
         """Whether there is room for another item of this size."""

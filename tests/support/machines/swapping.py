@@ -102,7 +102,7 @@ class Swapping(RuleBasedStateMachine):
                 stored = self.world.db.execute("SELECT serial FROM deploys").fetchall()
                 assert (history.current.serial,) in stored
                 assert self.world.core.routing.candidate is None
-            if not self.world.core.deployer.under_way:
+            if not self.world.core.deployer.queue.under_way:
                 # What failed is off the disk by the time it is answered.
                 stored = self.world.db.execute("SELECT count(*) FROM deploys").fetchone()[0]
                 assert probation or stored == len(history.entries)
@@ -287,7 +287,7 @@ class Swapping(RuleBasedStateMachine):
         assert not [task for scope, task in self.seen_tasks if scope.is_cancelled]
         seats = {seat for each in core.routing.generations for seat in each.seats.values()}
         seats |= {worker.seat for worker in self.world.processes}
-        owned = {core.deployer.under_way}
+        owned = {core.deployer.queue.under_way}
         owned |= {scope for seat in seats for scope in (seat.scope, *restarts(seat))}
         owned |= {call.plan_scope for root in core.calls.open.values() for call in root.family()}
         for scope in self.world.scope.walk():

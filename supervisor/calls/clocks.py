@@ -1,0 +1,85 @@
+"""An attempt's two time-outs, and the waits that count against neither."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ...protocol import errors
+from ...protocol.errors import GenswapError
+from ...protocol.outcomes import Reason
+from ..model.call import Attempt, Call
+from ..model.seat import Worker
+from ..tasks.timers import Timers
+from . import verdicts
+
+
+class Clocks:
+    def __init__(
+        self,
+        timers: Timers,
+        on_overdue: Callable[[Call, Reason, GenswapError], None],
+        on_room: Callable[[Worker], None],
+    ) -> None:
+        """`on_room` is told of a worker in which an attempt that waits has made way for others."""
+        self._timers = timers
+        self._on_overdue = on_overdue
+        self._on_room = on_room
+
+    def watch(self, attempt: Attempt) -> None:
+        due, stall = attempt.deadline, attempt.handler.stall_timeout
+        if stall is not None:
+            due = min(due, attempt.heard_at + stall)
+        if due != math.inf:
+            attempt.timer = self._timers.at(due, self._check, attempt)
+
+    def remaining(self, attempt: Attempt) -> float | None:
+        deadline = min(attempt.deadline, attempt.call.deadline)
+        return None if deadline == math.inf else deadline - self._timers.now()
+
+    def heard(self, call: Call) -> None:
+        """Note a sign of life, which counts for the callers above too."""
+        for each in call.lineage():
+            if each.attempt is not None:
+                each.attempt.heard_at = self._timers.now()
+
+    def stop_below(self, root: Call) -> None:
+        """The user is being asked, and that time counts against no attempt below `root`."""
+        for call in root.family():
+            if (attempt := call.attempt) and attempt.position and not attempt.halted:
+                self.stop(attempt)
+                # A user may take any time, so no slot is kept for a generator whose gate asks.
+                if attempt.worker.at_gates.pop(attempt.id, None) is not None:
+                    self._timers.after(0, self._on_room, attempt.worker)
+
+    def restart_below(self, root: Call) -> None:
+        for call in root.family():
+            if (attempt := call.attempt) and not (attempt.halted or attempt.is_held_back):
+                self.restart(attempt)
+
+    def stop(self, attempt: Attempt) -> None:
+        if attempt.clock_stopped_at is None:
+            attempt.clock_stopped_at = self._timers.now()
+            self._timers.cancel(attempt.timer)
+        if attempt.worker.suspect == attempt.id:
+            attempt.worker.suspect = None
+            self._timers.after(0, self._on_room, attempt.worker)
+
+    def restart(self, attempt: Attempt) -> None:
+        if attempt.clock_stopped_at is not None:
+            attempt.heard_at = self._timers.now()
+            attempt.deadline += attempt.heard_at - attempt.clock_stopped_at
+            attempt.clock_stopped_at = None
+            self.watch(attempt)
+
+    def _check(self, attempt: Attempt) -> None:
+        call, handler, now = attempt.call, attempt.handler, self._timers.now()
+        if now >= attempt.deadline:
+            error = verdicts.timed_out(call, f"its time-out of {handler.timeout:g} s")
+            plugin = attempt.worker.seat.name
+            self._on_overdue(call, Reason.TIMEOUT, errors.amended(error, plugin=plugin))
+        elif handler.stall_timeout and now >= attempt.heard_at + handler.stall_timeout:
+            silence = f"{call.name} was silent for {handler.stall_timeout:g} s."
+            self._on_overdue(call, Reason.STALL, errors.AbortedError(silence))
+        else:
+            self.watch(attempt)
