@@ -111,8 +111,14 @@ def agent(storm, dice, client):
             perform(storm, via, request, turn=turn, has_session=has_session)
             storm.over.wait(dice.uniform(0, 0.08))
     if has_session:
-        with contextlib.suppress(genswap.NotFoundError):
+        try:
             session.end()
+        except genswap.NotFoundError:
+            pass  # A restart has ended it.
+        except genswap.SupervisorUnavailableError as error:
+            if error.details["sent"]:
+                storm.book.append(("unanswered_end", session.id))
+            raise
 
 
 @contextlib.contextmanager

@@ -184,7 +184,8 @@ def stops_are_final(facts, jobs, history):
 
 
 def sessions_end(facts, jobs, history):
-    ended = {session for session, _ in facts["session_end"]}
+    """A kill may come between the storing of an end and its hook, and then it has no answer."""
+    ended = {session for session, *_ in (*facts["session_end"], *facts["unanswered_end"])}
     for (session,) in facts["session"]:
         if session not in ended:
             yield f"the session {session} never ended"
