@@ -394,11 +394,11 @@ _decode_to_worker = msgspec.msgpack.Decoder[list[ToWorker]](list[ToWorker]).deco
 _decode_from_worker = msgspec.msgpack.Decoder[list[FromWorker]](list[FromWorker]).decode
 
 
-def to_frames(batch: Sequence[object]) -> Iterator[list[Packed]]:
+def to_frames(batch: Sequence[Any]) -> Iterator[list[Packed]]:
     """The ZeroMQ messages for a batch. A large payload ends one, in a frame of its own."""
     start = 0
     for index, message in enumerate(batch):
-        if isinstance(message, _CARRIERS) and len(message.payload) >= LARGE:
+        if type(message) in _CARRIERS and len(message.payload) >= LARGE:
             emptied = msgspec.structs.replace(message, payload=b"")
             yield [encode([*batch[start:index], emptied]), message.payload]
             start = index + 1

@@ -25,7 +25,6 @@ from .signatures.binding import Signature
 from .threads.event_loop import EventLoop
 from .threads.lanes import Lane, Pool
 
-_RESULTS = (messages.Returned, messages.Yielded)
 _FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers need the rest.
 
 
@@ -91,7 +90,7 @@ class Worker:
 
     def _reply(self, reply: messages.Ending | messages.Yielded) -> None:
         """While more handlers are about to start, a result waits for theirs."""
-        if not isinstance(reply, _RESULTS):
+        if type(reply) is not messages.Returned and type(reply) is not messages.Yielded:
             self._link.send(reply)
         elif self._pool.has_backlog():
             self._send_soon(reply)

@@ -151,15 +151,18 @@ class Calling(Generic[CallT, StreamT]):
     def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
         if timeout is not None and timeout < 0:
             timeout = 0  # What is left of a deadline that has passed.
-        request = self._header(op)
-        request.name, request.timeout = name, timeout
-        request.call_id = f"{_prefix}-{next(_counter)}"
+        call_id = f"{_prefix}-{next(_counter)}"
+        request = wire.Request(
+            wire.VERSION, 0, op, name, self._generation, call_id, self._session, timeout
+        )
+        request.hold = self._hold
         return request
 
     def _header(self, op: str) -> wire.Request:
-        """For an op that heeds a pin, a session or a hold."""
-        pinned, session = self._generation, self._session
-        return wire.Request(wire.VERSION, 0, op, None, pinned, None, session, hold=self._hold)
+        """For a control op that heeds a pin, a session or a hold."""
+        request = self._request(op, "", None)
+        request.name = request.call_id = None
+        return request
 
     def _perform(
         self,

@@ -47,12 +47,12 @@ class BaseTurn(Calling[CallT, StreamT]):
         if holding is not None:
             _release(self._driver, holding)
 
-    def _header(self, op: str) -> wire.Request:
+    def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
         if self._hold is None:
             raise errors.BadRequestError(
                 "This turn has not taken its hold yet.", "Write `async with client.hold() as turn`."
             )
-        return super()._header(op)
+        return super()._request(op, name, timeout)
 
     def _take(self, limit: Limit | None = None) -> Steps[Self]:
         if self._hold is not None:

@@ -65,8 +65,8 @@ class Dispatcher:
     def enqueue(self, call: Call, seat: Seat, handler: messages.Handler) -> None:
         """Start the call or let it wait. Raises if it could only wait in vain."""
         backlog, worker = self._backlogs.get(seat), None
-        home = None if call.session is None else seat.home_of(call.session)
-        for each in seat.candidates(home):
+        home = seat.home_of(call.session) if seat.has_replicas else None
+        for each in seat.by_load(home) if seat.has_replicas else seat.serving:
             if each.has_room(handler.coroutine) and not (
                 each.at_gates and call.parent is None and each.is_spoken_for(handler.coroutine)
             ):
@@ -81,7 +81,7 @@ class Dispatcher:
             self._start(call, worker, handler)
         elif handler.hook and handler.name == "settings" and seat.serving and seat.slots[0] > 1:
             # A deploy must not wait for a busy plugin's calls to get its settings.
-            self._start(call, seat.candidates()[0], handler)
+            self._start(call, seat.by_load()[0], handler)
         else:
             self._backlogs[seat].add(call, handler.coroutine, home)
             if worker is not None:
@@ -100,7 +100,7 @@ class Dispatcher:
             return
         for kind in (False, True):
             while backlog.counts[kind]:
-                for worker in seat.candidates():
+                for worker in seat.by_load() if seat.has_replicas else seat.serving:
                     if worker.has_room(kind) and (call := backlog.take(kind, worker)):
                         assert call.handler is not None
                         self._start(call, worker, call.handler)

@@ -80,7 +80,7 @@ class Backlog:
             lane = _older(shared[kind], own[coroutine][kind]) if own else shared[kind]
             if not lane or (kind == SUSPECT and worker.suspect is not None):
                 continue
-            if kind != NESTED and worker.at_gates and worker.is_spoken_for(coroutine):
+            if worker.at_gates and kind != NESTED and worker.is_spoken_for(coroutine):
                 return None
             call = next(iter(lane))
             if call.job is not None and call.generation and call.generation.phase is not Phase.LIVE:

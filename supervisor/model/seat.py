@@ -47,6 +47,7 @@ class Seat:
 
         self.state = SeatState.STARTING
         self.replicas = [Replica(self, index) for index in range(replica_count(spec.config))]
+        self.has_replicas = len(self.replicas) > 1
         self.wanted = 0
         self.workers: list[Worker] = []  # All that have not exited, oldest first.
         self.serving: list[Worker] = []  # Those of them that take calls, by replica.
@@ -63,17 +64,16 @@ class Seat:
     def enter(self, state: SeatState) -> None:
         self.state = SEAT.move(self.state, state)
 
-    def candidates(self, home: Replica | None = None) -> list[Worker]:
+    def by_load(self, home: Replica | None = None) -> list[Worker]:
         """The workers that a call with this `home` may go to, the least busy first."""
-        serving = (home or self).serving
-        return sorted(serving, key=Worker.load) if len(serving) > 1 else serving
+        return sorted((home or self).serving, key=Worker.load)
 
     def home_of(self, session: str | None) -> Replica | None:
         """The replica for a session's calls, or None if any will do.
 
         A session leaves its home only while that has no worker and another replica has one.
         """
-        if session is None or len(self.replicas) == 1:
+        if session is None or not self.has_replicas:
             return None
         home = self._homes.get(session)
         if home is None or (self.serving and not home.serving):
@@ -173,7 +173,7 @@ class Worker:
     def origin(self) -> dict[str, object]:
         """The fields that say in the log whose line it is."""
         origin: dict[str, object] = {"plugin": self.seat.name, "generation": self.generation}
-        return origin | {"replica": self.replica.index} if len(self.seat.replicas) > 1 else origin
+        return origin | {"replica": self.replica.index} if self.seat.has_replicas else origin
 
     def has_room(self, coroutine: bool) -> bool:
         """Whether it could start a coroutine, or else a plain function, right now."""

@@ -79,7 +79,7 @@ class Workers:
             "phase": phase,
             "traceback": failure.traceback,
         }
-        if len(worker.seat.replicas) > 1:
+        if worker.seat.has_replicas:
             details["replica"] = worker.replica.index
             what += f", in replica {worker.replica.index}"
         error = errors.DeployFailedError(f"{what}: {failure.message}.", failure.remedy, details)
