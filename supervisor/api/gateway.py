@@ -126,9 +126,9 @@ class Gateway:
         on_end = partial(self._ended, exchange)
         on_event = exchange.call_event if request.events else None
         call = self._operations.call(request, payload, on_end, on_event, items)
-        if stream is not None:
-            stream.call = call
         if call.outcome is None:
+            if stream is not None:
+                stream.call = call
             client.calls[call] = len(payload)
             client.open_bytes += len(payload)
             self._open_bytes += len(payload)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from msgspec import Raw
 
 from ...protocol import errors, wire
-from ...protocol.outcomes import failed
+from ...protocol.outcomes import Outcome, failed
 from ...protocol.values import Packed
 from ..calls.machine import Calls
 from ..model.call import Call
@@ -44,6 +44,10 @@ class StreamExchange(Exchange):
         if not self._unsent:
             self._bursts.after(self._flush)
         self._unsent.append(Raw(item))
+
+    def end(self, outcome: Outcome, generation: str | None, attempts: int) -> None:
+        self.call = None  # It refers to us in turn, and its arguments may be large.
+        super().end(outcome, generation, attempts)
 
     def _send(self, header: wire.Reply, *payload: Packed) -> None:
         self._flush()  # No other event, and no end, may overtake an item.
