@@ -7,8 +7,8 @@ are packed values, which the supervisor passes on without reading them.
     worker      Hello ─ Loaded ──── Ready ─ Returned | Raised ... ─ Cleaned
     supervisor      Load      SetUp      Admit, Run ...        Stop
 
-A generator sends each item as `Yielded`, and ends with `Exhausted` in place of `Returned`. After
-its first item it goes on only as far as the answers to its requests for `room` allow.
+A generator sends each item as `Yielded`, and ends with `Exhausted` in place of `Returned`. Past
+its first room it goes on only as far as the answers to its requests for `room` allow.
 """
 
 from __future__ import annotations
@@ -198,6 +198,7 @@ class Run(_Message):
     timeout: float | None
     session: str | None = None
     restored: bytes | None = None
+    room: tuple[int, int] | None = None  # A generator's first room, if that is more than one item.
 
 
 class Halt(_Message):

@@ -167,7 +167,7 @@ class Runner:
         outlet.pour_on_thread(generator, ended, submit if self._has_one_thread else None)
 
     def _outlet(self, activity: Activity, run: messages.Run) -> Outlet:
-        return Outlet(activity, run.attempt, self._reply, self._send_soon)
+        return Outlet(activity, run, self._reply, self._send_soon)
 
     def _exhausted(self, run: messages.Run) -> messages.Exhausted:
         if os.getpid() != self._pid:

@@ -20,13 +20,14 @@ from ...protocol.values import Packed
 from ..model.backlog import SUSPECT, Backlog, Passing, lane_of
 from ..model.call import Attempt, Call
 from ..model.generation import Generation
+from ..model.items import FIRST_ROOM
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Seat, Worker
 from ..model.states import RUNNING, SeatState
 from ..tables.retry import RETRY_DELAY
 from ..tasks.promises import Promise
-from . import admission, verdicts
+from . import admission, gates, verdicts
 from .clocks import Clocks
 
 STOP_GRACE = 5.0  # How long a handler may ignore a stop before it costs its worker.
@@ -239,8 +240,11 @@ class Dispatcher:
         call.enter(RUNNING)
         if grants.count:
             grants.begin("run")
+        room = None
         if call.items is not None:
             call.items.rewind()
+            attempt.is_gated = bool(gates.applying("after_call", call))
+            room = None if attempt.is_gated else FIRST_ROOM
         worker.runs_sent += 1
         attempt.position = worker.runs_sent
         now = attempt.heard_at = self._timers.now()
@@ -257,6 +261,7 @@ class Dispatcher:
             handler.timeout if call.deadline == math.inf else self.clocks.remaining(attempt),
             call.session,
             grants.checkpoint,
+            room,
         )
         self._launcher.send(worker, run)
         self.clocks.watch(attempt)

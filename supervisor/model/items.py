@@ -15,6 +15,9 @@ from ...protocol.values import Packed
 # A generator may be this far ahead of its reader.
 MOST_AHEAD = 1024
 MOST_BYTES_AHEAD = 16 * 1024 * 1024
+# A stream's first item is what a user waits for. A request for room right behind it would slow it
+# down, and so would a flood of further items.
+FIRST_ROOM = (2, MOST_BYTES_AHEAD)
 _MOST_COLLECTED = values.MAX_BYTES - 5  # A packed list has a header of up to five bytes.
 
 

@@ -37,7 +37,7 @@ class Reader:
 
 @dataclass
 class Handling:
-    """What a worker knows of one run. As in a real one, a generator starts with room for one."""
+    """What a worker knows of one run. As in a real one, a generator starts with little room."""
 
     yielded: int = 0
     room: int = 1

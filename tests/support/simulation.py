@@ -170,7 +170,7 @@ class World:
             self.on_run(worker, message)
             process.runs[message.attempt] = message
             process.handling[message.attempt] = Handling(
-                values.unpack(message.restored or values.NIL) or 0
+                values.unpack(message.restored or values.NIL) or 0, room=(message.room or [1])[0]
             )
             process.taken += 1
         elif isinstance(message, messages.Answer):

@@ -28,13 +28,13 @@ class Unsendable(Exception):
 
 
 class Outlet:
-    def __init__(self, activity: Activity, attempt: int, send: Post, send_soon: Post) -> None:
+    def __init__(self, activity: Activity, run: messages.Run, send: Post, send_soon: Post) -> None:
         self._activity = activity
-        self._attempt = attempt
+        self._attempt = run.attempt
         self._send = send
         self._send_soon = send_soon
         self._pid = os.getpid()
-        self._items, self._bytes = 1, 0  # The room that is left.
+        self._items, self._bytes = run.room or (1, 0)  # The room that is left.
         self._next_send = 0.0
 
     def pour_on_thread(
