@@ -63,8 +63,16 @@ def starter(client):
     return lambda value: client.start("app.echo", {"value": value}).result
 
 
+def repeat(request, context):
+    for _ in range(int(request)):
+        yield SMALL
+
+
 def serve_grpc(address):
-    method = {"Echo": grpc.unary_unary_rpc_method_handler(lambda request, context: request)}
+    method = {
+        "Echo": grpc.unary_unary_rpc_method_handler(lambda request, context: request),
+        "Many": grpc.unary_stream_rpc_method_handler(repeat),
+    }
     server = grpc.server(concurrent.futures.ThreadPoolExecutor(16))
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench", method)])
     server.add_insecure_port(address)

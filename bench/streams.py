@@ -1,6 +1,5 @@
 """Streamed items beside grpcio's server streaming, the first item, and a reader that stops."""
 
-import concurrent.futures
 import contextlib
 import random
 import statistics
@@ -9,7 +8,7 @@ import time
 import grpc
 import psutil
 
-from .calls import FRESH, SMALL
+from .calls import FRESH, SMALL, serve_grpc
 from .report import Goals, alternate
 from .serving import seconds, supervisor, wait_until, write_plugin
 
@@ -36,19 +35,6 @@ def endless(size: int):
 """
 ITEMS = 50_000
 FLAT = 2**20
-
-
-def serve_grpc(address):
-    def many(request, context):
-        for _ in range(int(request)):
-            yield SMALL
-
-    method = {"Many": grpc.unary_stream_rpc_method_handler(many)}
-    server = grpc.server(concurrent.futures.ThreadPoolExecutor(16))
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench", method)])
-    server.add_insecure_port(address)
-    server.start()
-    server.wait_for_termination()
 
 
 def rate(items):

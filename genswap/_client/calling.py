@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from msgspec.msgpack import decode
 
 from ..protocol import errors, values, wire
+from ..protocol.results import Tool
 from ..protocol.values import Packed
 from .callbacks import Callback, Callbacks
 from .handles import BaseCall
@@ -186,6 +187,20 @@ class Calling(Generic[CallT, StreamT]):
             abandon(driver, exchange, request.call_id)
             raise
         return callbacks.result(exchange) if request.events else exchange.result()
+
+
+class Listing(Calling[CallT, StreamT]):
+    """A client or a turn, which can also be asked what there is to call."""
+
+    @operation
+    def tools(self) -> Steps[list[Tool]]:
+        """The tools of the live generation or, for a turn, of the held one."""
+        return decode((yield from control(self._driver, self._header("tools"))), type=list[Tool])
+
+    @operation
+    def settings(self) -> Steps[dict[str, Any]]:
+        """The settings of that generation, as its `settings` hooks left them."""
+        return dict(values.unpack((yield from control(self._driver, self._header("settings")))))
 
 
 def _pack_args(args: Mapping[str, Any] | None) -> Packed:

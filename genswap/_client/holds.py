@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from msgspec.msgpack import decode
 
-from ..protocol import errors, values, wire
-from ..protocol.results import Tool
-from .calling import Calling, CallT, StreamT
+from ..protocol import errors, wire
+from .calling import Calling, CallT, Listing, StreamT
 from .connection import Exchange
-from .steps import Driver, Limit, Steps, control, follow_up, operation, send, wait
+from .steps import Driver, Limit, Steps, follow_up, send, wait
 
 
-class BaseTurn(Calling[CallT, StreamT]):
+class BaseTurn(Listing[CallT, StreamT]):
     generation: str
     """The ID of the generation in which its calls run."""
 
@@ -30,16 +29,6 @@ class BaseTurn(Calling[CallT, StreamT]):
     def __del__(self) -> None:
         if self._holding is not None:
             self._driver.when_safe(partial(_release, self._driver, self._holding))
-
-    @operation
-    def tools(self) -> Steps[list[Tool]]:
-        """The tools of the held generation."""
-        return decode((yield from control(self._driver, self._header("tools"))), type=list[Tool])
-
-    @operation
-    def settings(self) -> Steps[dict[str, Any]]:
-        """The settings of the held generation."""
-        return dict(values.unpack((yield from control(self._driver, self._header("settings")))))
 
     def release(self) -> None:
         """End the turn, as leaving its `with` block does. Calls that have begun go on."""

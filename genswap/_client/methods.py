@@ -9,11 +9,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec.msgpack import decode
 
-from ..protocol import values
-from ..protocol.results import CallInfo, CandidateStatus, HistoryEntry, Receipt, Status, Tool
+from ..protocol.results import CallInfo, CandidateStatus, HistoryEntry, Receipt, Status
 from .address import Address, StrPath
 from .callbacks import settle
-from .calling import Calling, CallT, StreamT
+from .calling import Calling, CallT, Listing, StreamT
 from .steps import Driver, Limit, Steps, Wait, control, operation, send
 
 _STATUS_PATIENCE = 7.0
@@ -41,7 +40,7 @@ class BaseSession(Calling[CallT, StreamT]):
 SessionT = TypeVar("SessionT", bound=BaseSession[Any, Any])
 
 
-class BaseClient(Calling[CallT, StreamT], Generic[CallT, StreamT, SessionT]):
+class BaseClient(Listing[CallT, StreamT], Generic[CallT, StreamT, SessionT]):
     _session_type: type[SessionT]
     _driver_type: Callable[[Address], Driver]
 
@@ -142,16 +141,6 @@ class BaseClient(Calling[CallT, StreamT], Generic[CallT, StreamT, SessionT]):
     def history(self) -> Steps[list[HistoryEntry]]:
         """The deploys and rollbacks that went live, newest first."""
         return decode((yield from control(self._driver, "history")), type=list[HistoryEntry])
-
-    @operation
-    def tools(self) -> Steps[list[Tool]]:
-        """The tools of the live generation."""
-        return decode((yield from control(self._driver, self._header("tools"))), type=list[Tool])
-
-    @operation
-    def settings(self) -> Steps[dict[str, Any]]:
-        """The live generation's settings, as its `settings` hooks left them."""
-        return dict(values.unpack((yield from control(self._driver, self._header("settings")))))
 
     @operation
     def stop(self, reason: Literal["shutdown", "restart"] = "shutdown") -> Steps[None]:
