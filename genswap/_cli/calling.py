@@ -136,7 +136,8 @@ def _tools(client: Client, limit: Limit | None) -> list[Tool]:
     with contextlib.ExitStack() as stack:
         asker: Client | Turn = client
         if is_only_pinned:
-            asker = stack.enter_context(driver.run(Turn(client)._take(limit)))
+            with contextlib.suppress(errors.BadRequestError):  # An older supervisor has no holds.
+                asker = stack.enter_context(driver.run(Turn(client)._take(limit)))
         listing = driver.run(control(driver, asker._header("tools"), limit=limit))
     return msgspec.msgpack.decode(listing, type=list[Tool])
 

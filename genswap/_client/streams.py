@@ -54,7 +54,10 @@ class BaseStream:
         return wait(self._exchange, self._limit, until_sent=True)
 
     def _take(self) -> Any:
-        item = self._ready.popleft()
+        try:
+            item = self._ready.popleft()
+        except IndexError:  # Another thread has just closed it.
+            raise _closed() from None
         self._untold += 1
         self._untold_bytes += len(item)
         if self._untold >= _TELL_AFTER or self._untold_bytes >= _TELL_AFTER_BYTES:
@@ -70,10 +73,12 @@ class BaseStream:
         try:
             while not (self._ready or self._has_ended):
                 yield from wait(exchange, self._limit, events=0)
-                if not exchange.events:
+                if not (events := exchange.events):
                     self._has_ended = True
-                    self._callbacks.result(exchange)
-                elif (event := _decode_event(data := exchange.events.pop(0))).kind == "items":
+                    result = self._callbacks.result(exchange)
+                    if result != values.NIL:  # An older supervisor has made a plain call of it.
+                        self._ready.append(Raw(result))
+                elif (event := _decode_event(data := events.pop(0))).kind == "items":
                     self._ready.extend(_decode_items(event.value))
                 else:
                     yield from self._callbacks.handle(data, self._driver, self._limit)
@@ -91,9 +96,14 @@ class BaseStream:
     def _cancel(self) -> None:
         exchange = self._exchange
         abandon(self._driver, exchange, self._id)
-        self._ready.clear()
-        exchange.events.clear()
-        if not self._has_ended:
+        if not self._has_ended:  # This comes first, so that a reader finds no clean end.
+            exchange.failure = _closed()
             exchange.header, exchange.done = None, True
-            exchange.failure = errors.CallCancelledError("The stream was closed before its end.")
+        self._ready.clear()
+        exchange.events = []
+        if not self._has_ended:
             self._driver.when_safe(exchange.wake)  # Another thread or task may be waiting.
+
+
+def _closed() -> errors.GenswapError:
+    return errors.CallCancelledError("The stream was closed before its end.")

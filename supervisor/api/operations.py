@@ -263,6 +263,10 @@ class Operations:
                 "Only a plain call of a tool can be a `stream`.",
                 "A job gives the list of its items as its result, and a hook gives one value.",
             )
+        if request.paced and request.call_id is None:
+            raise errors.BadRequestError(
+                "A `paced` stream needs a `call_id`.", "Give one, and name it in each `taken`."
+            )
         if name in OWN_HOOKS and CALLING[request.op] is not None:
             raise errors.BadRequestError(
                 f"Only the supervisor runs the {name!r} hooks.", "Give your hook another name."

@@ -243,7 +243,7 @@ class Dispatcher:
         room = None
         if call.items is not None:
             call.items.rewind()
-            attempt.is_gated = bool(gates.applying("after_call", call))
+            attempt.is_gated = gates.sees_results(call)
             room = None if attempt.is_gated else FIRST_ROOM
         worker.runs_sent += 1
         attempt.position = worker.runs_sent

@@ -28,6 +28,14 @@ def applying(hook: str, call: Call) -> list[Target]:
     return call.generation.hooks_around(hook, call.name)
 
 
+def sees_results(call: Call) -> bool:
+    """Whether its result, or each of its items, must go by way of `after_call`."""
+    if call.skips_hooks or call.target is not None or call.generation is None:
+        return False
+    # After a handover there may be a gate to miss, which `handed_over.py` looks for.
+    return bool(call.generation.handed_over or applying("after_call", call))
+
+
 def policy(generation: Generation, call: Call) -> str:
     """What a call passes its gates under: one or two words, either of which proves it again.
 

@@ -25,7 +25,7 @@ from ..model.seat import Seat
 from ..model.states import ENDING, QUEUED, RUNNING, CallState, Phase
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
-from . import admission, gates, hooks, retries, verdicts
+from . import admission, gates, handed_over, hooks, retries, verdicts
 from .dispatch import Dispatcher
 from .streams import Streams
 
@@ -161,7 +161,7 @@ class Calls:
                 self._unrouted[call] = None
                 return
             if generation.handed_over and call.root.hold is not None:
-                self._check_own_code(call, generation)
+                handed_over.check_held(call, generation, self._routing)
             if call.plan is not None:
                 self._follow(call, generation, call.plan, self.end)
             else:
@@ -178,15 +178,6 @@ class Calls:
             lease = call.lease = self._routing.lease(call)
             generation = call.generation = lease.generation if lease else None
         return generation
-
-    def _check_own_code(self, call: Call, generation: Generation) -> None:
-        """A held call neither reaches a plugin's successor nor goes without that plugin's hooks."""
-        plugin = None if call.plan else call.name.partition(".")[0]
-        names = (call.name,) if call.plan else ("before_call", "after_call")
-        for old in generation.handed_over.values():
-            if old.name == plugin or any(hook.name in names for hook in old.hooks):
-                message = f"{old.name} is exclusive, and has been handed over to newer code."
-                raise self._routing.refuse_held(generation.id, message)
 
     def _route(self, call: Call, generation: Generation) -> None:
         if call.target is not None:
@@ -246,7 +237,7 @@ class Calls:
         generation = call.generation
         assert generation is not None
         end = self.end if call.items is None else self.streams.end_with
-        if generation.hooks and gates.applying("after_call", call):
+        if (generation.hooks or generation.handed_over) and gates.sees_results(call):
             self.run_after_call(call, payload, end)
         else:
             end(call, completed(payload))
@@ -259,7 +250,10 @@ class Calls:
     ) -> None:
         assert call.generation is not None
         call.gates.note_run()
-        self._follow(call, call.generation, gates.after_call(result), then)
+        if error := handed_over.lost_gate(call, call.generation, self._routing):
+            self.end(call, failed(error))
+        else:
+            self._follow(call, call.generation, gates.after_call(result), then)
 
     def lost(
         self, call: Call, reason: Reason, error: GenswapError, retry_after: float | None = None

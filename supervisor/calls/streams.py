@@ -6,6 +6,11 @@ a gate each item has passed before the next is made.
 
 A generator that waits gives up its slot, even a worker's only one, and its clocks stand still. It
 needs a slot again to go on.
+
+    it waits for   shown by             its slot                     until
+    its reader     `attempt.on_room`    is anybody's                 `taken` makes room
+    its gate       `worker.at_gates`    is kept, but for the gate    the item has passed
+    a slot         `worker.resuming`    is the next that comes free  `Dispatcher.make_use_of`
 """
 
 from __future__ import annotations
@@ -55,7 +60,7 @@ class Streams:
         call = attempt.call
         self._clocks.heard(call)
         if attempt.is_gated is None:
-            attempt.is_gated = bool(gates.applying("after_call", call))
+            attempt.is_gated = gates.sees_results(call)
         if attempt.is_gated:
             # The gate may need this very slot, so nested calls can have it, but no others.
             worker.at_gates[attempt.id] = attempt.handler.coroutine
@@ -133,6 +138,7 @@ class Streams:
             self._wait_for_slot(attempt)
             return
         answer, attempt.on_room = attempt.on_room, None
+        attempt.worker.resuming.pop(attempt.id, None)
         if attempt.is_held_back:
             attempt.is_held_back = False
             self._timers.cancel(attempt.timer)

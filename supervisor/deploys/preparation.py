@@ -146,7 +146,7 @@ class Preparer:
             for donor in self._routing.settled
             for name, spec in copy.bundle.plugins.items()
             if (seat := donor.seats.get(name)) and seat.spec.revision == spec.revision
-            if donor is self._routing.live or (seat.is_whole and not seat.is_wrapped)
+            if donor is self._routing.live or seat.may_come_back
         )
         return list(dict.fromkeys(seats))
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from ...protocol import errors
 from ..calls.verdicts import describe_exit, speaks_for_tool
+from ..model.call import Call
 from ..model.events import CallEnded
 from ..model.generation import Generation
 from ..model.ports import Ports
@@ -34,6 +35,7 @@ class Probation:
     ) -> None:
         self.verdict: Promise[None] = Promise()
         self._generation = prepared.generation
+        self._previous = previous
         self._worked = worked
         self._failures: Counter[str] = Counter()  # By tool, those in a row.
         self._broken = {change.partition(":")[0] for change in prepared.breaking}
@@ -49,7 +51,11 @@ class Probation:
 
     def _call_ended(self, ended: CallEnded) -> None:
         call, error = ended.call, ended.outcome.error
-        if call.generation is not self._generation or not self._worked.get(call.name):
+        if not self._worked.get(call.name):
+            return
+        if call.generation is not self._generation:
+            if error is None and self._would_have_failed(call):
+                self._count_failure(call.name, "The candidate lacks it.", "")
             return
         # Refused arguments are the caller's fault, unless this deploy changed what the tool takes.
         is_new_refusal = (
@@ -62,10 +68,22 @@ class Probation:
             or (error is not None and "hook" in error.details)
         )
         if was_tried and (speaks_for_tool(ended.outcome) or is_new_refusal):
-            self._failures[call.name] = self._failures[call.name] + 1 if error else 0
-        if error and self._failures[call.name] >= MOST_FAILURES:
-            cause = f"{call.name} failed {MOST_FAILURES} times in a row. {error.message}"
-            self._fail(call.name.partition(".")[0], cause, error.details.get("traceback", ""))
+            if error is None:
+                self._failures[call.name] = 0
+            else:
+                self._count_failure(call.name, error.message, error.details.get("traceback", ""))
+
+    def _would_have_failed(self, call: Call) -> bool:
+        """Until a promotion, the live side takes the calls of a tool that the candidate lacks."""
+        is_beside = self._generation.is_on_trial and call.generation is self._previous
+        is_of_tool = call.parent is None and call.plan is None
+        return is_beside and is_of_tool and not self._generation.has_tool(call.name)
+
+    def _count_failure(self, tool: str, cause: str, traceback: str) -> None:
+        self._failures[tool] += 1
+        if self._failures[tool] >= MOST_FAILURES:
+            cause = f"{tool} failed {MOST_FAILURES} times in a row. {cause}"
+            self._fail(tool.partition(".")[0], cause, traceback)
 
     def _exited(self, worker: Worker, exited: Promise[int]) -> None:
         if worker.state is WorkerState.CRASHED:

@@ -91,6 +91,9 @@ class Succession:
 
     def _retire(self, previous: Generation, live: Generation, order: Order) -> None:
         # `force` is the remedy for a change that we cannot see, so no older worker may come back.
+        for older in self._routing.settled if order.force else ():
+            for seat in older.seats.values():
+                seat.is_superseded = not live.keeps(seat)
         wanted = set() if order.force or not live.config.keep_warm else set(self._history.kept())
         wanted.discard(live.id)
         if previous.id in wanted:

@@ -17,6 +17,10 @@ from .states import GENERATION, Phase
 Target = tuple[str, Handler]  # A plugin's name and one of its hooks.
 
 
+def applies(hook: Handler, tool: str) -> bool:
+    return hook.tools is None or fnmatchcase(tool, hook.tools)
+
+
 class Generation:
     """One copy of a bundle, with a seat for each of its plugins and for each built-in one."""
 
@@ -75,16 +79,12 @@ class Generation:
 
     def hooks_around(self, hook: str, tool: str) -> list[Target]:
         """The `before_call` or `after_call` hooks that apply to a tool."""
-        return [
-            target
-            for target in self.hooks.get(hook, ())
-            if target[1].tools is None or fnmatchcase(tool, target[1].tools)
-        ]
+        return [target for target in self.hooks.get(hook, ()) if applies(target[1], tool)]
 
     def tools(self) -> dict[str, Handler]:
         return {
             f"{name}.{tool}": handler
-            for name, seat in sorted(self.seats.items())
+            for name, seat in sorted((self.seats | self.handed_over).items())
             for tool, handler in seat.tools.items()
             if not tool.startswith(HIDDEN)
         }

@@ -54,6 +54,7 @@ class Seat:
         self.tools: dict[str, Handler] = {}
         self.hooks: list[Handler] = []
         self.was_live = False
+        self.is_superseded = False  # A forced deploy came after it, so no other may take it up.
         self.is_rejected = False  # It was closed before it was ever live.
         self.served = Served("", b"")
 
@@ -95,6 +96,11 @@ class Seat:
     def is_wrapped(self) -> bool:
         """A wrapped command runs in place, so an old process may have read files of any age."""
         return WRAPPED in self.spec.config.config
+
+    @property
+    def may_come_back(self) -> bool:
+        """Whether a deploy may take it from a generation that is not live."""
+        return self.is_whole and not (self.is_wrapped or self.is_superseded)
 
     @property
     def may_stay_warm(self) -> bool:

@@ -20,7 +20,7 @@ from ..tasks.scopes import Scope
 from .asks import Asker
 from .job import grant_note
 from .jobs import Jobs
-from .nested_stream import NestedStream
+from .nested_stream import NestedStream, closed
 
 
 class Nested:
@@ -48,10 +48,10 @@ class Nested:
             self._withdraw(attempt, message.request)
 
     def _withdraw(self, attempt: Attempt, request: int) -> None:
-        if (withdraw := self._close(attempt, request)) is not None:
-            withdraw()
         if attempt.streams and (stream := attempt.streams.pop(request, None)) is not None:
-            self._calls.abandon(stream.call)
+            stream.close()
+        elif (withdraw := self._close(attempt, request)) is not None:
+            withdraw()
 
     def _serve(self, attempt: Attempt, request: messages.Request) -> None:
         call, answer = attempt.call, partial(self._answer, attempt, request.request)
@@ -86,10 +86,8 @@ class Nested:
                 stream.pull(answer)
                 self._calls.advance(stream.call)
             elif request.kind == "more":
-                if attempt.streams and (
-                    opened := attempt.streams.get(values.unpack(request.payload))
-                ):
-                    opened.pull(answer)
+                opened = (attempt.streams or {}).get(values.unpack(request.payload))
+                opened.pull(answer) if opened else answer(values.NIL, closed())
             else:
                 withdraw = self._asker.ask(call, request.payload, allowed)
                 if request.request in requests:  # Otherwise it was answered there and then.

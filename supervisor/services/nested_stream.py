@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.msgpack import encode
 
 from ...protocol import values
-from ...protocol.errors import GenswapError
+from ...protocol.errors import CallCancelledError, GenswapError
 from ...protocol.values import Packed
 from ..calls.machine import Calls
 from ..model.call import Call
@@ -30,6 +30,13 @@ class NestedStream:
         self._reply()
         self._calls.streams.taken(self.call, given)
 
+    def close(self) -> None:
+        """Another thread or task of the handler may be waiting for more."""
+        self._calls.abandon(self.call)
+        answer, self._answer = self._answer, None
+        if answer is not None:
+            answer(values.NIL, closed())
+
     def _keep(self, item: Packed) -> None:
         self._waiting.append(item)
         self._reply()
@@ -44,3 +51,7 @@ class NestedStream:
             answer(encode(items), None)
         elif outcome is not None:
             answer(values.NIL, outcome.error)
+
+
+def closed() -> GenswapError:
+    return CallCancelledError("The stream was closed before its end.")

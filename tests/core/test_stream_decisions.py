@@ -290,3 +290,14 @@ def test_a_nested_generator_is_stopped_when_its_reader_leaves_or_returns(world, 
     world.generate(*inner, 5000)
     leave(world, *outer)
     assert world.is_halted(*inner)
+
+
+def test_a_generator_that_has_had_its_turn_keeps_no_slot_when_it_waits_again(world):
+    serve(world, "a1")
+    reader, running = stream(world, "a.work", 5000)
+    cancelled, _ = world.call("a.work"), world.call("a.work")
+    world.take(reader, 512)
+    world.core.calls.abandon(cancelled)
+    world.take(reader, 1)  # This finds the free slot before the dispatcher has given it out.
+    world.generate(*running, 5000)
+    assert world.call("a.work").state == "running"

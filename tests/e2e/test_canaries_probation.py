@@ -195,3 +195,10 @@ def connect():
     rig.noted("connecting", 3)
     with pytest.raises(DeployFailedError, match=r"app.*[Dd]iscard"):
         client.promote()
+
+
+def test_a_candidate_that_lacks_a_tool_in_use_fails_though_no_call_does(client, on_probation):
+    verdict = on_probation(DIES)
+    assert failures(client, 5) == 0
+    with pytest.raises(DeployFailedError, match="The candidate lacks it"):
+        verdict.result(30)

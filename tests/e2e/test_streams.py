@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 from raw import Raw
-from rig import PRELUDE, until
+from rig import PRELUDE, until, version
 
 import genswap
 from genswap import AsyncClient, Client
@@ -330,3 +330,25 @@ def test_a_hook_or_a_cleanup_cannot_be_a_generator(served, tmp_path, decorator):
     served.plugin("bad", f"@plugin.{decorator}\ndef odd(value=None): yield 1", tmp_path)
     with pytest.raises(genswap.DeployFailedError, match="odd is a generator"):
         served.client.deploy(tmp_path)
+
+
+def test_a_plain_wrapper_that_collects_an_async_generator_gives_it_a_plain_context(rig):
+    source = """
+    import functools
+    def collected(function):
+        @functools.wraps(function)
+        def wrapper(**arguments):
+            async def collect(): return [item async for item in function(**arguments)]
+            return asyncio.run(collect())
+        return wrapper
+    @plugin.tool
+    @collected
+    async def relay(ctx): yield ctx.call("app.version")
+    """
+    assert rig.serve(app=version(1, source)).call("app.relay") == [1]
+
+
+def test_a_paced_stream_that_could_never_be_acknowledged_is_refused(served):
+    with Raw(served.state) as raw:
+        header, _ = raw.ask("call", {"n": 1}, name="app.plain", stream=True, paced=True)
+    assert header["error"]["code"] == "BAD_REQUEST" and "call_id" in header["error"]["message"]

@@ -280,3 +280,17 @@ def test_the_pytest_plugins_swap_does_not_wait_for_keep_warm(rig, serve_bundle):
     rig.plugin("app", version(2))
     served.swap()
     assert (served.data_dir("app") / "saved").exists() and warm(served.client) == []
+
+
+def test_a_held_worker_from_before_a_forced_deploy_never_goes_live_again(rig):
+    rig.file("outside", "old", rig.folder)
+    source = "SEEN = open('outside').read()\n@plugin.tool\ndef seen(): return SEEN\n"
+    client = rig.serve(app=source)
+    with client.hold():
+        rig.file("outside", "new", rig.folder)
+        client.deploy(rig.bundle, force=True)
+        forced = rig.pid("app")
+        rig.deploy(app=source + "# An edit.\n")
+        until(lambda: not alive(forced))
+        client.rollback()
+        assert client.call("app.seen") == "new"

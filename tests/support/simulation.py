@@ -376,8 +376,10 @@ class World:
             self.withdraw(worker, run, number)
 
     def withdraw(self, worker, run, request):
-        self.handling(worker, run).requests.discard(request)
+        """A request that opened a stream is still answered, for whoever else waits for it."""
+        handling = self.handling(worker, run)
         self.core.receive(worker, messages.Withdraw(run.attempt, request))
+        handling.requests.discard(request)
 
     def begin(self, request):
         """Make a client's request, as the gateway would."""

@@ -50,9 +50,11 @@ class Wrapper:
         kinds = [_is_async(each) for each in self._layers]
         self.has_coroutine = any(kinds)
         self.is_mixed = self.has_coroutine and not all(kinds)
-        self.looks_async = kinds[0] or kinds[-1]
         names = _names_in(self._layers[: kinds.index(True)]) if self.is_mixed else set()
         uses_loop, waits = bool(names & _USES_LOOP), bool(names & _WAITS)
+        # A plain wrapper that runs an async generator to its end is a plain tool, with its context.
+        collects = inspect.isasyncgenfunction(self._layers[-1]) and (waits or "run" in names)
+        self.looks_async = kinds[0] or (kinds[-1] and not collects)
         self._only_waits = waits and not uses_loop
         # This also becomes true once a plain wrapper has been seen to hand back an awaitable.
         self.runs_on_loop = kinds[0] or (uses_loop and not waits)

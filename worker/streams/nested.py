@@ -20,7 +20,7 @@ class _BaseStream:
         self._activity = activity
         self._opening = activity.compose("stream", name, args)
         self._ready: deque[bytes] = deque()
-        self._has_ended = self._was_cut = False
+        self._has_ended = self._was_cut = self._is_fetching = False
 
     def __del__(self) -> None:
         self._leave()
@@ -29,10 +29,12 @@ class _BaseStream:
     def _fetching(self) -> Iterator[messages.Request]:
         if self._was_cut:
             raise errors.CallCancelledError("The stream ended when a wait for it was cancelled.")
+        if self._is_fetching:
+            raise RuntimeError("A stream takes one reader at a time, and this one has two.")
         request = self._opening
         if self._is_open:
             request = self._activity.compose("more", "", request.request)
-        self._is_open = True
+        self._is_open = self._is_fetching = True
         try:
             yield request
         except BaseException as error:
@@ -41,6 +43,8 @@ class _BaseStream:
             self._was_cut = not isinstance(error, errors.GenswapError)
             self._has_ended = not self._was_cut
             raise
+        finally:
+            self._is_fetching = False
 
     def _keep(self, batch: list[bytes] | None) -> None:
         if batch is None:
