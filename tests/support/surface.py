@@ -209,7 +209,7 @@ def _administer(talk, rig):
     waiting = rig.client.start("app.work")
     until(lambda: waiting.info().ask)
     rig.plugin("app", WIRE_PLUGIN + "# An edit.")
-    flags = {"dry_run": False, "force": True, "allow_breaking": True, "provisional": False}
+    flags = {"dry_run": False, "force": False, "allow_breaking": True, "provisional": False}
     order = {"path": str(rig.bundle), "expect": live, "probation": 0, **flags}
     edited = talk("deploy", order, events=True)["generation"]
     talk("rollback", {"generation": live, "expect": edited})
