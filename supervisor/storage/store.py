@@ -1,6 +1,6 @@
 """Generations on disk: reads bundles, makes their copies, and prunes what is no longer needed.
 
-The work is done on one thread, so that a prune and a deploy never overlap.
+The work is done on one thread, so that a prune never overlaps the making of a copy.
 """
 
 from __future__ import annotations
@@ -135,7 +135,9 @@ class Store:
             self._state.check()  # Or we might be pruning another supervisor's files.
             self._uploads.drop_stale()
             lost = self._prune_copies(used, live)
-            prune_environments(self._prune_contents(keep))
+            # A promotion does not wait for this thread, so a copy in use may be stored meanwhile.
+            running = {copy.bundle.generation for copy in self._copies if not copy.plugin}
+            prune_environments(self._prune_contents({*keep, *running}))
             return lost
 
         return self._thread.submit(work)
@@ -320,7 +322,7 @@ class Store:
                 self._copies.remove(copy)
                 self._lost |= copy.untold(self._spares.recycle(copy.plugin, copy.on_disk))
 
-    def _prune_contents(self, keep: list[str]) -> set[str]:
+    def _prune_contents(self, keep: Container[str]) -> set[str]:
         """Returns the keys of the environments that are still needed."""
         stored = dict(self._stored)
         dropped = [id for id in stored if id not in keep]

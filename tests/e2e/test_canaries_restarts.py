@@ -4,10 +4,11 @@ import hashlib
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 from raw import Raw
-from rig import GENSWAP, until, version
+from rig import GENSWAP, PRELUDE, until, version
 
 from genswap import Client, UnauthorizedError
 
@@ -20,6 +21,17 @@ def digest():
 @plugin.tool
 def scribble():
     with open(os.path.join(os.path.dirname(__file__), "data"), "wb") as file: file.write(b"x")
+"""
+# This supervisor's pruning waits for the test, once there is a second generation to think about.
+SLOW_TO_PRUNE = f"""{PRELUDE}
+from genswap._cli import main
+from genswap.supervisor.storage.store import Store
+real = Store._prune_contents
+def prune(self, keep):
+    if len(self._copies) > 1: note("pruning"); gate("prune")
+    return real(self, keep)
+Store._prune_contents = prune
+main()
 """
 
 
@@ -145,6 +157,18 @@ def test_a_candidate_keeps_the_files_that_it_shares_with_a_pruned_generation(rig
     shutil.rmtree(rig.bundle)
     shutil.rmtree(rig.state / "generations")
     assert rig.start(bundle=False).call("app.digest") == digest
+
+
+def test_a_pruning_that_began_before_a_promotion_keeps_the_promoted_generation(rig):
+    rig.plugin("app", version(1))
+    client = rig.start(program=[sys.executable, "-c", SLOW_TO_PRUNE])
+    canary(rig, 2)
+    rig.noted("pruning")
+    client.promote()
+    rig.open("prune")
+    client.deploy(rig.bundle, dry_run=True)  # This waits for the pruning.
+    shutil.rmtree(rig.bundle)
+    assert restarted(rig, bundle=False) == 2
 
 
 @pytest.fixture

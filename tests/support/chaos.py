@@ -44,6 +44,8 @@ class Storm:
         is_possible = {"full disks": self.has_small_disk, "template freezes": FORKS}
         self.others = [name for name in others if is_possible.get(name, True)]
         self.wanted = Counter(swaps=swaps, kills=kills, **dict.fromkeys(self.others, rounds))
+        # Only the mishaps of a round harm the storage. Without them, such an error is a bug.
+        self.excused = (SupervisorUnavailableError, *([StorageFailedError] if rounds else []))
         self.done = Counter()
         self.book, self.processes, self.crashes = [], set(), []
         self.over = threading.Event()
@@ -134,7 +136,7 @@ class Storm:
                 while not self.over.is_set():
                     try:
                         actor(self, dice, client)
-                    except (SupervisorUnavailableError, StorageFailedError):
+                    except self.excused:
                         self.over.wait(0.05)
         except Exception as error:
             self.crashes.append(f"{actor.__name__} met {error!r}")
