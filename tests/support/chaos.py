@@ -210,10 +210,11 @@ class Storm:
     def collect_result(self, tag, id, kind):
         try:
             self.book.append((kind, tag, self.rig.client.job(id).result(timeout=PATIENCE)))
-        except StorageFailedError:
-            self.book.append(("damaged result", tag))
         except GenswapError as error:
-            self.book.append(("job error", tag, error.message))
+            if isinstance(error, StorageFailedError) and "is damaged" in error.message:
+                self.book.append(("damaged result", tag))
+            else:
+                self.book.append(("job error", tag, error.message))
 
     def note_family(self):
         family = psutil.Process(self.rig.process.pid).children(recursive=True)

@@ -212,9 +212,10 @@ def whole_jobs(facts, jobs, history):
         for _, items in results[request.tag]:  # It is read when it ends, and again after a kill.
             yield from _faults_in(name, request, items, request.order["count"])
         if jobs.get(ids[request.tag]) == "failed":
-            # It has retries to spare. Only five deaths of the supervisor in a row can end it.
+            # It has retries to spare. Only five deaths of the supervisor in a row can end it, or
+            # a checkpoint that finds the disk full.
             error = errors.get(request.tag, "")
-            if "times in a row" not in error:
+            if not ("times in a row" in error or (facts["shortage"] and "disk is full" in error)):
                 yield f"{name} failed with no known cause: {error}"
 
 
