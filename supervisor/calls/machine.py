@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable
 
 from ...protocol.errors import GenswapError
@@ -21,15 +20,14 @@ from ..model.generation import Generation, Target
 from ..model.items import Items
 from ..model.ports import Ports
 from ..model.routing import Routing
-from ..model.seat import Seat
 from ..model.states import ENDING, QUEUED, RUNNING, CallState, Phase
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
-from . import admission, gates, handed_over, hooks, retries, verdicts
+from . import gates, handed_over, hooks, retries, verdicts
 from .dispatch import Dispatcher
+from .rerouting import Rerouting
 from .streams import Streams
 
-_PAGE = 500  # So many jobs are moved per turn of the loop, and calls are served in between.
 _LAST_STATES = {state: CallState(state) for state in ENDED}
 
 
@@ -41,11 +39,10 @@ class Calls:
         self._scope = scope
         self._routing = routing
         self._serials = itertools.count(1)
-        self._unrouted: dict[Call, None] = {}  # These came before any generation was live.
-        self._unmoved: deque[Call] = deque()  # See `move_jobs`.
         self._by_session: dict[str, dict[Call, None]] = {}
         self.dispatcher = Dispatcher(ports, routing, self)
         self.streams = Streams(ports, self.dispatcher, self)
+        self.rerouting = Rerouting(ports, self.dispatcher, self)
         self.open: dict[str, Call] = {}  # The top-level calls, by ID.
         self.retried: dict[Call, None] = {}  # The unfinished calls that have used a retry.
         self.worked: dict[str, bool] = {}  # By tool: whether its last call on live code succeeded.
@@ -57,8 +54,9 @@ class Calls:
         self.register(call)
         if call.deadline != math.inf:
             call.expiry = self._timers.at(call.deadline, self._expire, call)
-        if self._unmoved and call.job is not None and not delay:
-            self._unmoved.append(call)  # It must not overtake the jobs that are still to be moved.
+        if call.job is not None and self.rerouting.unmoved and not delay:
+            # It must not overtake the jobs that are still to be moved.
+            self.rerouting.unmoved.append(call)
         else:
             self.proceed(call, delay)
 
@@ -158,7 +156,7 @@ class Calls:
         try:
             generation = self._generation_for(call)
             if generation is None:
-                self._unrouted[call] = None
+                self.rerouting.unrouted[call] = None
                 return
             if generation.handed_over and call.root.hold is not None:
                 handed_over.check_held(call, generation, self._routing)
@@ -174,7 +172,7 @@ class Calls:
         generation = call.generation
         if generation is None or (call.job is not None and generation.phase is not Phase.LIVE):
             if generation is not None:
-                self._give_up_lease(call)
+                self.give_up_lease(call)
             lease = call.lease = self._routing.lease(call)
             generation = call.generation = lease.generation if lease else None
         return generation
@@ -208,7 +206,7 @@ class Calls:
     def _follow(
         self, call: Call, generation: Generation, plan: Plan, then: Callable[[Call, Outcome], None]
     ) -> None:
-        """Run a plan, whose hooks become children of `call`, in a scope that `_let_go` cancels."""
+        """Run a plan, whose hooks become children of `call`, in a scope that `let_go` cancels."""
         scope = call.plan_scope = self._scope.child("plan")
 
         def run_hook(target: Target, value: Packed) -> Promise[Outcome]:
@@ -268,10 +266,10 @@ class Calls:
             return
         if isinstance(verdict, retries.Resume):
             call.asks.outlive_attempt()
-        self._let_go(call, reason)
+        self.let_go(call, reason)
         call.gates.forget_run()
         if call.job is not None:
-            self._give_up_lease(call)
+            self.give_up_lease(call)
         if isinstance(verdict, retries.Retry):
             call.enter(CallState.RETRYING)
             call.delay = self._timers.after(verdict.delay, self._end_delay, call)
@@ -320,7 +318,7 @@ class Calls:
             call.asks.clear()
         if call.expiry is not None:
             self._timers.cancel(call.expiry)
-        self._let_go(call, reason)
+        self.let_go(call, reason)
 
     def finish(self, call: Call, outcome: Outcome) -> None:
         if call.outcome is not None:
@@ -341,7 +339,7 @@ class Calls:
             call.on_end = None
         if CallEnded in self._events.subscribers:
             self._events.publish(CallEnded(call, outcome))
-        self._give_up_lease(call)
+        self.give_up_lease(call)
 
     def abandon(self, call: Call, reason: Reason = Reason.CALLER) -> None:
         """End a call whose maker no longer waits, and tell nobody. Its handler gets `reason`."""
@@ -365,14 +363,14 @@ class Calls:
                 if call.session not in self._routing.sessions:
                     self._routing.forget_session(call.session)
 
-    def _let_go(self, call: Call, reason: Reason) -> None:
+    def let_go(self, call: Call, reason: Reason) -> None:
         """Drop the call's place in any queue, its plan, its attempt, and the calls below it."""
         if call.delay is not None:
             self._timers.cancel(call.delay)
             call.delay = None
         self.dispatcher.dequeue(call)
-        if self._unrouted:
-            self._unrouted.pop(call, None)
+        if self.rerouting.unrouted:
+            self.rerouting.unrouted.pop(call, None)
         if call.plan_scope is not None:
             self._cancel_plan(call)
         if call.children:
@@ -386,74 +384,13 @@ class Calls:
         assert scope is not None
         scope.cancel()
 
-    def _give_up_lease(self, call: Call) -> None:
+    def give_up_lease(self, call: Call) -> None:
         lease = call.lease
         if lease is not None:
             call.lease = None
             if not call.is_ending:  # An ended call keeps its generation, for its reply to name.
                 call.generation = None
             lease.release()
-
-    # When generations and seats change.
-
-    def route_early_calls(self) -> None:
-        """A generation has gone live, so the calls that came before the first can go on."""
-        waiting, self._unrouted = self._unrouted, {}
-        for call in waiting:
-            self.proceed(call)
-
-    async def move_jobs(self, old: Generation) -> None:
-        """Send the jobs that are queued in a draining generation to the live one, in order."""
-        # If an earlier move is still going on, these are the jobs that it has moved so far. So they
-        # came before the ones that it has left.
-        unmoved = self._unmoved
-        unmoved.extendleft(call for call in reversed(self.holding(old)) if call.job)
-        while unmoved:
-            page = [unmoved.popleft() for _ in range(min(_PAGE, len(unmoved)))]
-            jobs = [job for job in page if job.generation is None or self._is_left_behind(job)]
-            seats = dict.fromkeys(job.seat for job in jobs if job.seat)
-            for job in jobs:
-                if job.generation is not None:
-                    self._let_go(job, Reason.SWAP)
-            for job in jobs:
-                self.proceed(job)
-            for seat in seats:
-                self.dispatcher.pump(seat)  # A job's retry may have been waiting behind these.
-            if unmoved:
-                await self._timers.sleep(0)
-
-    def _is_left_behind(self, job: Call) -> bool:
-        """Whether it or its gate waits in an old generation, with no handler of it running."""
-        if job.gates.has_run or (job.generation and job.generation.phase is Phase.LIVE):
-            return False
-        family, waiting_for = list(job.family()), self.dispatcher.waiting_for
-        is_queued = any(each.seat and each in waiting_for(each.seat) for each in family)
-        return is_queued and not any(each.attempt for each in family)
-
-    def seat_is_closed(self, seat: Seat, to_live: bool) -> None:
-        """Route its waiting calls again. With `to_live`, those not begun change generation.
-
-        Any job that waits there belongs to a draining generation, and is left to `move_jobs`.
-        """
-        calls = self.dispatcher.waiting_but_jobs(seat)
-        for call in calls:
-            self.dispatcher.dequeue(call)
-        self.dispatcher.forget_if_over(seat)
-        for call in calls:
-            if to_live and not (call.is_ending or call.attempts):
-                self._give_up_lease(call)
-            self.proceed(call)
-
-    def seat_is_down(self, seat: Seat) -> None:
-        """Its next worker is delayed, so the plain calls that wait for it are refused.
-
-        A call that was in each of the crashes behind the delay stays. It is being retried, and its
-        own `retries` decide when to give up.
-        """
-        for call in self.dispatcher.waiting_but_jobs(seat):
-            was_in_each_crash = call.attempts and seat.quick_deaths <= call.retries.crashes
-            if call.root.job is None and not was_in_each_crash:
-                self.end(call, admission.given_up(call, seat))
 
 
 def _has_just_passed_its_gate(call: Call) -> bool:

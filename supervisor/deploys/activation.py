@@ -62,7 +62,7 @@ class Activation:
             seat.served, seat.was_live = Served(generation.id, generation.settings), True
         if self._handover is not None:
             self._handover.complete()
-        self._calls.route_early_calls()
+        self._calls.rerouting.route_early_calls()
 
     async def undo(self) -> None:
         """Give the old revisions their seats back. The generation must be rejected first."""

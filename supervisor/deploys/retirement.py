@@ -86,7 +86,7 @@ class Retirement:
         )
 
     async def _drain(self, generation: Generation) -> None:
-        await self._calls.move_jobs(generation)
+        await self._calls.rerouting.move_jobs(generation)
         limit, drained = generation.config.retire_after, generation.drained
         if not (drained.done or await self._timers.within(limit, drained)):
             self._cut_short(generation)

@@ -84,7 +84,7 @@ class Reconciler:
             seat.enter(SeatState.CLOSED)
             seat.is_rejected = dismissal.reason is CleanupReason.REJECTED
             self.vacate(seat, dismissal)
-            self._calls.seat_is_closed(seat, to_live)
+            self._calls.rerouting.seat_is_closed(seat, to_live)
 
     # What happens to its workers.
 
@@ -246,7 +246,7 @@ class Reconciler:
             seat.enter(SeatState.BACKOFF)
         self._events.publish(WorkerBackoff(seat.name, delay, replica.index))
         if not seat.serving and seat.quick_deaths > 1:
-            self._calls.seat_is_down(seat)
+            self._calls.rerouting.seat_is_down(seat)
         await self._timers.sleep(delay)
         self._end_backoff(replica)
 
