@@ -22,8 +22,8 @@ from ..seats.reconciler import Dismissal, Reconciler
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
 
-# Old workers clean up this long after the switch at the earliest, so that their exit does not
-# compete with the new generation's first calls.
+# A generation that is not kept warm retires this long after the switch at the earliest, so that the
+# exit of its workers does not compete with the new generation's first calls.
 SETTLE = 0.01
 
 
@@ -90,7 +90,8 @@ class Retirement:
         limit, drained = generation.config.retire_after, generation.drained
         if not (drained.done or await self._timers.within(limit, drained)):
             self._cut_short(generation)
-        await self._timers.sleep(SETTLE)
+        # One that is kept turns warm at once, or a worker that died meanwhile would be restarted.
+        await self._timers.sleep(0 if generation in self._warm else SETTLE)
         if (warmth := self._warm.get(generation)) is not None:
             generation.enter(Phase.WARM)
             seats = generation.seats.values()

@@ -137,6 +137,16 @@ def test_a_warm_plugin_that_loses_a_worker_is_given_up_and_no_longer_shown(world
     assert roll_back(world).started == ["a"]
 
 
+def test_a_warm_worker_that_dies_right_after_the_swap_is_not_set_up_again(world):
+    deploy(world, "a1")
+    world.deploy("a2 +warm")
+    world.pass_time(0.001)
+    assert warm(world) == ["a1"]
+    world.exit(oldest(world), -11)
+    world.pass_time(1)
+    assert (warm(world), alive(world)) == ([], ["a2"])
+
+
 def test_a_stop_runs_the_cleanups_of_warm_workers(world):
     deploy(world, "a1", "a2 +warm")
     process = world.processes[oldest(world)]
