@@ -4,13 +4,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FUZZ_SECONDS ?= 300
 
-.PHONY: demo test interop ecosystem chaos fuzz diagrams lint bench bench-against
+# Temporal's command, which has its dev server: yours, or else one that is installed from conda-forge.
+TEMPORAL ?= $(or $(shell command -v temporal),$(VENV)/temporal/bin/temporal)
+WITH_TEMPORAL = PATH="$(abspath $(dir $(TEMPORAL))):$$PATH"
+
+.PHONY: demo test fleet test-fleet chaos-fleet interop ecosystem chaos fuzz diagrams lint bench bench-against
 
 demo: $(VENV)/.core
 	$(BIN)/genswap demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 4 $(ARGS)
+
+fleet: $(VENV)/.temporal $(TEMPORAL)
+	$(WITH_TEMPORAL) $(BIN)/python examples/fleet.py
+
+test-fleet: $(VENV)/.test $(TEMPORAL)
+	$(WITH_TEMPORAL) $(BIN)/pytest -n 3 tests/fleet $(ARGS)
+
+chaos-fleet: $(VENV)/.test $(TEMPORAL)
+	$(WITH_TEMPORAL) $(BIN)/python tests/support/fleet_chaos.py $(ARGS)
 
 interop: $(VENV)/.test examples/node/node_modules tests/interop/node_modules
 	$(BIN)/pytest -m interop $(ARGS)
@@ -35,8 +48,8 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m bench $(ARGS)
+bench: $(VENV)/.bench $(if $(shell command -v micromamba),$(TEMPORAL))
+	$(WITH_TEMPORAL) $(BIN)/python -m bench $(ARGS)
 
 bench-against: $(VENV)/.bench
 	$(BIN)/python -m bench.against $(ARGS)
@@ -49,7 +62,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.temporal: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
@@ -62,6 +75,10 @@ $(VENV)/ecosystem/.installed: tests/ecosystem/requirements.txt pyproject.toml | 
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable '.[test]' --requirement $<
 	touch $@
+
+$(VENV)/temporal/bin/temporal: | $(BIN)/python
+	@command -v micromamba > /dev/null || { echo "This needs Temporal's command, temporal, on the PATH: brew install temporal, or conda-forge's temporalio-cli. With micromamba there, make installs it."; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/temporal --override-channels --channel conda-forge temporalio-cli
 
 %/node_modules: %/package.json
 	cd $* && npm install --silent --no-package-lock --no-audit --no-fund

@@ -10,7 +10,7 @@ from . import report
 
 SUITES = (
     *("swap", "calls", "replicas", "streams", "canaries", "jobs", "hooks"),
-    *("mcp", "production", "memory", "scale"),
+    *("mcp", "fleet", "production", "memory", "scale"),
 )
 
 
@@ -31,7 +31,7 @@ def main():
             suite = importlib.import_module(f".{name}", __package__)
             tables = list(suite.run(Path(folder), options.quick))
         print("", *(table.markdown() for table in tables), sep="\n", flush=True)
-        if options.publish:
+        if options.publish and tables:
             report.publish(name, tables)
 
 

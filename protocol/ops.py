@@ -87,6 +87,14 @@ class Taken(ById):
     count: Annotated[int, Meta(ge=0)]
 
 
+class Attempt(Nothing):
+    """One attempt at a job that its client stores. It is a call, and not a control op."""
+
+    args: msgspec.Raw = msgspec.Raw(EMPTY_MAP)
+    number: Annotated[int, Meta(ge=1, le=2**31)] = 1
+    checkpoint: bytes | None = None
+
+
 class OpenSession(Nothing):
     id: Name | None = None
 
@@ -129,6 +137,8 @@ ARGUMENTS: dict[str, type[Nothing]] = {
     "hold": Nothing,
     "release": ById,
     "taken": Taken,
+    "confirm": ById,
+    "abandon": ById,
 }
 _SHARE_REMEDY = "Give `canary` as a share from 0 to 1, such as 0.1 for a tenth of the calls."
 _Arguments = TypeVar("_Arguments", bound=Nothing)

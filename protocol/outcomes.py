@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from enum import StrEnum
 
 from msgspec import Struct
 
-from .errors import GenswapError
+from .errors import DeclinedError, GenswapError
 from .values import NIL, Packed
 
 
@@ -59,6 +60,18 @@ def completed(value: Packed) -> Outcome:
 
 def failed(error: GenswapError, reason: Reason = Reason.ERROR) -> Outcome:
     return Outcome(State.FAILED, reason, NIL, error)
+
+
+def declined() -> GenswapError:
+    return DeclinedError("The call asked for permission, and was declined.")
+
+
+def allows(answer: object) -> bool:
+    """Whether what an `on_ask` has returned is a yes."""
+    # "no", {"allow": False} and (False, "why") are all true, so only a clear answer counts.
+    if isinstance(answer, Sized) or answer not in (True, False, None):
+        raise TypeError(f"on_ask must return True or False, not {answer!r}")
+    return bool(answer)
 
 
 class CleanupReason(StrEnum):

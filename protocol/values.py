@@ -11,6 +11,7 @@ import enum
 import os
 import re
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -87,6 +88,14 @@ def pack(value: object) -> bytes:
 def pack_payload(value: object) -> Packed:
     """For what goes straight into a frame. A large one is not copied out of its packer."""
     return _pack(value, may_be_view=_VIEW_OWNS_PACKER)
+
+
+def pack_arguments(args: object) -> Packed:
+    if args is None:
+        return EMPTY_MAP
+    if type(args) is not dict and isinstance(args, Mapping):
+        args = dict(args)
+    return pack_payload(args)
 
 
 def _pack(value: object, may_be_view: bool) -> Packed:

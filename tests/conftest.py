@@ -34,3 +34,11 @@ def shared_rig(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("shared"))
     yield rig
     rig.close()
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", ())
+    if count := sum("Temporal's dev server" in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"Skipped {count} tests that need Temporal's dev server. `make test-fleet` runs them."
+        )

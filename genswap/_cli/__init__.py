@@ -29,6 +29,7 @@ _MODULES = {
     "build": "project",
     "stop": "deploying",
     "mcp": "mcp",
+    "temporal": "temporal",
     "keygen": "keygen",
 }
 _EXIT_CODES = {"PLUGIN_BUNDLE_STALE": 3, "SUPERVISOR_UNAVAILABLE": 4}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import click
@@ -9,11 +11,14 @@ import click
 from .._client.blocking import Client
 from ..protocol.results import Receipt
 from . import output
-from .options import with_client
+from .fleet import report as fleet
+from .fleet import rollout
+from .options import with_client, with_fleet
 
 _expect = click.option("--expect", metavar="ID", help="Refuse unless this generation is live.")
 _expect_candidate = click.option("--expect", metavar="ID", help="Refuse any other candidate.")
 _SHARE = click.FloatRange(0, 1)
+Report = Callable[[str], None]
 
 
 @click.command()
@@ -39,9 +44,9 @@ _SHARE = click.FloatRange(0, 1)
     default=True,
     help="Whether tools may be removed or changed incompatibly. [default: allowed]",
 )
-@with_client
+@with_fleet
 def deploy(
-    client: Client,
+    clients: list[Client],
     bundle: str,
     expect: str | None,
     dry_run: bool,
@@ -50,13 +55,15 @@ def deploy(
     canary: float | None,
     allow_breaking: bool,
     as_json: bool,
-) -> None:
+) -> int:
     """Make the folder BUNDLE the live generation.
 
-    If any plugin fails to start, nothing changes.
+    If any plugin fails to start, nothing changes. With several --endpoint, it is prepared on each
+    machine, and goes live only once all are ready.
     """
-    with output.progress() as report:
-        receipt = client.deploy(
+
+    def to(client: Client, canary: float | None, report: Report | None = None) -> Receipt:
+        return client.deploy(
             bundle,
             expect=expect,
             dry_run=dry_run,
@@ -66,41 +73,66 @@ def deploy(
             allow_breaking=allow_breaking,
             on_progress=report,
         )
-    _show(receipt, as_json, dry_run)
+
+    if len(clients) == 1:
+        with output.progress() as report:
+            receipt = to(clients[0], canary, report)
+        _show(receipt, as_json, dry_run)
+        return 0
+    if probation:
+        raise click.UsageError(
+            "With --probation each machine would decide alone. For a fleet, deploy with --canary, "
+            "look at `genswap status`, and then promote or discard."
+        )
+    if dry_run:
+        return fleet.change(clients, partial(rollout.check, to=to, share=canary), as_json)
+    return fleet.change(clients, partial(rollout.deploy, to=to, share=canary), as_json)
 
 
 @click.command()
 @_expect_candidate
 @click.option("--canary", type=_SHARE, metavar="SHARE", help="Only change its share of the calls.")
-@with_client
-def promote(client: Client, expect: str | None, canary: float | None, as_json: bool) -> None:
+@with_fleet
+def promote(clients: list[Client], expect: str | None, canary: float | None, as_json: bool) -> int:
     """Make the candidate the live generation."""
-    receipt = client.promote(canary=canary, expect=expect)
+    if len(clients) > 1:
+        return fleet.change(clients, partial(rollout.promote, expect=expect, share=canary), as_json)
+    receipt = clients[0].promote(canary=canary, expect=expect)
     if canary is None or as_json:
         _show(receipt, as_json)
     else:
         output.say(f"The candidate {receipt.generation} gets {output.share(canary)} of the calls.")
+    return 0
 
 
 @click.command()
 @_expect_candidate
-@with_client
-def discard(client: Client, expect: str | None, as_json: bool) -> None:
+@with_fleet
+def discard(clients: list[Client], expect: str | None, as_json: bool) -> int:
     """End the candidate. The calls that it has may finish."""
-    ended = client.discard(expect=expect)
+    if len(clients) > 1:
+        return fleet.change(clients, partial(rollout.discard, expect=expect), as_json)
+    ended = clients[0].discard(expect=expect)
     said = f"Discarded {ended.generation}. Of its {ended.calls:,} calls, {ended.failures:,} failed."
     output.json(ended) if as_json else output.say(said)
+    return 0
 
 
 @click.command()
 @click.argument("generation", required=False)
 @_expect
-@with_client
-def rollback(client: Client, generation: str | None, expect: str | None, as_json: bool) -> None:
+@with_fleet
+def rollback(
+    clients: list[Client], generation: str | None, expect: str | None, as_json: bool
+) -> int:
     """Go back one generation, or to GENERATION."""
+    if len(clients) > 1:
+        go_back = partial(rollout.rollback, generation=generation, expect=expect)
+        return fleet.change(clients, go_back, as_json)
     with output.progress() as report:
-        receipt = client.rollback(generation, expect=expect, on_progress=report)
+        receipt = clients[0].rollback(generation, expect=expect, on_progress=report)
     _show(receipt, as_json)
+    return 0
 
 
 @click.command()

@@ -12,25 +12,33 @@ import click
 from .._client.blocking import Client
 from ..protocol.results import PluginStatus, Status, Tool
 from . import output
-from .options import HOLD_VARIABLE, with_client
+from .fleet import report as fleet
+from .options import HOLD_VARIABLE, with_client, with_fleet
 
 _MOST_PIDS = 4
 
 
 @click.command()
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
-@with_client
-def status(client: Client, watch: bool, as_json: bool) -> None:
-    """Show the live generation and each plugin's workers."""
+@with_fleet
+def status(clients: list[Client], watch: bool, as_json: bool) -> int:
+    """Show the live generation and each plugin's workers.
+
+    With several --endpoint, show whether the machines agree, and exit 1 if they do not.
+    """
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            now = client.status()
+            now = clients[0].status() if len(clients) == 1 else fleet.look(clients)
             if watch and not as_json:
                 click.clear()
-            output.json(now) if as_json else _show(now)
+            if isinstance(now, Status):
+                output.json(now) if as_json else _show(now)
+            else:
+                fleet.show_status(now, as_json)
             if not watch:
-                return
+                return 0 if isinstance(now, Status) or fleet.agree(now) else 1
             time.sleep(1)
+    return 0
 
 
 @click.command()

@@ -2,58 +2,88 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from .._client.blocking import Client
 from ..protocol import places
+from . import output
 
 HOLD_VARIABLE = "GENSWAP_HOLD"  # `genswap hold` sets this for the calls of its command.
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
-
-_ADDRESS = (
-    click.option(
-        "--state", metavar="DIR", help="The supervisor's state folder. [default: .genswap]"
-    ),
-    click.option(
-        "--endpoint", metavar="URL", help="The supervisor's address, in place of --state."
-    ),
-    click.option("--key", metavar="FILE", help="Your secret key, for a tcp:// endpoint."),
-    click.option(
-        "--server-key", metavar="FILE", help="The supervisor's public key, if --key lacks it."
-    ),
+state_option = click.option(
+    "--state", metavar="DIR", help="The supervisor's state folder. [default: .genswap]"
 )
 
+Command = Callable[..., Any]
 
-def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
+
+def with_client(command: Command) -> Command:
     """Adds the options that name a supervisor, and `--json`. The command gets a client first."""
+    return _connected(command, takes_fleet=False)
 
+
+def with_fleet(command: Command) -> Command:
+    """As `with_client`, but the command gets a list of clients, one for each `--endpoint`."""
+    return _connected(command, takes_fleet=True)
+
+
+def _connected(command: Command, takes_fleet: bool) -> Command:
     @functools.wraps(command)
     def connected(
         state: str | None,
-        endpoint: str | None,
-        key: str | None,
-        server_key: str | None,
+        endpoint: tuple[str, ...],
+        key: tuple[str, ...],
+        server_key: tuple[str, ...],
         pinned: str | None = None,
         **rest: Any,
     ) -> Any:
-        if state and endpoint:
+        endpoints = [each for each in endpoint if each]
+        if state and endpoints:
             raise click.UsageError("Give --state or --endpoint, not both.")
-        if endpoint and "://" not in endpoint:
+        if len(set(endpoints)) > 1 and not takes_fleet:
+            output.say(f"This command is for one machine, and takes {endpoints[-1]}.", err=True)
+            endpoints = endpoints[-1:]
+        if not all("://" in each for each in endpoints):
             raise click.UsageError("--endpoint takes ipc://PATH or tcp://HOST:PORT.")
-        with Client(
-            endpoint or state or _mcp_state(), generation=pinned, key=key, server_key=server_key
-        ) as client:
-            return command(client, **rest)
+        addresses: Sequence[str | None] = endpoints or [state or _mcp_state()]
+        keys = _for_each(addresses, key, "--key")
+        server_keys = _for_each(addresses, server_key, "--server-key")
+        with contextlib.ExitStack() as stack:
+            clients = [
+                stack.enter_context(
+                    Client(each, generation=pinned, key=keys[each], server_key=server_keys[each])
+                )
+                for each in dict.fromkeys(addresses)
+            ]
+            return command(clients if takes_fleet else clients[0], **rest)
 
-    for option in (as_json, *reversed(_ADDRESS)):
-        option(connected)
-    return connected
+    several = " Repeat it for a fleet." if takes_fleet else ""
+    as_json(connected)
+    for name, metavar, help in (
+        ("--server-key", "FILE", "The supervisor's public key, if --key lacks it."),
+        ("--key", "FILE", "Your secret key, for a tcp:// endpoint."),
+        ("--endpoint", "URL", f"The supervisor's address, in place of --state.{several}"),
+    ):
+        click.option(name, metavar=metavar, multiple=True, help=help)(connected)
+    return state_option(connected)
+
+
+def _for_each(
+    addresses: Sequence[str | None], given: Sequence[str], option: str
+) -> dict[str | None, str | None]:
+    """A key is given once for all machines, or once for each."""
+    if len(given) == len(addresses):
+        return dict(zip(addresses, given, strict=True))
+    if len(given) > 1 and len(set(addresses)) > 1:
+        raise click.UsageError(f"Give {option} once, or once for each --endpoint.")
+    return dict.fromkeys(addresses, given[-1] if given else None)
 
 
 def _mcp_state() -> str | None:

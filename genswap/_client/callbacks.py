@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Awaitable, Callable, Sized
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec import Struct
 from msgspec.msgpack import decode
 
 from ..protocol import errors, wire
+from ..protocol.outcomes import allows
 from ..protocol.results import CallEvent
 from ..protocol.values import Packed
 from .connection import Exchange
@@ -37,11 +38,8 @@ class Callbacks(Struct, gc=False):
         return exchange.result()
 
     def _answer(self, ask: CallEvent, driver: Driver, limit: Limit | None) -> Steps[None]:
-        allow = self.on_ask is not None and (yield from settle(self.on_ask(ask.question)))
-        # "no", {"allow": False} and (False, "why") are all true, so only a clear answer counts.
-        if isinstance(allow, Sized) or allow not in (True, False, None):
-            raise TypeError(f"on_ask must return True or False, not {allow!r}")
-        arguments = {"id": self.request.call_id, "allow": bool(allow), "ask_id": ask.ask_id}
+        allow = self.on_ask is not None and allows((yield from settle(self.on_ask(ask.question))))
+        arguments = {"id": self.request.call_id, "allow": allow, "ask_id": ask.ask_id}
         # The call may have ended while the user was thinking; its reply will say how.
         with contextlib.suppress(
             errors.NotFoundError, errors.BadRequestError, errors.CallTimeoutError

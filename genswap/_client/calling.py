@@ -58,7 +58,7 @@ class Calling(Generic[CallT, StreamT]):
         question and returns True to allow it, or False; without it an ask is declined.
         """
         request = self._request("call", name, timeout)
-        result = yield from self._perform(request, _pack_args(args), on_progress, on_ask)
+        result = yield from self._perform(request, values.pack_arguments(args), on_progress, on_ask)
         return values.unpack(result)
 
     def stream(
@@ -78,7 +78,7 @@ class Calling(Generic[CallT, StreamT]):
         request = self._request("call", name, timeout)
         request.stream = request.paced = True
         request.events = on_progress is not None or on_ask is not None
-        exchange = self._driver.submit(request, _pack_args(args))
+        exchange = self._driver.submit(request, values.pack_arguments(args))
         return self._stream_type(self._driver, exchange, Callbacks(request, on_progress, on_ask))
 
     @operation
@@ -98,7 +98,7 @@ class Calling(Generic[CallT, StreamT]):
         """
         request = self._request("start", name, timeout)
         request.durable, request.key, request.events = durable, key, not durable
-        exchange = self._driver.submit(request, _pack_args(args))
+        exchange = self._driver.submit(request, values.pack_arguments(args))
         limit = limit_of(timeout)
         try:
             if durable or key is not None:
@@ -201,11 +201,3 @@ class Listing(Calling[CallT, StreamT]):
     def settings(self) -> Steps[dict[str, Any]]:
         """The settings of that generation, as its `settings` hooks left them."""
         return dict(values.unpack((yield from control(self._driver, self._header("settings")))))
-
-
-def _pack_args(args: Mapping[str, Any] | None) -> Packed:
-    if args is None:
-        return values.EMPTY_MAP
-    if type(args) is not dict and isinstance(args, Mapping):
-        args = dict(args)
-    return values.pack_payload(args)

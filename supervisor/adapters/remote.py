@@ -34,7 +34,7 @@ _KEY_REMEDY = "It admits nobody. Copy the public key again, or delete the file."
 _FOR_CALLERS = {
     *("call", "start", "transform", "emit", "open_session", "end_session"),
     *("job", "jobs", "result", "cancel", "answer", "withdraw", "hold", "release"),
-    *("tools", "settings", "status", "history", "ping"),
+    *("tools", "settings", "status", "history", "ping", "attempt", "confirm", "abandon"),
 }
 
 

@@ -28,6 +28,7 @@ from ...protocol.values import Packed
 from ..calls import hooks
 from ..core.core import Core
 from ..model.call import Call, Plan
+from ..model.client_job import ClientJob
 from ..model.generation import Generation
 from ..model.items import Items
 from ..model.orders import Order
@@ -43,6 +44,7 @@ from .status import StatusReporter
 CALLING: dict[str, Plan | None] = {
     "call": None,
     "start": None,
+    "attempt": None,
     "transform": hooks.transform,
     "emit": hooks.emit,
 }
@@ -84,6 +86,10 @@ class Operations:
         """Set a plain call going, or raise. It may have ended by the time that this returns."""
         core, name, timeout = self._core, self.check(request), request.timeout
         id = request.call_id or next(self._call_ids)
+        if id in core.calls.open and request.op == "attempt":
+            raise errors.OverloadedError(
+                f"An earlier attempt of the call {id!r} is still open.", "Try again shortly."
+            )
         if id in core.calls.open:
             raise errors.BadRequestError(f"The call ID {id!r} is in use.", "Make each one unique.")
         deadline = math.inf if timeout is None else core.timers.now() + timeout
@@ -101,6 +107,8 @@ class Operations:
             request.hold,
             items,
         )
+        if request.op == "attempt":
+            _make_attempt(call, request)
         core.calls.submit(call)
         return call
 
@@ -289,3 +297,17 @@ class Operations:
     async def _live(self) -> Generation | None:
         await self._core.started
         return self._routing.live
+
+
+def _make_attempt(call: Call, request: wire.Request) -> None:
+    """Turn a new call into one attempt at a job that its client stores."""
+    if request.stream or not (request.events and request.call_id):
+        raise errors.BadRequestError(
+            "An `attempt` needs `events` and a `call_id`, and cannot be a `stream`.",
+            "Its checkpoints come as events, and each `confirm` names the call.",
+        )
+    given = ops.decode("attempt", call.payload, ops.Attempt)
+    call.payload, call.earlier_attempts = bytes(given.args), given.number - 1
+    call.client_job = ClientJob()
+    if given.checkpoint is not None:
+        call.resume_from(given.checkpoint)

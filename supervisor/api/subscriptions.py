@@ -1,11 +1,14 @@
-"""The ops about what lasts until its client ends it or leaves: events, results, streams, holds."""
+"""The ops about what lasts until its client ends it or leaves: events, results, calls, holds."""
 
 from __future__ import annotations
 
 import os
 
 from ...protocol import errors, ops, values, wire
+from ...protocol.outcomes import Reason
+from ..calls import verdicts
 from ..core.core import Core
+from ..model.call import Call
 from ..model.events import Report
 from ..system.log import record_of
 from .exchange import MOST_UNREAD_BYTES, Exchange
@@ -38,10 +41,25 @@ class Subscriptions:
         exchange.reply(values.NIL, self._core.routing.live_id)
 
     async def taken(self, exchange: Exchange, given: ops.Taken) -> None:
-        call = self._core.calls.open.get(given.id)
-        if call is not None and call in exchange.client.calls:  # It may have ended by now.
+        if call := self._own_call(exchange, given.id):
             self._core.calls.streams.taken(call, given.count)
         exchange.reply(values.NIL, self._core.routing.live_id)
+
+    async def confirm(self, exchange: Exchange, given: ops.ById) -> None:
+        if (call := self._own_call(exchange, given.id)) and call.client_job:
+            call.client_job.confirm()
+        exchange.reply(values.NIL, self._core.routing.live_id)
+
+    async def abandon(self, exchange: Exchange, given: ops.ById) -> None:
+        """As if its client had left. Unlike a cancel, this lets the call's child jobs go on."""
+        if call := self._own_call(exchange, given.id):
+            self._core.calls.end(call, verdicts.cancelled(Reason.DISCONNECT))
+        exchange.reply(values.NIL, self._core.routing.live_id)
+
+    def _own_call(self, exchange: Exchange, id: str) -> Call | None:
+        """None is no error, since the call may have ended by now."""
+        call = self._core.calls.open.get(id)
+        return call if call in exchange.client.calls else None
 
     async def hold(self, exchange: Exchange, given: ops.Nothing, header: wire.Request) -> None:
         await self._core.started

@@ -257,7 +257,7 @@ class Dispatcher:
             handler.key,
             call.gates.args or call.payload,
             call.id,
-            call.attempts,
+            call.earlier_attempts + call.attempts,
             handler.timeout if call.deadline == math.inf else self.clocks.remaining(attempt),
             call.session,
             grants.checkpoint,

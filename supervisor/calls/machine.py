@@ -147,6 +147,9 @@ class Calls:
 
     def advance(self, call: Call) -> None:
         if call.state is not QUEUED:
+            if call.client_job is not None and call.state is CallState.RETRYING:
+                self.end(call, retries.hand_back(call))
+                return
             call.enter(QUEUED)
         stopping = self._routing.stopping
         if stopping and call.parent is None and not _has_just_passed_its_gate(call):
@@ -190,7 +193,7 @@ class Calls:
             call.grants.begin("gate")
             self._follow(call, generation, gates.before_call, self._pass_gate)
         elif not seat.serving and (stopping := self._routing.stopping):
-            self.interrupt(call.root if call.root.job else call, stopping)
+            self.interrupt(call.root if call.root.is_stored else call, stopping)
         else:
             self.dispatcher.enqueue(call, seat, handler)
 
@@ -272,7 +275,8 @@ class Calls:
             self.give_up_lease(call)
         if isinstance(verdict, retries.Retry):
             call.enter(CallState.RETRYING)
-            call.delay = self._timers.after(verdict.delay, self._end_delay, call)
+            delay = verdict.delay if call.client_job is None else 0  # Its client does the waiting.
+            call.delay = self._timers.after(delay, self._end_delay, call)
             self.retried[call] = None
             retries.record(call, reason, error, verdict.delay, self._events)
         elif call.job is not None:
@@ -287,7 +291,7 @@ class Calls:
         """Cut a call short because it runs in a worker that has to go."""
         error = verdicts.interruption(root, Reason.RESTART, "a worker had to be replaced")
         # A job that is at work uses a retry, since it may be what makes each worker unfit.
-        is_working_job = root.job is not None and root.state is RUNNING
+        is_working_job = root.is_stored and root.state is RUNNING
         self.lost(root, Reason.ABORT if is_working_job else Reason.RESTART, error)
 
     def _expire(self, call: Call) -> None:

@@ -7,6 +7,7 @@
     swap, shutdown, ...    INTERRUPTED                     resume, using no retry
 
 A stream is a plain call that has no retries left once its reader has been given an item.
+A client's job is judged as a job, but is then handed back, since only its client repeats it.
 A user's stop never comes here: it ends the call whatever its attempt is doing.
 """
 
@@ -42,7 +43,7 @@ def bearer(call: Call, reason: Reason) -> Call:
         return call
     root = call.root
     is_gate = call.parent is root and call.target is not None and not root.gates.has_run
-    return root if root.job is not None and (root.asks.open or is_gate) else call
+    return root if root.is_stored and (root.asks.open or is_gate) else call
 
 
 def decide(
@@ -52,10 +53,10 @@ def decide(
     retry_after: float | None,
     random: Callable[[], float],
 ) -> Outcome | Retry | Resume:
-    is_job = call.job is not None
+    is_job, attempts = call.is_stored, call.all_attempts
     # A job that only waited for its user has done nothing to deserve a crash.
     if is_job and (reason in INTERRUPTIONS or (reason is Reason.CRASH and call.asks.open)):
-        return Resume()
+        return Resume() if call.job is not None else failed(_resumable(error, reason), reason)
     handler = call.handler
     if handler is None or reason not in (Reason.ABORT, Reason.STALL, Reason.CRASH):
         return failed(error, reason)
@@ -67,18 +68,35 @@ def decide(
         delay = FIRST_DELAY * 2 ** min(call.retries.used, 16) * (1 + random() / 4)
         return Retry(max(min(delay, LONGEST_DELAY), retry_after or 0))
     if reason is Reason.CRASH:
-        return failed(errors.amended(error, attempts=call.attempts), reason)
-    details = {**error.details, "attempts": call.attempts}
+        return failed(errors.amended(error, attempts=attempts), reason)
+    details = {**error.details, "attempts": attempts}
     if is_seen:
         message = f"{call.name} was given up, since a retry would repeat its items. {error.message}"
         return failed(errors.AbortedError(message, "Begin the stream again.", details), reason)
-    message = f"{call.name} was given up after attempt {call.attempts}. {error.message}"
+    message = f"{call.name} was given up after attempt {attempts}. {error.message}"
     return failed(errors.AbortedError(message, details=details), reason)
+
+
+def _resumable(error: GenswapError, reason: Reason) -> GenswapError:
+    return errors.CallInterruptedError(error.message, details={"reason": reason.value})
+
+
+def hand_back(call: Call) -> Outcome:
+    """End a client's job that has just used a retry, with what its next attempt needs."""
+    retry = call.retries.latest
+    assert retry is not None and retry.reason is not None
+    call.send_checkpoint()
+    error = errors.CallInterruptedError(
+        f"Attempt {call.all_attempts} of {call.name} gave no result. {retry.message}",
+        "Make the next attempt after the `delay`, with the last checkpoint.",
+        {"reason": retry.reason, "delay": retry.delay},
+    )
+    return failed(error, Reason(retry.reason))
 
 
 def record(call: Call, reason: Reason, error: GenswapError, delay: float, events: Events) -> None:
     """Count a retry, and tell the journal, the log and the caller of it."""
-    attempt = call.attempts + 1
+    attempt = call.all_attempts + 1
     event = CallEvent("retry", attempt=attempt, delay=delay, reason=reason, message=error.message)
     call.retries.use_one(error, event)
     if call.job is not None:

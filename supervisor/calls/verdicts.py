@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ...protocol import errors
+from ...protocol import errors, outcomes
 from ...protocol.errors import GenswapError
 from ...protocol.outcomes import Outcome, Reason, State
 from ..model.call import Call
@@ -32,7 +32,7 @@ def describe_exit(code: int) -> str:
 
 
 def timed_out(call: Call, what: str) -> GenswapError:
-    details = {"attempts": call.attempts}
+    details = {"attempts": call.all_attempts}
     return errors.CallTimeoutError(f"{call.name} ran past {what}.", details=details)
 
 
@@ -46,8 +46,7 @@ def cancelled(reason: Reason) -> Outcome:
 
 
 def declined() -> Outcome:
-    error = errors.DeclinedError("The call asked for permission, and was declined.")
-    return Outcome(State.DECLINED, Reason.USER, error=error)
+    return Outcome(State.DECLINED, Reason.USER, error=outcomes.declined())
 
 
 def after_run(outcome: Outcome) -> Outcome:

@@ -21,6 +21,7 @@ from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
 from ..tasks.timers import Timer
 from .call_parts import Asks, Gates, Grants, Retries
+from .client_job import ClientJob
 from .generation import Generation, Lease, Target
 from .items import Items
 from .seat import Seat, Worker
@@ -62,6 +63,8 @@ class Call(Struct, eq=False):
     target: Target | None = None  # The hook to run, if this call is one step of a plan.
     skips_hooks: bool = False
     is_own: bool = False  # The supervisor made it, so no user stands behind it.
+    client_job: ClientJob | None = None
+    earlier_attempts: int = 0  # Those of a client's job, which other calls have made.
 
     retries: Retries = field(default_factory=Retries)
     asks: Asks = field(default_factory=Asks)
@@ -102,6 +105,24 @@ class Call(Struct, eq=False):
         while call.parent is not None:
             call = call.parent
         return call
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it is a job of ours or of its client's. Either outlives a crash or a stop."""
+        return self.job is not None or self.client_job is not None
+
+    @property
+    def all_attempts(self) -> int:
+        return self.earlier_attempts + self.attempts
+
+    def resume_from(self, checkpoint: bytes) -> None:
+        assert self.client_job is not None
+        self.retries, self.grants, self.items = self.client_job.restore(checkpoint)
+
+    def send_checkpoint(self) -> None:
+        assert self.client_job is not None
+        checkpoint = self.client_job.checkpoint(self.retries, self.grants, self.items)
+        self.announce(CallEvent("checkpoint", value=checkpoint))
 
     def lineage(self) -> Iterator[Call]:
         """This call and those above it."""

@@ -72,6 +72,9 @@ class Items:
     def mark(self) -> Mark:
         return Mark(self.count, len(self._collected))
 
+    def up_to_checkpoint(self) -> bytes:
+        return bytes(self._collected[: self.saved.size])
+
     def unsaved(self) -> bytes:
         return bytes(self._collected[self.saved.size :])
 

@@ -28,7 +28,9 @@ class Asker:
     ) -> Callable[[], None]:
         """Call `resume` once the user allows. Returns a function that withdraws the question."""
         root = call.root
-        ask = OpenAsk(self._new_id(), question, call.grants.next_position(), resume)
+        position, job = call.grants.next_position(), root.client_job
+        id = self._new_id() if job is None else job.ask_id(position, question)
+        ask = OpenAsk(id, question, position, resume)
         if root.grants.recall(ask.position, request_digest("", question)) is not None:
             resume(None)
         elif root.is_own:  # Only the hook that asked ends. The other plugins are owed theirs.

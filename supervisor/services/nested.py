@@ -59,7 +59,13 @@ class Nested:
         requests[request.request] = _nothing
 
         def settled(promise: Promise[bytes]) -> None:
-            answer(promise.value or values.NIL, promise.error)
+            go_on, root = partial(answer, promise.value or values.NIL, promise.error), call.root
+            # As for any job, a nested call's checkpoint is not stored.
+            if root.client_job and not promise.error and (call is root or request.kind == "spawn"):
+                root.client_job.when_confirmed(go_on)
+                root.send_checkpoint()
+            else:
+                go_on()
 
         def ended(child: Call) -> None:
             assert child.outcome is not None
@@ -99,6 +105,8 @@ class Nested:
         mark = items.mark() if items else None
         if call.job is not None:
             await self._jobs.open[call.id].store_checkpoint(value, items)
+        elif call.client_job is not None:
+            call.client_job.note_save()
         call.grants.save(value)
         if items and mark:
             items.save(mark)

@@ -289,6 +289,8 @@ PARTS = {part.__name__: part for part in (names, commands, settings, identities,
 
 def lost(released, today, where=""):
     """What `released` has and `today` lacks or has changed. Additions to a map are no loss."""
+    if where.endswith("/multiple") and today is True:
+        return []  # A flag that may now be repeated still takes one value.
     if not (isinstance(released, dict) and isinstance(today, dict)):
         return [] if released == today else [f"{where} was {released!r} and is {today!r}"]
     return [

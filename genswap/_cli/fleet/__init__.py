@@ -1,0 +1,1 @@
+"""The commands that take several `--endpoint`. They talk to each supervisor directly."""

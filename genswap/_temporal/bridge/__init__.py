@@ -1,0 +1,1 @@
+"""`genswap temporal`: takes a fleet's calls from Temporal, and gives them to one supervisor."""

@@ -1,0 +1,99 @@
+"""What Temporal keeps of a call from one try of its activity to the next.
+
+A heartbeat has the counts, the supervisor's checkpoint and, last, the latest progress.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from temporalio import activity
+from temporalio.client import AsyncActivityCancelledError
+from temporalio.service import RPCError
+
+from ...protocol import values
+from .. import contract
+from ..contract import Progress
+
+EVERY = 0.5
+
+
+class Counts(Struct):
+    attempts: int = 0  # The times that the tool has run.
+    losses: int = 0  # The machines that were lost under it in a row, with no new checkpoint.
+    tries: int = 0  # The tries of this activity that are counted above.
+
+
+class Heartbeats:
+    def __init__(self, carried: Sequence[Any]) -> None:
+        """`carried` is what an earlier activity of this call has left, if there was one."""
+        info = activity.info()
+        kept = info.heartbeat_details or carried or [{}, b""]
+        counts = msgspec.convert(kept[0], Counts)
+        # A try that ends in good order says so. Any other was lost before its first heartbeat.
+        silent = max(0, info.attempt - 1 - (counts.tries if info.heartbeat_details else 0))
+        self.before = Counts(counts.attempts + silent, counts.losses + silent, info.attempt)
+        self.checkpoint: bytes = kept[1]
+        self._counts = self.before
+        self._progress: tuple[int, msgspec.Raw] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self) -> None:
+        """From here on this try counts as lost, since a lost machine cannot say that it is."""
+        self.count(attempts=1, losses=self.before.losses + 1)
+        # A quick call sends no heartbeat at all.
+        self._timer = asyncio.get_running_loop().call_later(EVERY, self._tick)
+
+    def end(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def count(self, attempts: int, losses: int) -> None:
+        """`attempts` is the number of those that this try has made."""
+        self._counts = Counts(self.before.attempts + attempts, losses, self.before.tries)
+
+    def note_checkpoint(self, checkpoint: bytes) -> None:
+        if checkpoint != self.checkpoint:
+            self.checkpoint = checkpoint
+            self.count(attempts=1, losses=1)
+
+    def note_progress(self, packed: msgspec.Raw) -> None:
+        self._progress = (self._progress[0] + 1 if self._progress else 0, packed)
+
+    def progress(self) -> Progress | None:
+        """The latest report, unless it is too large. Only those that are sent get decoded."""
+        if self._progress is None:
+            return None
+        text = values.for_json(values.unpack(bytes(self._progress[1])))
+        serial = f"{self._counts.attempts}.{self._progress[0]}"
+        return (
+            Progress(serial, msgspec.Raw(text)) if len(text) <= contract.MOST_BYTES_SHOWN else None
+        )
+
+    def carried(self) -> list[Any]:
+        """What another activity needs to go on with the call."""
+        return [msgspec.to_builtins(self._counts), self.checkpoint]
+
+    async def store(self) -> None:
+        """Return once the server has all of it, which the SDK's own heartbeat does not tell."""
+        handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
+        while True:
+            details = self._details()
+            activity.heartbeat(*details)  # Or the SDK would send an older one after ours.
+            try:
+                return await handle.heartbeat(*details)
+            except (RPCError, AsyncActivityCancelledError):
+                # If the activity is over, the SDK learns that too, and cancels this task.
+                await asyncio.sleep(EVERY)
+
+    def _tick(self) -> None:
+        activity.heartbeat(*self._details())
+        self._timer = asyncio.get_running_loop().call_later(EVERY, self._tick)
+
+    def _details(self) -> list[Any]:
+        progress = self.progress()
+        return self.carried() + ([contract.as_payload(progress)] if progress else [])

@@ -1,0 +1,157 @@
+"""The bridge from start to exit. It polls while both sides answer, and otherwise keeps trying."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Sequence
+from datetime import timedelta
+
+import msgspec
+from temporalio import activity
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.envconfig import ClientConfig, ClientConnectConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from ..._client.asynchronous import AsyncClient, AsyncEvents
+from ...protocol import errors
+from ...protocol.errors import GenswapError
+from .. import contract, server_errors
+from . import stamps
+from .attempts import Attempt
+from .log import BridgeLog
+from .pollers import Pollers
+from .slots import Slots
+
+_RETRY = 0.5
+_PROBE_EVERY = 2.0
+_PROBE_TIMEOUT = timedelta(seconds=10)
+# Starting a worker takes the CPU for some milliseconds, which the first calls after a swap need.
+# It also makes one change of a burst of swaps.
+_SETTLE = 0.1
+# As the host of `genswap run`, we are killed after a drain budget, which is 2 s by default.
+_GRACE = 0.5
+_LAST_WORDS = 5.0
+_CHANGES = ["generation_live", "candidate_ready", "candidate_discarded", "stopping"]
+
+
+def settings(address: str | None) -> ClientConnectConfig:
+    try:
+        found = ClientConfig.load_client_connect_config()
+    except (RuntimeError, OSError, ValueError) as error:
+        raise errors.BadRequestError(
+            f"Temporal's settings cannot be read: {str(error).rstrip('.')}.",
+            "Check the variables that begin with TEMPORAL_, and the profile that they name.",
+        ) from None
+    found["target_host"] = address or found.get("target_host") or "localhost:7233"
+    return found
+
+
+class Bridge:
+    def __init__(
+        self, supervisor: AsyncClient, settings: ClientConnectConfig, queue: str, slots: int
+    ) -> None:
+        self._supervisor = supervisor
+        self._settings = settings
+        self._queue = queue
+        self._slots = Slots(slots)
+        self._changed = asyncio.Event()
+        self._leaving = asyncio.Event()
+        self._pollers = Pollers(queue, self._slots, self._activity, self._changed.set)
+        self._temporal: Client | None = None
+
+    async def run(self) -> None:
+        """Until SIGTERM or SIGINT. The calls that then do not end at once go on elsewhere."""
+        self._log = BridgeLog()
+        serving = asyncio.create_task(self._keep_serving())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await serving
+        self._log.note("info", "bridge_stopping")
+        await self._pollers.finish(_GRACE)
+        self._leaving.set()
+        await self._supervisor.close()
+        await self._pollers.finish(_LAST_WORDS)
+        self._log.close()
+
+    async def _keep_serving(self) -> None:
+        while True:
+            try:
+                temporal = self._temporal = self._temporal or await self._connect()
+                await _probe(temporal)
+                async with asyncio.TaskGroup() as tasks:
+                    _ = tasks.create_task(_keep_probing(temporal))
+                    _ = tasks.create_task(self._follow_supervisor())
+                    _ = tasks.create_task(self._poll_what_is_served(temporal))
+            except* GenswapError as group:
+                error = group.exceptions[0]
+                assert isinstance(error, GenswapError)
+                self._log.waiting(error)
+            finally:
+                self._pollers.stop()
+            await asyncio.sleep(_RETRY)
+
+    async def _connect(self) -> Client:
+        try:
+            return await Client.connect(**self._settings, runtime=self._log.runtime)
+        except (RuntimeError, ValueError) as error:
+            raise server_errors.unreachable(self._settings["target_host"], str(error)) from None
+
+    async def _follow_supervisor(self) -> None:
+        with contextlib.closing(AsyncEvents(self._supervisor._driver, _CHANGES)) as events:
+            async for event in events:
+                if event.event == "stopping":
+                    break
+                self._changed.set()
+        raise errors.SupervisorUnavailableError("The supervisor has stopped.")
+
+    async def _poll_what_is_served(self, temporal: Client) -> None:
+        while True:
+            self._changed.clear()
+            if not (generations := stamps.served(await self._supervisor.status())):
+                raise errors.PluginUnavailableError("Nothing is live yet.", "Deploy a bundle.")
+            self._pollers.poll(temporal, generations)
+            self._log.polling(self._queue, generations)
+            await self._changed.wait()
+            await asyncio.sleep(_SETTLE)
+
+    # A dynamic activity gets its input undecoded, so bad input is ours to refuse. The SDK would
+    # retry it for ever.
+    @activity.defn(dynamic=True)
+    async def _activity(self, args: Sequence[RawValue]) -> RawValue:
+        try:
+            if (kind := activity.info().activity_type) == contract.CHECK:
+                stamp = msgspec.json.decode(args[0].payload.data, type=str)
+                await stamps.check(self._supervisor, self._queue, stamp)
+                return contract.as_payload(None)
+            if kind != contract.CALL:
+                raise errors.NotFoundError(
+                    f"A bridge polls the queue {self._queue!r}, and has no activity {kind!r}.",
+                    "Give your own workers a queue of their own.",
+                )
+            request = contract.read_request(args[0] if args else None)
+        except GenswapError as error:
+            raise contract.as_failure(error) from None
+        carried = activity.payload_converter().from_payloads([each.payload for each in args[1:]])
+        attempt = Attempt(self._supervisor._driver, self._leaving, request, carried)
+        return await attempt.run(self._slots)
+
+
+async def _probe(temporal: Client) -> None:
+    """The SDK's workers wait in silence for a server that is away, so we ask it ourselves."""
+    request = DescribeNamespaceRequest(namespace=temporal.namespace)
+    try:
+        await temporal.workflow_service.describe_namespace(request, timeout=_PROBE_TIMEOUT)
+    except RPCError as error:
+        if error.status != RPCStatusCode.RESOURCE_EXHAUSTED:  # A busy server is still there.
+            raise server_errors.explain(error, temporal) from None
+
+
+async def _keep_probing(temporal: Client) -> None:
+    while True:
+        await asyncio.sleep(_PROBE_EVERY)
+        await _probe(temporal)

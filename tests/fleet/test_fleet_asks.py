@@ -1,0 +1,149 @@
+"""Progress and asks on their way to a caller, and answers that outlive a machine."""
+
+import asyncio
+
+import pytest
+from fleet_rig import agents, eventually
+from temporalio.client import WorkflowFailureError
+
+import genswap
+
+pytestmark = pytest.mark.anyio
+TOOLS = """
+HERE = os.environ["MACHINE"]
+
+@plugin.tool
+def reports(ctx: Context):
+    for step in ("one", "two"):
+        ctx.progress({"step": step, "a": b"\\xff"})
+        gate(step, ctx.sleep)
+    ctx.progress("last")
+    return "done"
+
+@plugin.tool
+def deletes(ctx: Context, what="it"):
+    note(f"began on {HERE}")
+    ctx.ask(f"Delete {what}?")
+    note(f"allowed on {HERE}")
+    gate("go", ctx.sleep)
+    return what
+
+@plugin.tool
+def pays(ctx: Context):
+    for number in range(ctx.restored or 0, 3):
+        ctx.ask("Pay?")
+        ctx.checkpoint(number + 1)
+
+@plugin.tool
+def rambles(ctx: Context):
+    ctx.progress("x" * 3_000_000)
+    ctx.ask("x" * 3_000_000)
+"""
+
+
+@pytest.fixture
+def machine(fleet):
+    fleet.plugin("app", TOOLS)
+    return fleet.add()
+
+
+async def test_progress_reaches_the_caller_once_and_in_order(fleet, machine):
+    seen = []
+
+    async def on_progress(value):
+        seen.append(value)
+        if value != "last":
+            fleet.open(value["step"])
+
+    assert await fleet.call("app.reports", on_progress=on_progress) == "done"
+    assert seen == [{"step": "one", "a": "/w=="}, {"step": "two", "a": "/w=="}, "last"]
+
+
+async def test_an_ask_is_allowed_or_declined_and_without_a_callback_declined(fleet, machine):
+    fleet.open("go")
+    asked = []
+    assert await fleet.call("app.deletes", on_ask=lambda it: not asked.append(it)) == "it"
+    assert asked == ["Delete it?"]
+    for on_ask in (lambda question: False, lambda question: None, None):
+        with pytest.raises(genswap.DeclinedError):
+            await fleet.call("app.deletes", on_ask=on_ask)
+    with pytest.raises(TypeError, match="True or False"):
+        await fleet.call("app.deletes", on_ask=lambda question: "no", key="unclear")
+    with pytest.raises(genswap.CallCancelledError):
+        await fleet.call("app.deletes", key="unclear")
+    assert fleet.notes() == ["began on a", "allowed on a", *["began on a"] * 4]
+
+
+async def test_the_same_question_after_a_checkpoint_is_asked_again(fleet, machine):
+    asked = []
+    await fleet.call("app.pays", on_ask=lambda it: not asked.append(it))
+    assert asked == ["Pay?"] * 3
+
+
+async def test_an_approval_outlives_the_machine(fleet, machine):
+    asked = []
+    call = fleet.begin("app.deletes", on_ask=lambda it: not asked.append(it))
+    await fleet.noted("allowed on a")
+    fleet.add()
+    machine.lose()
+    await fleet.noted("allowed on b")
+    fleet.open("go")
+    assert await call == "it" and asked == ["Delete it?"]
+
+
+@pytest.mark.parametrize("allow", [True, False])
+async def test_an_answer_counts_though_the_machine_that_asked_is_lost(fleet, machine, allow):
+    asked = []
+
+    def on_ask(question):
+        asked.append(question)
+        fleet.add()
+        machine.lose()
+        return allow
+
+    fleet.open("go")
+    [end] = await asyncio.gather(fleet.call("app.deletes", on_ask=on_ask), return_exceptions=True)
+    assert asked == ["Delete it?"]
+    if allow:
+        assert end == "it" and fleet.notes() == ["began on a", "began on b", "allowed on b"]
+    else:
+        assert isinstance(end, genswap.DeclinedError) and fleet.notes() == ["began on a"]
+
+
+async def test_a_workflow_answers_the_asks_of_many_calls_each_by_itself(fleet, machine):
+    fleet.open("go")
+    answers = {f"file {number}": True for number in range(11)}  # Temporal has ten open at most.
+    answers |= {"no": False, "unclear": "no", "away": "raise"}
+    async with agents(fleet) as start:
+        asked = {"name": "app.deletes", "asks": True, "catches": True}
+        agent = await start(*({**asked, "args": {"what": what}} for what in answers))
+
+        async def has_ten():
+            return len(await agent.query("questions")) >= 10
+
+        await eventually(has_ten)
+        for what, answer in answers.items():
+            await agent.signal("answer", args=[f"Delete {what}?", answer])
+        ends = await agent.result()
+        assert sorted(await agent.query("questions")) == sorted(f"Delete {it}?" for it in answers)
+    assert ends[:11] == list(answers)[:11]
+    assert [each["type"] for each in ends[11:]] == ["DECLINED", "BAD_REQUEST", "Away"]
+    assert fleet.notes().count("allowed on a") == 11
+
+
+async def test_a_workflow_that_is_cancelled_during_an_ask_ends_the_call(fleet, machine):
+    async with agents(fleet) as start:
+        agent = await start({"name": "app.deletes", "asks": True})
+        await eventually(lambda: agent.query("questions"))
+        await agent.cancel()
+        with pytest.raises(WorkflowFailureError):
+            await agent.result()
+    await eventually(lambda: not machine.client.status().plugins["app"].in_flight)
+    assert fleet.notes() == ["began on a"]
+
+
+async def test_progress_that_is_too_large_is_left_out_and_such_a_question_refused(fleet, machine):
+    seen = []
+    with pytest.raises(genswap.TooLargeError, match=r"A question of app\.rambles"):
+        await fleet.call("app.rambles", on_progress=seen.append, on_ask=seen.append)
+    assert seen == []
