@@ -61,14 +61,11 @@ class Bridged:
 
 
 async def lone(system):
-    """The pause keeps a call from waiting for the server's rate limits, or the one before."""
-    taken = []
-    for _ in range(15):
-        await asyncio.sleep(0.05)
-        began = time.perf_counter()
-        await system.version()
-        taken.append(time.perf_counter() - began)
-    return statistics.median(taken) * 1000
+    """The pause lets the server finish its work on the call before."""
+    await asyncio.sleep(0.05)
+    began = time.perf_counter()
+    await system.version()
+    return (time.perf_counter() - began) * 1000
 
 
 async def rate(system, count=192):
@@ -105,7 +102,7 @@ async def compare(stack, folder, address, rounds):
         await first_new_answer(system)
         await rate(system)
     goals = Goals()
-    ours, plain = await alternate(lone, systems, rounds)
+    ours, plain = await alternate(lone, systems, 15 * rounds)
     measured = f"{ours / plain:.2f} times: {ours:.1f} against {plain:.1f} ms"
     goals.add("a lone call: at most 1.15 times as long", measured, ours <= 1.15 * plain)
     ours, plain = await alternate(rate, systems, rounds)
@@ -128,6 +125,8 @@ def run(folder, quick):
         port = unused.getsockname()[1]
     server = ["temporal", "server", "start-dev", "--headless", f"--port={port}"]
     server += ["--dynamic-config-value=frontend.enableServerVersionCheck=false"]
+    # By default it looks for new tasks 20 times a second, and that wait would hide any overhead.
+    server += ["--dynamic-config-value=history.transferProcessorMaxPollRPS=10000"]
     with contextlib.ExitStack() as stack:
         stack.enter_context(running(server, folder))
         wait_until(lambda: "Server: " in (folder / "output").read_text())

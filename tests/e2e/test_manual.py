@@ -18,6 +18,7 @@ def blocks(language):
     return [
         pytest.param(block, id=f"{page.stem}-{number}")
         for page in PAGES
+        if page.stem != "fleet"  # Its examples need Temporal, and tests/fleet runs them.
         for number, block in enumerate(
             re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
         )

@@ -1,4 +1,4 @@
-"""A fleet under load, while its machines are deployed to, killed and stopped. See docs/testing.md."""
+"""A fleet under load, while its machines are deployed to, killed and stopped."""
 
 import argparse
 import asyncio
