@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -13,12 +13,12 @@ from ..protocol.results import Receipt
 from . import output
 from .fleet import report as fleet
 from .fleet import rollout
+from .fleet.machines import Machine
 from .options import with_client, with_fleet
 
 _expect = click.option("--expect", metavar="ID", help="Refuse unless this generation is live.")
 _expect_candidate = click.option("--expect", metavar="ID", help="Refuse any other candidate.")
 _SHARE = click.FloatRange(0, 1)
-Report = Callable[[str], None]
 
 
 @click.command()
@@ -62,7 +62,7 @@ def deploy(
     machine, and goes live only once all are ready.
     """
 
-    def to(client: Client, canary: float | None, report: Report | None = None) -> Receipt:
+    def to(client: Client, canary: float | None, report: Callable[[str], None]) -> Receipt:
         return client.deploy(
             bundle,
             expect=expect,
@@ -84,9 +84,16 @@ def deploy(
             "With --probation each machine would decide alone. For a fleet, deploy with --canary, "
             "look at `genswap status`, and then promote or discard."
         )
-    if dry_run:
-        return fleet.change(clients, partial(rollout.check, to=to, share=canary), as_json)
-    return fleet.change(clients, partial(rollout.deploy, to=to, share=canary), as_json)
+
+    def roll_out(machines: Sequence[Machine]) -> None:
+        with output.progress() as report:
+
+            def to_each(client: Client, share: float | None) -> Receipt:
+                return to(client, share, lambda step: report(f"{client._address.name}: {step}"))
+
+            (rollout.check if dry_run else rollout.deploy)(machines, to_each, canary)
+
+    return fleet.change(clients, roll_out, as_json)
 
 
 @click.command()

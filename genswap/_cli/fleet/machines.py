@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ..._client.blocking import Client
-from ...protocol.errors import GenswapError
+from ...protocol.errors import GenswapError, SupervisorUnavailableError
 from ...protocol.results import Receipt, Status
 
 _AT_ONCE = 32
@@ -51,6 +51,8 @@ class Machine(Struct, eq=False):
             step(self)
         except GenswapError as error:
             self.outcome, self.error = "failed", self.error or error
+            if isinstance(error, SupervisorUnavailableError):
+                self.generation = None  # The request may have had its effect.
             return False
         return True
 

@@ -99,7 +99,6 @@ def _promote(share: float | None, id: str | None, machine: Machine) -> None:
         receipt = machine.client.promote(canary=share, expect=id)
     except GenswapError:
         # The reply may have been lost, or the machine was named twice, by two addresses.
-        machine.generation = None
         with contextlib.suppress(GenswapError):
             machine.look()
         if share is not None or machine.generation != id or machine.candidate == id:

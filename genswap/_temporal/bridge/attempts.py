@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class Attempt:
         self._leaving = leaving
         self._request = request
         self._id = request.id or _id_of_activity()
+        self._deadline = _deadline()
         self._heartbeats = Heartbeats(carried)
         self._exchange: Exchange | None = None
         self._asking: asyncio.Task[None] | None = None
@@ -96,7 +98,9 @@ class Attempt:
         header = wire.Request(
             wire.VERSION, 0, "attempt", request.name, request.generation, self._id
         )
-        header.timeout, header.events = _seconds_left(), True
+        header.events = True
+        if self._deadline is not None:
+            header.timeout = max(0, self._deadline - time.monotonic())
         given = ops.Attempt(
             _packed(request.args), heartbeats.before.attempts + 1, heartbeats.checkpoint or None
         )
@@ -200,13 +204,13 @@ def _id_of_activity() -> str:
     return hashlib.sha256(f"{info.workflow_run_id} {info.activity_id}".encode()).hexdigest()[:32]
 
 
-def _seconds_left() -> float | None:
+def _deadline() -> float | None:
     """Both times are the server's, so this machine's clock may be wrong."""
     info = activity.info()
     if not info.schedule_to_close_timeout:
         return None
     left = info.schedule_to_close_timeout - (info.started_time - info.scheduled_time)
-    return max(0.0, left.total_seconds())
+    return time.monotonic() + left.total_seconds()
 
 
 def _packed(args: msgspec.Raw) -> msgspec.Raw:

@@ -11,6 +11,7 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.worker import Worker
 
+from ...protocol.errors import GenswapError
 from .. import contract
 from ..workflows import CallWorkflow
 from .heartbeats import EVERY
@@ -20,14 +21,11 @@ Activity = Callable[[Sequence[RawValue]], Awaitable[RawValue]]
 
 
 class Pollers:
-    def __init__(
-        self, queue: str, slots: Slots, activity: Activity, on_failure: Callable[[], object]
-    ) -> None:
-        """`on_failure` is called when a worker has stopped by itself. `poll` replaces that one."""
+    def __init__(self, queue: str, slots: Slots, activity: Activity) -> None:
         self._queue = queue
         self._slots = slots
         self._activity = activity
-        self._on_failure = on_failure
+        self._failures: asyncio.Queue[RuntimeError] = asyncio.Queue()
         self._polling: dict[str, Worker] = {}
         self._running: set[asyncio.Task[None]] = set()  # A worker lasts until its calls have ended.
 
@@ -38,8 +36,15 @@ class Pollers:
         self.stop(keep=wanted)
         for queue in wanted:
             if queue not in self._polling:
-                worker = self._polling[queue] = self._worker(client, queue)
+                try:
+                    worker = self._polling[queue] = self._worker(client, queue)
+                except RuntimeError as error:  # The last one on this queue may be slow to stop.
+                    raise _failed(error) from None
                 self._start(self._run(queue, worker))
+
+    async def watch(self) -> None:
+        """Raises when a worker has stopped by itself."""
+        raise _failed(await self._failures.get())
 
     def stop(self, keep: Collection[str] = ()) -> None:
         for queue in self._polling.keys() - keep:
@@ -71,12 +76,18 @@ class Pollers:
     async def _run(self, queue: str, worker: Worker) -> None:
         try:
             await worker.run()
-        except RuntimeError:
+        except RuntimeError as error:
             if self._polling.get(queue) is worker:
-                del self._polling[queue]
-                self._on_failure()
+                self._failures.put_nowait(error)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
+
+
+def _failed(error: RuntimeError) -> GenswapError:
+    return GenswapError(
+        f"Temporal's worker has failed: {error.__cause__ or error}",
+        "The bridge starts another. If this lasts, see that its credentials may poll the queue.",
+    )

@@ -60,7 +60,7 @@ class Bridge:
         self._slots = Slots(slots)
         self._changed = asyncio.Event()
         self._leaving = asyncio.Event()
-        self._pollers = Pollers(queue, self._slots, self._activity, self._changed.set)
+        self._pollers = Pollers(queue, self._slots, self._activity)
         self._temporal: Client | None = None
 
     async def run(self) -> None:
@@ -87,6 +87,7 @@ class Bridge:
                     _ = tasks.create_task(_keep_probing(temporal))
                     _ = tasks.create_task(self._follow_supervisor())
                     _ = tasks.create_task(self._poll_what_is_served(temporal))
+                    _ = tasks.create_task(self._pollers.watch())
             except* GenswapError as group:
                 error = group.exceptions[0]
                 assert isinstance(error, GenswapError)
