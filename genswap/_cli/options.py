@@ -17,9 +17,7 @@ from . import output
 HOLD_VARIABLE = "GENSWAP_HOLD"  # `genswap hold` sets this for the calls of its command.
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
-state_option = click.option(
-    "--state", metavar="DIR", help="The supervisor's state folder. [default: .genswap]"
-)
+STATE_HELP = "The supervisor's state folder. [default: .genswap]"
 
 Command = Callable[..., Any]
 
@@ -37,22 +35,22 @@ def with_fleet(command: Command) -> Command:
 def _connected(command: Command, takes_fleet: bool) -> Command:
     @functools.wraps(command)
     def connected(
-        state: str | None,
+        state: tuple[str, ...],
         endpoint: tuple[str, ...],
         key: tuple[str, ...],
         server_key: tuple[str, ...],
         pinned: str | None = None,
         **rest: Any,
     ) -> Any:
-        endpoints = [each for each in endpoint if each]
-        if state and endpoints:
+        states, endpoints = [*filter(None, state)], [*filter(None, endpoint)]
+        if states and endpoints:
             raise click.UsageError("Give --state or --endpoint, not both.")
-        if len(set(endpoints)) > 1 and not takes_fleet:
-            output.say(f"This command is for one machine, and takes {endpoints[-1]}.", err=True)
-            endpoints = endpoints[-1:]
         if not all("://" in each for each in endpoints):
             raise click.UsageError("--endpoint takes ipc://PATH or tcp://HOST:PORT.")
-        addresses: Sequence[str | None] = endpoints or [state or _mcp_state()]
+        addresses: Sequence[str | None] = [*endpoints, *states] or [_mcp_state()]
+        if len(set(addresses)) > 1 and not (takes_fleet and endpoints):
+            output.say(f"Only the last of those supervisors is used: {addresses[-1]}.", err=True)
+            addresses = addresses[-1:]
         keys = _for_each(addresses, key, "--key")
         server_keys = _for_each(addresses, server_key, "--server-key")
         with contextlib.ExitStack() as stack:
@@ -70,9 +68,10 @@ def _connected(command: Command, takes_fleet: bool) -> Command:
         ("--server-key", "FILE", "The supervisor's public key, if --key lacks it."),
         ("--key", "FILE", "Your secret key, for a tcp:// endpoint."),
         ("--endpoint", "URL", f"The supervisor's address, in place of --state.{several}"),
+        ("--state", "DIR", STATE_HELP),
     ):
         click.option(name, metavar=metavar, multiple=True, help=help)(connected)
-    return state_option(connected)
+    return connected
 
 
 def _for_each(

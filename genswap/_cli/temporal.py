@@ -9,11 +9,11 @@ import sys
 import click
 
 from ..protocol.errors import BadRequestError
-from .options import state_option
+from .options import STATE_HELP
 
 
 @click.command()
-@state_option
+@click.option("--state", metavar="DIR", help=STATE_HELP)
 @click.option(
     "--address",
     metavar="HOST:PORT",

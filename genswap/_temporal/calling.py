@@ -1,35 +1,31 @@
-"""`call`: starts the workflow of one call from a plain program, and follows it to its end."""
+"""`call`: starts the workflow of one call from a plain program, and waits for its end."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import hashlib
-import inspect
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 import msgspec
 from temporalio import exceptions
-from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.client import Client, WorkflowFailureError
 from temporalio.common import RawValue, WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.service import RPCError
 
 from ..protocol import errors, values
-from ..protocol.outcomes import allows
 from . import contract, server_errors
-from .contract import Progress, Request, Result
+from .contract import Private, Request, Result
+from .following import Callback, Follower, Handle
 
-Callback = Callable[[Any], Any]
-Handle = WorkflowHandle[Any, RawValue]
-
-_LOOK_EVERY = 0.25
 # The workflow applies the time-out, but only a bridge runs it. So the server ends it this much
 # later, and after as long again we stop waiting for the server to say so.
 _PATIENCE = timedelta(seconds=1)
 _ONE_REQUEST = timedelta(seconds=10)
+_REFUSALS = (errors.PluginBundleStaleError, errors.NotFoundError)
 
 
 async def call(
@@ -52,20 +48,19 @@ async def call(
     """
     contract.check_queue(queue)
     request = contract.new_request(name, args, generation, timeout)
-    request.asks, request.progress = on_ask is not None, on_progress is not None
+    request.private = Private(asks=on_ask is not None, progress=on_progress is not None)
     id = _workflow_id(queue, request.name, key)
-    handle: Handle = client.get_workflow_handle(id, result_type=RawValue)
-    follower = _Follower(handle, on_progress, on_ask)
     # A cancel must not overtake the start, so that goes on whatever happens to this task.
     starting = asyncio.create_task(_start(client, id, request, queue))
     try:
-        await asyncio.shield(starting)
+        handle = await asyncio.shield(starting)
+        follower = Follower(handle, on_progress, on_ask)
         result = await follower.follow(_result(client, handle, request, queue))
     except _Failed as failed:
         raise failed.error from None
     except BaseException:
         # Ctrl-C, a cancelled task or a callback's error: nobody waits for the call any more.
-        await asyncio.shield(_cancel(handle, starting))
+        await asyncio.shield(_cancel(starting))
         raise
     await follower.report(result.progress)
     return result.value
@@ -86,23 +81,45 @@ def _workflow_id(queue: str, name: str, key: object) -> str:
     return f"genswap/{name}/{hashlib.sha256(values.pack([queue, name, key])).hexdigest()[:32]}"
 
 
-async def _start(client: Client, id: str, request: Request, queue: str) -> None:
+async def _start(client: Client, first_id: str, request: Request, queue: str) -> Handle:
+    """A refusal does not spend a key, as it makes no job. The key then stands for the next ID."""
     limit = None if request.limit is None else request.limit + _PATIENCE
+    id, refusals = first_id, 0
+    while True:
+        try:
+            return await client.start_workflow(
+                contract.CALL,
+                contract.as_payload(request),
+                id=id,
+                task_queue=queue,
+                result_type=RawValue,
+                execution_timeout=limit,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                rpc_timeout=min(_ONE_REQUEST, limit + _PATIENCE) if limit else _ONE_REQUEST,
+            )
+        except exceptions.WorkflowAlreadyStartedError:
+            ended: Handle = client.get_workflow_handle(id, result_type=RawValue)
+        except RPCError as error:
+            raise _Failed(server_errors.explain(error, client, sent=True)) from None
+        except RuntimeError as error:  # A lazy client connects only now.
+            address = client.service_client.config.target_host
+            raise _Failed(server_errors.unreachable(address, str(error))) from None
+        if not await _was_refused(client, ended):
+            return ended
+        refusals += 1
+        id = f"{first_id}/{refusals}"
+
+
+async def _was_refused(client: Client, ended: Handle) -> bool:
     try:
-        await client.start_workflow(
-            contract.CALL,
-            contract.as_payload(request),
-            id=id,
-            task_queue=queue,
-            execution_timeout=limit,
-            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-            id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-            rpc_timeout=min(_ONE_REQUEST, limit + _PATIENCE) if limit else _ONE_REQUEST,
-        )
-    except exceptions.WorkflowAlreadyStartedError:
-        pass  # The call with this key has ended, and its result is ours.
+        await ended.result()
+    except WorkflowFailureError as failure:
+        error = contract.error_of(failure.cause)
+        return isinstance(error, _REFUSALS) and not error.details.get("ran")
     except RPCError as error:
         raise _Failed(server_errors.explain(error, client, sent=True)) from None
+    return False
 
 
 async def _result(client: Client, handle: Handle, request: Request, queue: str) -> Result:
@@ -113,74 +130,17 @@ async def _result(client: Client, handle: Handle, request: Request, queue: str) 
     except RPCError as error:
         raise _Failed(server_errors.explain(error, client, sent=True)) from None
     except TimeoutError:
-        raise _Failed(contract.timed_out(request, queue)) from None
+        raise _Failed(contract.timed_out(request, queue, None)) from None
     except WorkflowFailureError as failure:
         match failure.cause:
             case exceptions.TimeoutError() if limit is not None:
-                raise _Failed(contract.timed_out(request, queue)) from None
+                raise _Failed(contract.timed_out(request, queue, None)) from None
             case exceptions.CancelledError() | exceptions.TerminatedError():
                 message = f"The workflow {handle.id} was cancelled or terminated."
                 raise _Failed(errors.CallCancelledError(message)) from None
         raise _Failed(contract.error_of(failure.cause)) from None
 
 
-async def _cancel(handle: Handle, starting: asyncio.Task[None]) -> None:
+async def _cancel(starting: asyncio.Task[Handle]) -> None:
     with contextlib.suppress(_Failed, RPCError):  # It never began, or has ended by now.
-        await starting
-        await handle.cancel(rpc_timeout=_ONE_REQUEST)
-
-
-class _Follower:
-    """Looks for progress in the activity's heartbeats, and for an ask in the workflow's memo."""
-
-    def __init__(
-        self, handle: Handle, on_progress: Callback | None, on_ask: Callback | None
-    ) -> None:
-        self._handle = handle
-        self._on_progress = on_progress
-        self._on_ask = on_ask
-        self._reported: str | None = None
-        self._answers: dict[str, bool] = {}
-        self._delivered: set[str] = set()
-
-    async def follow(self, result: Coroutine[Any, Any, Result]) -> Result:
-        if self._on_progress is None and self._on_ask is None:
-            return await result
-        ending = asyncio.create_task(result)
-        try:
-            while not (await asyncio.wait([ending], timeout=_LOOK_EVERY))[0]:
-                await self._look()
-            return ending.result()
-        finally:
-            ending.cancel()
-            ending.add_done_callback(lambda task: task.cancelled() or task.exception())
-
-    async def report(self, progress: Progress | None) -> None:
-        if self._on_progress and progress and progress.serial != self._reported:
-            self._reported = progress.serial
-            await _settled(self._on_progress(progress.value))
-
-    async def _look(self) -> None:
-        try:
-            seen = await self._handle.describe(rpc_timeout=_PATIENCE * 2)
-        except RPCError:
-            return  # If the server stays away, the wait for the result says so.
-        for activity in seen.raw_description.pending_activities:
-            for payload in activity.heartbeat_details.payloads[2:]:
-                await self.report(msgspec.json.decode(payload.data, type=Progress))
-        ask = await seen.memo_value(contract.ASK, None)
-        if ask and self._on_ask and not seen.close_time:
-            await self._answer(self._on_ask, *ask)
-
-    async def _answer(self, on_ask: Callback, id: str, question: object) -> None:
-        if id not in self._answers:
-            self._answers[id] = allows(await _settled(on_ask(question)))
-        elif id in self._delivered:
-            return
-        with contextlib.suppress(RPCError):  # The next look tries again, unless the call has ended.
-            await self._handle.signal(contract.ANSWER, args=[id, self._answers[id]])
-            self._delivered.add(id)
-
-
-async def _settled(returned: object) -> object:
-    return await returned if inspect.isawaitable(returned) else returned
+        await (await starting).cancel(rpc_timeout=_ONE_REQUEST)

@@ -29,24 +29,48 @@ MOST_BYTES_TOGETHER = 2 * MOST_BYTES - 64 * 1024
 MOST_BYTES_SHOWN = MOST_BYTES // 4  # This limits a question, and a report of progress.
 
 FOR_EVER = timedelta(days=3650)  # Temporal wants some time-out for each activity.
-_FORM = 'Send JSON such as {"name": "greeter.greet", "args": {"name": "Ada"}}.'
+_FORM = "A call has a `name` and may have `args`, a `generation` and a `timeout` in seconds."
 
 
-class Request(Struct, omit_defaults=True):
+class Private(Struct, omit_defaults=True):
+    """What our own callers add to a request. A bridge ignores the fields that it does not know."""
+
+    id: Annotated[str, Meta(max_length=64)] | None = None  # It is the same in every activity.
+    asks: bool = False  # Somebody will answer them.
+    progress: bool = False  # Somebody follows it, and is owed the last report with the result.
+
+
+class Request(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """An unknown field is refused, since a misspelt `generation` would let any code answer."""
+
     name: Name
     args: msgspec.Raw = msgspec.Raw(b"{}")
     generation: Name | None = None
     timeout: float | None = None
-    # The rest is private.
-    id: Annotated[str, Meta(max_length=64)] | None = None  # It is the same in every activity.
-    asks: bool = False  # Somebody will answer them.
-    progress: bool = False  # Somebody follows it, and is owed the last report with the result.
+    private: Private = msgspec.field(default_factory=Private)
 
     @property
     def limit(self) -> timedelta | None:
         if self.timeout is None or self.timeout >= FOR_EVER.total_seconds():
             return None
         return timedelta(seconds=max(self.timeout, 0))
+
+
+class Counts(Struct):
+    """What a call takes from one try to the next, beside its checkpoint."""
+
+    attempts: int = 0  # The times that the tool has run.
+    losses: int = 0  # The machines that were lost under it in a row, with no new checkpoint.
+    tries: int = 0  # The tries of this activity that are counted above.
+    is_open: bool = False  # The last of them was still running, and is counted as lost.
+
+
+class Check(Struct):
+    """A call with this stamp has lain untaken for `seconds`, until this time on the server."""
+
+    generation: str
+    seconds: float
+    until: float
 
 
 class Result(Struct, omit_defaults=True):
@@ -62,14 +86,15 @@ class Progress(Struct):
     value: Any
 
 
-# In a workflow's sandbox msgspec could not find this module, to read the class's annotations.
+# In a workflow's sandbox msgspec could not find this module, to read the classes' annotations.
 _decode_request = msgspec.json.Decoder(Request).decode
+_decode_counts = msgspec.json.Decoder(Counts).decode
 
 
 def new_request(name: str, args: object, generation: str | None, timeout: float | None) -> Request:
     """The request for a caller's arguments, which are refused as `AsyncClient` refuses them."""
-    if timeout != timeout:
-        raise errors.BadRequestError("The time-out is not a number.", "Give seconds, or None.")
+    if not isinstance(timeout, int | float | None) or timeout != timeout:
+        raise errors.BadRequestError(f"The time-out is {timeout!r:.80}.", "Give seconds, or None.")
     encoded = values.for_json(values.unpack(values.pack_arguments(args)))
     # Reading it back checks each field, just as the bridge will.
     given = {"name": name, "generation": generation, "timeout": timeout}
@@ -87,6 +112,10 @@ def read_request(given: RawValue | None) -> Request:
         raise errors.BadRequestError(f"The call cannot be read: {error}.", _FORM) from None
     check_size(f"The arguments of {request.name} take", len(request.args))
     return request
+
+
+def read_counts(fields: object) -> Counts:
+    return _decode_counts(values.for_json(fields))
 
 
 def check_queue(queue: object) -> None:
@@ -107,8 +136,8 @@ def queue_of_checks(queue: str) -> str:
     return f"{queue}/checks"
 
 
-def update_for_asks(id: str) -> str:
-    """A workflow may make many calls at once, so each has an update of its own."""
+def name_for_asks(id: str) -> str:
+    """That of the update which puts a call's questions, and of the signal which withdraws one."""
     return f"{ASK}/{id}"
 
 
@@ -125,12 +154,20 @@ def check_size(what_takes: str, size: int, most: int = MOST_BYTES) -> None:
         )
 
 
-def timed_out(request: Request, queue: str, attempts: int = 0, last: str = "") -> GenswapError:
-    return errors.CallTimeoutError(
-        f"{request.name} did not end within {request.timeout:g} s on the queue {queue!r}.{last}",
-        "Raise the time-out. If it never began, see that a `genswap temporal` polls that queue.",
-        {"attempts": attempts, "queue": queue},
-    )
+def timed_out(
+    request: Request, queue: str, attempts: int | None, last: GenswapError | None = None
+) -> GenswapError:
+    """`attempts` is None if that is not known. `last` is why the latest try gave no result."""
+    message = f"{request.name} did not end within {request.timeout:g} s on the queue {queue!r}."
+    remedy = "Raise the time-out, or make the handler return sooner."
+    details = {"attempts": attempts, "queue": queue}
+    if last is not None:
+        message += f" Its last try ended so: {last.message}"
+        if isinstance(last, errors.PluginBundleStaleError):
+            return errors.CallTimeoutError(message, last.remedy, last.details | details)
+    elif not attempts:
+        remedy = "See that a `genswap temporal` polls that queue, and that it has a slot free."
+    return errors.CallTimeoutError(message, remedy, details)
 
 
 def as_failure(

@@ -12,7 +12,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from temporalio import workflow
@@ -26,12 +26,16 @@ from temporalio.exceptions import (
 )
 
 from ..protocol import errors
+from ..protocol.errors import GenswapError
 from . import contract
-from .contract import Request
+from .contract import Check, Counts, Request
 
 _SILENCE = timedelta(seconds=10)  # A machine that sends no heartbeat for this long is lost.
 _FIRST_PATIENCE = timedelta(seconds=2)  # How long a stamped call may lie in the fleet's queue.
-_PATIENCE, _MOST_PATIENCE = timedelta(seconds=3), timedelta(seconds=24)  # And in its generation's.
+# And in its generation's. If checks keep finding the stamp served, somebody is overloaded.
+_PATIENCE = [timedelta(seconds=each) for each in (3, 3, 6, 12, 24)]
+_LEAST_PATIENCE = timedelta(seconds=0.4)  # A bridge may need this long to follow a swap.
+_NEVER = datetime.max.replace(tzinfo=UTC)
 # The bridge decides whether there is another try, so their number has no limit here.
 _RETRIES = RetryPolicy(timedelta(seconds=1), 1.5, timedelta(seconds=5))
 # Each activity copies its input into the history, and Temporal ends a workflow at 50 MB.
@@ -39,64 +43,97 @@ _MOST_COPIED = 16 * 1024 * 1024
 _EVENTS_OF_A_ROUND = 16 * 1024
 
 
-class _NotRun(Exception):
-    """No machine has gone on with the call. `carried` is what its earlier attempts have left."""
+class _Refused(Exception):
+    """The machine that took the call does not serve its stamp."""
 
-    def __init__(self, carried: Sequence[Any], was_refused: bool) -> None:
-        self.carried = carried
-        self.was_refused = was_refused
+
+class _Untaken(Exception):
+    """No machine took the call in time."""
 
 
 class Schedule:
     def __init__(self, request: Request, queue: str, began: datetime) -> None:
         self._request = request
+        self._given = contract.as_payload(request)
         self._queue = queue
         self._deadline = None if request.limit is None else began + request.limit
+        # These are what the activities so far have left.
+        self._counts = Counts()
+        self._checkpoint = b""
+        self._last_error: GenswapError | None = None
 
     async def run(self) -> RawValue:
         """The call's result. Raises a `GenswapError`."""
-        given, stamp = contract.as_payload(self._request), self._request.generation
+        stamp = self._request.generation
+        with contextlib.suppress(_Refused, _Untaken):
+            return await self._try(self._queue, None if stamp is None else _FIRST_PATIENCE)
         if stamp is None:
-            return await self._activity(contract.CALL, [given], self._queue)
-        queue, patience, copied = self._queue, _FIRST_PATIENCE, 0
-        carried: Sequence[Any] = ()
+            raise self._timed_out()
+        checks = copied = 0
         while copied < _MOST_COPIED:
-            try:
-                return await self._activity(contract.CALL, [given, *carried], queue, patience)
-            except _NotRun as unrun:
-                carried, was_refused = unrun.carried or carried, unrun.was_refused
             # A checkpoint is in the history twice, as it comes back and as it goes out again.
-            copied += len(given.payload.data) + _EVENTS_OF_A_ROUND
-            copied += sum(2 * len(each) for each in carried if isinstance(each, bytes))
-            if queue == self._queue:
-                queue, patience = contract.queue_of(self._queue, stamp), _PATIENCE
-            elif was_refused:
+            copied += len(self._given.payload.data) + 2 * len(self._checkpoint) + _EVENTS_OF_A_ROUND
+            began, patience = workflow.now(), _PATIENCE[min(checks, len(_PATIENCE) - 1)]
+            try:
+                return await self._try(contract.queue_of(self._queue, stamp), patience)
+            except _Refused:
                 await workflow.sleep(0.5)  # That bridge is about to stop polling this queue.
-            else:
-                checks = contract.queue_of_checks(self._queue)
-                await self._activity(contract.CHECK, [contract.as_payload(stamp)], checks)
-                patience = min(2 * patience, _MOST_PATIENCE)
+            except _Untaken:
+                checks += 1
+                await self._check(stamp, began, min(began + patience, self._deadline or _NEVER))
         raise errors.OverloadedError(
             f"{self._request.name} was handed on too often among the machines of {stamp}.",
             "Let the deploys settle, or send smaller arguments, and call again.",
         )
 
-    async def _activity(
-        self, name: str, args: list[Any], queue: str, patience: timedelta | None = None
-    ) -> RawValue:
-        left = None if self._deadline is None else self._deadline - workflow.now()
+    async def _try(self, queue: str, patience: timedelta | None) -> RawValue:
+        left = self._left()
         if left is not None and left <= timedelta(0):
-            raise contract.timed_out(self._request, self._queue)
-        if left is not None and patience is not None and left <= patience:
-            patience = None
+            raise self._timed_out()
+        args: list[Any] = [self._given]
+        if self._counts.attempts or self._checkpoint:
+            args += [contract.as_payload(self._counts), self._checkpoint]
+        try:
+            return await self._activity(contract.CALL, args, queue, left, patience)
+        except ActivityError as failure:
+            raise self._meaning(failure) from None
+
+    async def _check(self, stamp: str, began: datetime, until: datetime) -> None:
+        """It may outlast the time-out a little, since a stale stamp is the better thing to hear."""
+        if until - began < _LEAST_PATIENCE:
+            return
+        left = self._left()
+        check = Check(stamp, (until - began).total_seconds(), until.timestamp())
+        try:
+            await self._activity(
+                contract.CHECK,
+                [contract.as_payload(check)],
+                contract.queue_of_checks(self._queue),
+                None if left is None else max(left, _LEAST_PATIENCE),
+            )
+        except ActivityError as failure:
+            if failure.retry_state is RetryState.TIMEOUT or isinstance(failure.cause, TimeoutError):
+                raise self._timed_out() from None
+            error = contract.error_of(failure.cause)
+            raise errors.amended(error, ran=True) if self._counts.attempts else error from None
+        self._last_error = None  # Whichever machine has refused it, the stamp may be served.
+
+    async def _activity(
+        self,
+        name: str,
+        args: list[Any],
+        queue: str,
+        limit: timedelta | None,
+        patience: timedelta | None = None,
+    ) -> RawValue:
         activity = workflow.start_activity(
             name,
             args=args,
             task_queue=queue,
             result_type=RawValue,
-            schedule_to_close_timeout=left,
+            schedule_to_close_timeout=limit,
             schedule_to_start_timeout=patience,
-            start_to_close_timeout=left or contract.FOR_EVER,
+            start_to_close_timeout=limit or contract.FOR_EVER,
             heartbeat_timeout=_SILENCE,
             retry_policy=_RETRIES,
             # A bridge can tell a cancel from a time-out only while the workflow is still open.
@@ -112,24 +149,42 @@ class Schedule:
             with contextlib.suppress(ActivityError):
                 await activity
             raise
-        except ActivityError as failure:
-            raise self._meaning(failure, patience is not None) from None
 
-    def _meaning(self, failure: ActivityError, may_move: bool) -> Exception:
+    def _meaning(self, failure: ActivityError) -> Exception:
         cause = failure.cause
         if isinstance(cause, TimeoutError):
-            carried = cause.last_heartbeat_details[:2]
-            if may_move and cause.type is TimeoutType.SCHEDULE_TO_START:
-                return _NotRun(carried, was_refused=False)
-            return self._timed_out(carried[0]["attempts"] if carried else 0, cause.cause)
+            is_untaken = cause.type is TimeoutType.SCHEDULE_TO_START
+            last = cause.cause
+            was_lost = isinstance(last, TimeoutError) or not (is_untaken or last)
+            self._take_over(cause.last_heartbeat_details, was_lost)
+            if isinstance(last, ApplicationError):
+                self._last_error = contract.error_of(last)
+            elif was_lost:
+                self._last_error = None
+            return _Untaken() if is_untaken else self._timed_out()
+        error = self._last_error = contract.error_of(cause)
         if failure.retry_state is RetryState.TIMEOUT:  # There was no time left for another try.
-            return self._timed_out(0, cause)
-        error = contract.error_of(cause)
-        if isinstance(cause, ApplicationError) and len(cause.details) > 1:
-            return _NotRun(cause.details[1:], was_refused=True)
+            return contract.timed_out(self._request, self._queue, None, error)
+        if isinstance(cause, ApplicationError) and cause.details[1:] and self._request.generation:
+            self._take_over(cause.details[1:], was_lost=False)
+            return _Refused()
         return error
 
-    def _timed_out(self, attempts: int, last: BaseException | None) -> Exception:
-        is_ours = isinstance(last, ApplicationError)
-        said = f" Its last try ended so: {contract.error_of(last).message}" if is_ours else ""
-        return contract.timed_out(self._request, self._queue, attempts, said)
+    def _take_over(self, left: Sequence[Any], was_lost: bool) -> None:
+        """A try that was lost before its first heartbeat is not yet among the counts."""
+        if left:
+            self._counts, self._checkpoint = contract.read_counts(left[0]), left[1]
+        silent = was_lost and not self._counts.is_open
+        self._counts = Counts(self._counts.attempts + silent, self._counts.losses + silent)
+
+    def _left(self) -> timedelta | None:
+        return None if self._deadline is None else self._deadline - workflow.now()
+
+    def _timed_out(self) -> GenswapError:
+        if self._deadline is None:  # The workflow's own time-out has passed to its activity.
+            return errors.CallTimeoutError(
+                f"{self._request.name} ran past its workflow's time-out."
+            )
+        return contract.timed_out(
+            self._request, self._queue, self._counts.attempts, self._last_error
+        )

@@ -56,6 +56,7 @@ class CallWorkflow:
     """Bridges run this for callers that are no workflow. It shows their asks in its memo."""
 
     def __init__(self) -> None:
+        self._questions: dict[str, object] = {}
         self._answers: dict[str, bool] = {}
 
     @workflow.run
@@ -64,7 +65,7 @@ class CallWorkflow:
         try:
             contract.check_queue(info.task_queue)
             request = contract.read_request(given)
-            on_ask = self._show if request.asks else None
+            on_ask = self._show if request.private.asks else None
             return await _call(request, info.task_queue, info.workflow_start_time, on_ask)
         except GenswapError as error:
             raise contract.as_failure(error) from None
@@ -74,21 +75,25 @@ class CallWorkflow:
         self._answers.setdefault(id, allow)  # Callers with the same key may both answer.
 
     async def _show(self, question: object) -> bool:
-        update = workflow.current_update_info()
-        assert update is not None
-        workflow.upsert_memo({contract.ASK: contract.as_payload([update.id, question])})
-        await workflow.wait_condition(lambda: update.id in self._answers)
-        if workflow.memo_value(contract.ASK, [None])[0] == update.id:
-            workflow.upsert_memo({contract.ASK: None})
-        return self._answers[update.id]
+        id = _this_update()
+        self._questions[id] = question
+        self._show_newest()
+        _this_task().add_done_callback(lambda _: self._show_newest(without=id))
+        await workflow.wait_condition(lambda: id in self._answers)
+        return self._answers[id]
+
+    def _show_newest(self, without: str = "") -> None:
+        self._questions.pop(without, None)
+        newest = next(reversed(self._questions.items()), None)
+        workflow.upsert_memo({contract.ASK: newest and contract.as_payload(newest)})
 
 
 async def _call(request: Request, queue: str, began: datetime, on_ask: OnAsk | None) -> RawValue:
-    request.id, request.asks = workflow.uuid4().hex, on_ask is not None
+    request.private.id, request.private.asks = workflow.uuid4().hex, on_ask is not None
     schedule = Schedule(request, queue, began)
     if on_ask is None:
         return await schedule.run()
-    return await _Asks(on_ask).attend(contract.update_for_asks(request.id), schedule)
+    return await _Asks(on_ask).attend(contract.name_for_asks(request.private.id), schedule)
 
 
 class _Asks:
@@ -100,14 +105,16 @@ class _Asks:
 
     def __init__(self, on_ask: OnAsk) -> None:
         self._on_ask = on_ask
-        self._asking: list[asyncio.Task[Any]] = []
+        self._asking: dict[str, asyncio.Task[bool]] = {}  # By the ID of the update.
+        self._withdrawn: set[str] = set()
         self._stop: Exception | None = None
 
-    async def attend(self, update: str, schedule: Schedule) -> RawValue:
+    async def attend(self, name: str, schedule: Schedule) -> RawValue:
         self._call = asyncio.create_task(schedule.run())
-        workflow.set_update_handler(update, self._ask)
+        workflow.set_update_handler(name, self._ask)
+        workflow.set_signal_handler(name, self._withdraw)
         # A `finally` would also run when a worker that has stopped is collected, in no workflow.
-        self._call.add_done_callback(lambda _: self._close(update))
+        self._call.add_done_callback(lambda _: self._close(name))
         try:
             return await self._call
         except asyncio.CancelledError:
@@ -115,17 +122,32 @@ class _Asks:
                 raise
             raise self._stop from None
 
-    def _close(self, update: str) -> None:
-        workflow.set_update_handler(update, None)
-        for task in self._asking:
-            task.cancel()
+    def _close(self, name: str) -> None:
+        workflow.set_update_handler(name, None)
+        workflow.set_signal_handler(name, None)
+        for id in self._asking:
+            self._withdraw(id)
 
-    async def _ask(self, question: Any) -> bool:
-        self._asking.append(_this_task())
+    def _withdraw(self, id: str) -> None:
+        self._withdrawn.add(id)  # The signal may have overtaken its update.
+        if id in self._asking:
+            self._asking[id].cancel()
+
+    async def _ask(self, question: Any) -> bool | None:
+        """None means that the question was withdrawn."""
+        if self._stop is not None:
+            return False
+        if (id := _this_update()) in self._withdrawn:
+            return None
+        asking = self._asking[id] = asyncio.create_task(self._is_allowed(question))
         try:
-            if self._stop is None and await self._is_allowed(question):
+            if await asking:
                 return True
             stop: Exception = declined()
+        except asyncio.CancelledError:
+            if id in self._withdrawn:
+                return None
+            stop = errors.CallCancelledError("The workflow's `on_ask` was cancelled.")
         except Exception as error:  # It belongs to the caller of `call_tool`, and not the bridge.
             stop = error
         if self._stop is None:
@@ -147,3 +169,9 @@ def _this_task() -> asyncio.Task[Any]:
     task = asyncio.current_task()
     assert task is not None
     return task
+
+
+def _this_update() -> str:
+    update = workflow.current_update_info()
+    assert update is not None
+    return update.id

@@ -18,7 +18,7 @@ AttemptsIn = Callable[[Worker], Iterable[Attempt]]
 def check(call: Call, seat: Seat, backlog: Backlog | None, attempts_in: AttemptsIn) -> None:
     if not seat.serving and (
         seat.state is SeatState.CLOSED
-        or (seat.state is SeatState.BACKOFF and not call.attempts and call.root.job is None)
+        or (seat.state is SeatState.BACKOFF and not (call.attempts or call.outwaits_a_dead_plugin))
     ):
         raise _unavailable(seat)
     if call.job is None and not call.attempts and backlog is not None and backlog.is_full():

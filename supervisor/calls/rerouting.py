@@ -93,5 +93,5 @@ class Rerouting:
         """
         for call in self._dispatcher.waiting_but_jobs(seat):
             was_in_each_crash = call.attempts and seat.quick_deaths <= call.retries.crashes
-            if call.root.job is None and not was_in_each_crash:
+            if not (call.outwaits_a_dead_plugin or was_in_each_crash):
                 self._machine.end(call, admission.given_up(call, seat))

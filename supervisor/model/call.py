@@ -112,6 +112,12 @@ class Call(Struct, eq=False):
         return self.job is not None or self.client_job is not None
 
     @property
+    def outwaits_a_dead_plugin(self) -> bool:
+        """A job does. So does a client's once it has begun, but until then it can go elsewhere."""
+        root = self.root
+        return root.job is not None or (root.client_job is not None and root.attempts > 0)
+
+    @property
     def all_attempts(self) -> int:
         return self.earlier_attempts + self.attempts
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...protocol import errors
+from ...protocol.results import CallEvent
 from ..calls import verdicts
 from ..calls.machine import Calls
 from ..model.call import Call
@@ -100,6 +101,8 @@ class Asker:
         if ask.resume is not None and ask in root.asks.open:
             if root.job is not None and ask is root.asks.open[0]:
                 self._jobs.open[root.id].store_withdrawal()
+            elif root.client_job is not None and ask is root.asks.open[0]:
+                root.announce(CallEvent("withdrawn", ask_id=ask.id))
             self._close(root, ask)
 
     def _close(self, root: Call, ask: OpenAsk) -> None:

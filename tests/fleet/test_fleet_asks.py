@@ -1,6 +1,7 @@
 """Progress and asks on their way to a caller, and answers that outlive a machine."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from fleet_rig import agents, eventually
@@ -33,6 +34,22 @@ def pays(ctx: Context):
     for number in range(ctx.restored or 0, 3):
         ctx.ask("Pay?")
         ctx.checkpoint(number + 1)
+
+@plugin.tool
+async def wavers(ctx: AsyncContext, times):
+    for number in range(times):
+        asking = asyncio.ensure_future(ctx.ask(f"Number {number}?"))
+        await asyncio.to_thread(gate, f"enough of {number}")
+        asking.cancel()
+    await ctx.ask("Really?")
+    await asyncio.to_thread(gate, "go")
+    return "done"
+
+@plugin.tool(retries=0)
+async def dies(ctx: AsyncContext):
+    note("dies")
+    asyncio.get_running_loop().call_later(0.3, os._exit, 1)
+    await ctx.ask("May I?")
 
 @plugin.tool
 def rambles(ctx: Context):
@@ -140,6 +157,30 @@ async def test_a_workflow_that_is_cancelled_during_an_ask_ends_the_call(fleet, m
             await agent.result()
     await eventually(lambda: not machine.client.status().plugins["app"].in_flight)
     assert fleet.notes() == ["began on a"]
+
+
+async def test_a_withdrawn_question_takes_no_room_and_its_answer_ends_nothing(fleet, machine):
+    async with agents(fleet) as start:
+        agent = await start({"name": "app.wavers", "args": {"times": 11}, "asks": True})
+
+        async def has(query, count):
+            return len(await agent.query(query)) == count
+
+        for number in range(11):
+            await eventually(partial(has, "questions", number + 1))
+            fleet.open(f"enough of {number}")
+        await eventually(partial(has, "withdrawn", 11))
+        await agent.signal("answer", args=["Number 10?", False])
+        await agent.signal("answer", args=["Really?", True])
+        fleet.open("go")
+        assert await agent.result() == ["done"]
+
+
+async def test_a_worker_that_keeps_dying_during_an_ask_is_not_tried_for_ever(fleet, machine):
+    async with agents(fleet) as start:
+        agent = await start({"name": "app.dies", "asks": True, "catches": True})
+        [caught] = await agent.result()
+    assert caught["type"] == "ABORTED" and fleet.notes() == ["dies"] * 5
 
 
 async def test_progress_that_is_too_large_is_left_out_and_such_a_question_refused(fleet, machine):

@@ -90,7 +90,7 @@ async def test_a_supervisor_that_is_away_empty_killed_or_stopped(fleet):
     waits_for(machine, f"No supervisor is running at {machine.state}")
     early = fleet.begin("app.version")
     machine.launch(bundle=False)
-    waits_for(machine, "Nothing is live")
+    waits_for(machine, "Nothing has been deployed")
     machine.deploy()
     assert await early == 1
     for end in (machine.kill, machine.stop):
@@ -160,6 +160,7 @@ async def test_tls_against_a_server_that_has_none(fleet):
     ("words", "variables", "said"),
     [
         (["--queue", ""], {}, "cannot be the name of a queue"),
+        (["--queue", "q", "--address", "127.0.0.1:abc"], {}, "HOST:PORT"),
         (["--queue", "q"], {"TEMPORAL_PROFILE": "absent"}, "absent"),
         (["--queue", "q"], {"TEMPORAL_TLS_CLIENT_CERT_PATH": "absent.pem"}, "absent.pem"),
     ],

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.anyio
 async def test_a_thousand_calls_balance_and_doctored_books_do_not(fleet):
     books, tally = await fleet_chaos.run(fleet, calls=1000, seed=1)
     assert audit(books) == []
+    assert not [record for each in fleet.machines for record in each.log("temporal_error")]
     assert tally.keys() >= {*fleet_chaos.MISHAPS, *fleet_chaos.DEPLOYS, "DECLINED", "CANCELLED"}
 
     def faults_with(kind, change):

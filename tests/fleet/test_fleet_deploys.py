@@ -1,5 +1,6 @@
 """One command for many machines. It talks to their supervisors, so these need no Temporal."""
 
+import re
 import signal
 import subprocess
 
@@ -65,6 +66,8 @@ def test_no_machine_switches_before_all_are_ready(three):
 
 def test_a_failure_on_one_machine_discards_it_everywhere(three):
     old = three.machines[0].generation
+    three.plugin("app", version(9))
+    three.command("deploy", three.bundle, "--canary", "0.5")
     three.plugin("app", version(2, SETUP))
     three.open("broken on b")
     printed = three.command("deploy", three.bundle, code=1)
@@ -92,23 +95,25 @@ def test_a_machine_that_dies_between_the_two_steps_is_named(three):
     b.logged("candidate_ready")  # The log is written after the reply.
     b.kill()
     three.open("go")
-    lines = deploying.communicate()[0].splitlines()
-    assert deploying.returncode == 1 and "do not agree" in lines[-1]
-    assert [line.split()[1] for line in lines[1:4]] == ["live", "failed", "live"]
+    said = deploying.communicate()[0]
+    assert deploying.returncode == 1 and "do not agree" in said and "failed on 1 of 3" in said
+    assert re.findall(r"(?m)^ipc://\S+ +(\w+)", said) == ["live", "failed", "live"]
     b.start(bundle=False)
     assert versions(three) == [2, 1, 2]
     assert outcomes(three.command("deploy", three.bundle)) == ["live"] * 3
     assert a.generation == b.generation == c.generation
 
 
-def test_ctrl_c_while_preparing_discards_it_everywhere(three):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_preparing_discards_it_everywhere(three, number):
     three.plugin("app", version(2, SETUP))
     three.open("slow on c")
     deploying = begin_deploy(three)
     until(lambda: len(three.notes()) == 3)
-    deploying.send_signal(signal.SIGINT)
+    deploying.send_signal(number)
+    assert any("Interrupted" in line for line in deploying.stdout)
     three.open("go")
-    assert deploying.communicate()[0].count("discarded") == 3 and deploying.returncode == 130
+    assert deploying.stdout.read().count("discarded") == 3 and deploying.wait() == 130
     assert versions(three) == [1, 1, 1]
 
 
@@ -176,7 +181,9 @@ def test_a_dry_run_a_canary_its_promotion_and_a_rollback(three):
     assert outcomes(three.command("deploy", three.bundle, "--dry-run")) == ["checked"] * 3
     assert outcomes(three.command("deploy", three.bundle, "--canary", "0.5")) == ["candidate"] * 3
     assert [each.client.status().candidate.share for each in three.machines] == [0.5] * 3
+    assert three.command("status")["agree"]
     three.machines[1].client.discard()
+    assert not three.command("status", code=1)["agree"]
     assert outcomes(three.command("promote", code=1)) == ["untouched", "failed", "untouched"]
     assert outcomes(three.command("discard")) == ["discarded", "untouched", "discarded"]
     assert versions(three) == [1, 1, 1]
@@ -189,6 +196,20 @@ def test_a_dry_run_a_canary_its_promotion_and_a_rollback(three):
     three.command("deploy", three.bundle, "--expect", "0" * 16, code=1)
     three.command("deploy", three.bundle, "--probation", "5", code=2)
     assert versions(three) == [1, 1, 1]
+
+
+def test_a_rollback_takes_all_to_one_generation_or_changes_nothing(three):
+    a, b, _ = three.machines
+    first = a.generation
+    only_there = a.deploy(app=version(2)).generation
+    assert three.command("rollback", code=1)["error"]["code"] == "NOT_FOUND"
+    three.plugin("app", version(3))
+    three.command("deploy", three.bundle)
+    three.command("rollback", code=1)
+    assert outcomes(three.command("rollback", only_there, code=1)) == ["untouched", *["failed"] * 2]
+    assert versions(three) == [3, 3, 3]
+    assert three.command("rollback", first)["generation"] == b.generation == first
+    three.command("rollback", code=1)  # That would be a step forward.
 
 
 def test_remote_machines_with_one_key_or_a_key_each(fleet):
@@ -221,3 +242,5 @@ def test_remote_machines_with_one_key_or_a_key_each(fleet):
 def test_a_command_for_one_machine_says_which_one_it_takes(three):
     done = three.cli("history", *three.endpoints(), state=False)
     assert three.machines[-1].endpoint in done.stderr
+    state = three.machines[0].state
+    assert str(state) in three.cli("status", "--state", state).stderr

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from fleet_rig import agents, eventually
+from rig import frozen, version
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.exceptions import CancelledError
 
@@ -198,6 +199,54 @@ async def test_a_plugin_that_is_down_costs_a_call_no_attempt(fleet):
     await eventually(was_turned_away)
     (fleet.folder / "broken").unlink()
     assert await call == 1
+
+
+async def test_a_call_that_has_begun_waits_for_a_plugin_that_it_calls(fleet):
+    source = "if os.path.exists('broken'):\n    os._exit(1)\n" + version(7)
+    fleet.plugin("db", source)
+    fleet.plugin("app", "@plugin.tool\ndef read(ctx: Context):\n    return ctx.call('db.version')")
+    machine = fleet.add()
+    fleet.open("broken")
+    os.kill(machine.pid("db"), signal.SIGKILL)
+    machine.logged("worker_backoff", 2)
+    call = fleet.begin("app.read")
+    await eventually(lambda: machine.client.status().plugins["db"].queued)
+    machine.logged("worker_backoff", len(machine.log("worker_backoff")) + 1)
+    (fleet.folder / "broken").unlink()
+    assert await call == 7
+
+
+async def test_a_frozen_supervisor_loses_its_calls_and_takes_no_more(fleet, machine):
+    call = fleet.begin("app.steps")
+    await fleet.noted("halfway on a")
+    fleet.add()
+    with frozen(machine.process.pid):
+        await fleet.noted("halfway on b")
+        assert "does not answer" in machine.logged("bridge_waiting")["error"]
+    await fleet.noted("left a")
+    fleet.open("go")
+    assert (await call)["done"] == ["a", "a", "b", "b"]
+    machine.polls(machine.generation)
+
+
+async def test_a_frozen_bridge_does_not_run_a_call_that_was_cancelled_meanwhile(fleet, machine):
+    async with agents(fleet) as start:
+        await (await start({"name": "app.aborts", "args": {"until": 1}})).result()
+        with frozen(machine.bridge.pid):
+            agent = await start({"name": "app.fails"})
+
+            async def was_handed_over():
+                pending = (await agent.describe()).raw_description.pending_activities
+                return pending and pending[0].last_started_time.seconds
+
+            await eventually(was_handed_over)
+            await agent.cancel()
+            with pytest.raises(WorkflowFailureError):
+                await agent.result()
+    with pytest.raises(genswap.DeniedError):
+        await fleet.call("app.denies")
+    machine.stop_bridge()
+    assert fleet.notes() == ["abort 1", "denies"]
 
 
 async def test_cancelling_the_task_stops_the_tool_and_its_child_for_good(fleet, machine):

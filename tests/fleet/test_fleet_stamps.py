@@ -178,6 +178,97 @@ async def test_a_stamped_call_takes_its_checkpoint_from_queue_to_queue(fleet):
     assert await call == [later.name, 2, 900_000, 900_000]
 
 
+@pytest.mark.parametrize("timeout", [2, 3])
+async def test_a_short_time_out_does_not_hide_that_a_stamp_is_stale(fleet, timeout):
+    fleet.plugin("app", version(1))
+    fleet.add()
+    async with agents(fleet) as start:
+        asked = {"name": "app.version", "generation": "0" * 16, "timeout": timeout, "catches": True}
+        [caught] = await (await start(asked)).result()
+    # On a machine too crowded to decide in time, the time-out has the refusal's words.
+    assert caught["details"][0]["details"]["loaded"] == "0" * 16
+    assert "genswap deploy" in caught["details"][0]["remedy"]
+
+
+async def test_a_stamp_that_was_deployed_while_its_workflow_had_no_worker_is_not_stale(fleet):
+    fleet.plugin("app", version(1))
+    _, late = fleet.add(), fleet.add()
+    fleet.plugin("app", version(2))
+    stamp = late.client.deploy(fleet.bundle, dry_run=True).generation
+    async with agents(fleet) as start:
+        agent = await start(*[{"name": "app.version", "generation": stamp}] * 6)
+
+        async def have_turned():
+            return len(await activities(agent)) >= 12
+
+        await eventually(have_turned)
+
+    async def have_lain_in_vain():
+        return not (await agent.describe()).raw_description.pending_activities
+
+    await eventually(have_lain_in_vain)
+    late.deploy()
+    with pytest.raises(genswap.PluginBundleStaleError):  # Meanwhile its polls grow old.
+        await fleet.call("app.version", generation="0" * 16)
+    async with agents(fleet):
+        assert await agent.result() == [2] * 6
+
+
+async def test_a_refusal_leaves_the_key_free_unless_the_tool_has_run(fleet):
+    source = """
+    @plugin.tool
+    def work(ctx: Context):
+        note("work")
+        gate("go", ctx.sleep)
+        raise Abort()
+    """
+    fleet.plugin("app", version(1))
+    machine = fleet.add()
+    fleet.plugin("app", version(2, source))
+    stamp = machine.client.deploy(fleet.bundle, dry_run=True).generation
+    with pytest.raises(genswap.NotFoundError):
+        await fleet.call("app.work", key="k")
+    with pytest.raises(genswap.PluginBundleStaleError) as stale:
+        await fleet.call("app.work", generation=stamp, key="k")
+    assert "ran" not in stale.value.details
+    machine.deploy()
+    call = fleet.begin("app.work", generation=stamp, key="k")
+    await fleet.noted("work")
+    machine.deploy(app=version(3, source))
+    fleet.open("go")
+    for again in (call, fleet.call("app.work", key="k")):
+        with pytest.raises(genswap.PluginBundleStaleError) as stale:
+            await again
+        assert stale.value.details["ran"]
+    assert fleet.notes() == ["work"]
+
+
+async def test_a_machine_lost_before_its_first_heartbeat_still_counts_as_an_attempt(fleet):
+    source = """
+    @plugin.tool
+    def work(ctx: Context, bridge):
+        if not os.path.exists("notes"):
+            note("kills")
+            os.kill(bridge, 9)
+        return ctx.attempt
+    """
+    fleet.plugin("app", version(1, source))
+    machine = fleet.add()
+    async with agents(fleet) as start:
+        args = {"bridge": machine.bridge.pid}
+        agent = await start({"name": "app.work", "args": args, "generation": machine.generation})
+        await fleet.noted("kills")
+        before = len(await activities(agent))
+
+        async def has_turned():
+            return len(await activities(agent)) > before
+
+        await eventually(has_turned)
+        machine.kill_bridge()
+        machine.start_bridge()
+        assert await agent.result() == [2]
+
+
 async def test_with_no_bridge_a_stamped_call_waits_and_is_not_stale(fleet):
     fleet.plugin("app", version(1))
     machine = fleet.machine()

@@ -93,7 +93,7 @@ async def test_slots_cap_the_open_calls(fleet):
 async def test_bad_options_are_refused_before_anything_is_sent(fleet):
     for options in (
         *({"queue": each} for each in ("", "a" * 201, None, "a\nb")),
-        *({"timeout": each} for each in (float("nan"), "5")),
+        *({"timeout": each} for each in (float("nan"), "5", timedelta(1))),
         *({"generation": each} for each in ("", 7, "0" * 300)),
         {"key": 7},
     ):
@@ -120,6 +120,7 @@ async def test_any_language_can_start_the_workflow(fleet, machine):
         ({"name": "app.echo", "args": {"value": "x" * 1_500_000}}, "TOO_LARGE"),
         ({"name": "app.echo", "timeout": "soon"}, "BAD_REQUEST"),
         ({"args": {}}, "BAD_REQUEST"),
+        ({"name": "app.echo", "generaton": "0" * 16}, "BAD_REQUEST"),
         ("app.echo", "BAD_REQUEST"),
         (b"\x00", "BAD_REQUEST"),
     ):

@@ -13,7 +13,7 @@ class Agent:
     """Makes its calls at once. A question waits for the signal `answer`."""
 
     def __init__(self):
-        self._questions, self._answers = [], {}
+        self._questions, self._withdrawn, self._answers = [], [], {}
 
     @workflow.run
     async def run(self, calls: list[dict]) -> list:
@@ -27,6 +27,10 @@ class Agent:
     def questions(self) -> list:
         return self._questions
 
+    @workflow.query
+    def withdrawn(self) -> list:
+        return self._withdrawn
+
     async def _make(self, options):
         catches, asks = options.pop("catches", False), options.pop("asks", False)
         try:
@@ -38,7 +42,11 @@ class Agent:
 
     async def _ask(self, question):
         self._questions.append(question)
-        await workflow.wait_condition(lambda: question in self._answers)
+        try:
+            await workflow.wait_condition(lambda: question in self._answers)
+        except asyncio.CancelledError:
+            self._withdrawn.append(question)
+            raise
         if self._answers[question] == "raise":
             raise ApplicationError("The approver is away.", type="Away")
         return self._answers[question]

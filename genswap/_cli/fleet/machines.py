@@ -10,16 +10,18 @@ from msgspec import Struct
 from ..._client.blocking import Client
 from ...protocol.errors import GenswapError, SupervisorUnavailableError
 from ...protocol.results import Receipt, Status
+from .. import output
 
+Outcome = Literal["untouched", "checked", "candidate", "discarded", "live", "failed", "unknown"]
 _AT_ONCE = 32
 
 
 class Machine(Struct, eq=False):
     client: Client
-    outcome: Literal["untouched", "checked", "candidate", "discarded", "live", "failed"] = (
-        "untouched"
-    )
-    generation: str | None = None  # The live one, as last seen.
+    outcome: Outcome = "untouched"
+    # These two are what it serves, as far as we know.
+    generation: str | None = None
+    candidate: str | None = None
     status: Status | None = None
     receipt: Receipt | None = None
     error: GenswapError | None = None
@@ -28,23 +30,23 @@ class Machine(Struct, eq=False):
     def endpoint(self) -> str:
         return self.client._address.name
 
-    @property
-    def candidate(self) -> str | None:
-        """The one that it had when it was last looked at."""
-        return self.status.candidate.generation if self.status and self.status.candidate else None
-
     def look(self) -> None:
-        self.status = self.client.status()
-        self.generation = self.status.generation
+        now = self.status = self.client.status()
+        self.generation = now.generation
+        self.candidate = now.candidate.generation if now.candidate else None
+
+    def discard(self, expect: str | None) -> None:
+        self.client.discard(expect=expect)
+        self.candidate = None
 
     def note(self, receipt: Receipt, dry_run: bool = False) -> None:
         self.receipt = receipt
         if dry_run:
             self.outcome = "checked"
         elif receipt.canary is not None:
-            self.outcome = "candidate"
+            self.outcome, self.candidate = "candidate", receipt.generation
         else:
-            self.outcome, self.generation = "live", receipt.generation
+            self.outcome, self.generation, self.candidate = "live", receipt.generation, None
 
     def attempt(self, step: Callable[[Machine], object]) -> bool:
         try:
@@ -65,4 +67,8 @@ def on_each(machines: Sequence[Machine], step: Callable[[Machine], object]) -> b
     from concurrent.futures import ThreadPoolExecutor  # A deploy to one machine must start quickly.
 
     with ThreadPoolExecutor(_AT_ONCE) as threads:
-        return all(list(threads.map(lambda machine: machine.attempt(step), machines)))
+        try:
+            return all(list(threads.map(lambda machine: machine.attempt(step), machines)))
+        except KeyboardInterrupt:
+            output.say("Interrupted. Waiting for the machines that have begun.", err=True)
+            raise

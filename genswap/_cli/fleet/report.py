@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ from .machines import Machine, on_each
 
 def change(clients: Sequence[Client], act: Callable[[list[Machine]], None], as_json: bool) -> int:
     machines = [Machine(client) for client in clients]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled hook cleans up too.
     try:
         act(machines)
         error, code = _first_error(machines), 1
@@ -23,6 +25,10 @@ def change(clients: Sequence[Client], act: Callable[[list[Machine]], None], as_j
         _as_json(machines, error, "outcome", "receipt")
     else:
         _show_changes(machines)
+        if error is not None:
+            failed = sum(each.error is not None for each in machines)
+            said = f"It failed on {failed} of {len(machines)} machines."
+            output.say(said if failed else error.message, err=True, color="red")
     return code if error else 0
 
 
@@ -42,9 +48,9 @@ def show_status(machines: Sequence[Machine], as_json: bool) -> None:
 
 
 def agree(machines: Sequence[Machine]) -> bool:
-    """A machine that has nothing live, or whose generation is unknown, agrees with none."""
-    live = {each.generation for each in machines}
-    return len(live) == 1 and None not in live
+    """On the live generation and the candidate. One with nothing live agrees with none."""
+    served = {(each.generation, each.candidate) for each in machines}
+    return len(served) == 1 and machines[0].generation is not None
 
 
 def _first_error(machines: Sequence[Machine]) -> GenswapError | None:
@@ -82,6 +88,8 @@ def _detail_of(machine: Machine) -> str:
         return f"{receipt.generation} has {output.share(receipt.canary)} of the calls"
     if machine.outcome == "live":
         return f"in place of {receipt.previous or 'nothing'}" if receipt.changed else "as before"
+    if machine.outcome == "checked":
+        return f"{receipt.generation} would start {', '.join(receipt.started) or 'nothing'}"
     return receipt.generation
 
 
@@ -111,6 +119,15 @@ def _conclude(machines: Sequence[Machine]) -> None:
         said = f"All {len(machines)} machines agree: generation {machines[0].generation} is live."
         output.say(said, color=None if alike else "green")
     else:
-        counts = Counter(each.generation or "none, or unknown" for each in machines)
-        split = "; ".join(f"{count} with {live}" for live, count in counts.most_common())
+        counts = Counter(map(_served_by, machines))
+        split = "; ".join(f"{count} with {served}" for served, count in counts.most_common())
         output.say(f"The machines do not agree: {split}.", color="red")
+
+
+def _served_by(machine: Machine) -> str:
+    if machine.generation is None:
+        return (
+            "nothing live" if machine.status and machine.status.generation is None else "no answer"
+        )
+    beside = f" and the candidate {machine.candidate}" if machine.candidate else ""
+    return machine.generation + beside

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ..._client.blocking import Client
 from ...protocol import errors
 from ...protocol.errors import GenswapError
-from ...protocol.results import Receipt
+from ...protocol.results import HistoryEntry, Receipt
 from .machines import Machine, on_each
 
 # This deploys the user's bundle to one machine, with a share or none, and the user's other options.
@@ -34,6 +34,7 @@ def deploy(machines: Sequence[Machine], to: Deploy, share: float | None) -> None
         # These are the likeliest to fail, and until they are through the rest can be discarded.
         for machine in machines:
             if machine.outcome == "untouched":
+                machine.outcome = "unknown"
                 machine.attempt(lambda it: it.note(to(it.client, None)))
                 if machine.error or not _have_one_id(machines):
                     return
@@ -71,15 +72,42 @@ def discard(machines: Sequence[Machine], expect: str | None) -> None:
     def step(machine: Machine) -> None:
         machine.look()
         if machine.candidate is not None:
-            machine.client.discard(expect=expect)
+            machine.discard(expect)
             machine.outcome = "discarded"
 
     on_each(machines, step)
 
 
 def rollback(machines: Sequence[Machine], generation: str | None, expect: str | None) -> None:
-    if on_each(machines, Machine.look):
-        on_each(machines, lambda it: it.note(it.client.rollback(generation, expect=expect)))
+    """All go to one generation, since a step back on each may lead to different ones."""
+    histories: dict[Machine, list[HistoryEntry]] = {}
+
+    def read(machine: Machine) -> None:
+        machine.look()
+        histories[machine] = machine.client.history()
+
+    if not on_each(machines, read):
+        return
+    target = generation or _common_step_back(histories.values())
+
+    def has_it(machine: Machine) -> None:
+        if target not in [each.generation for each in histories[machine] if each.available]:
+            raise errors.NotFoundError(
+                f"Generation {target} is not among those that it keeps."
+                if target
+                else "The machines' last steps were not one and the same deploy.",
+                "Name one that all have, as `genswap history` shows, or deploy its bundle again.",
+            )
+
+    if on_each(machines, has_it):
+        on_each(machines, lambda it: it.note(it.client.rollback(target, expect=expect)))
+
+
+def _common_step_back(histories: Iterable[list[HistoryEntry]]) -> str | None:
+    """What all had before the deploy of what they have now. A forced deploy of that is no step."""
+    lasts = [next((it for it in each if it.previous != it.generation), None) for each in histories]
+    steps = {(it.previous, it.generation) if it and it.kind == "deploy" else None for it in lasts}
+    return step[0] if len(steps) == 1 and (step := steps.pop()) else None
 
 
 def _prepare(to: Deploy, share: float | None, machine: Machine) -> None:
@@ -87,11 +115,15 @@ def _prepare(to: Deploy, share: float | None, machine: Machine) -> None:
     if machine.generation is None and share is None:
         return
     try:
+        machine.outcome = "unknown"  # It stays so if the command is cut short.
         machine.note(to(machine.client, 0))
     except errors.BadRequestError as error:
         is_exclusive = "plugin" in error.details
-        if not is_exclusive or share is not None:
+        if not is_exclusive:
             raise
+        if share is not None:
+            raise errors.BadRequestError(error.message, "Deploy it without --canary.") from None
+        machine.outcome = "untouched"
 
 
 def _promote(share: float | None, id: str | None, machine: Machine) -> None:
@@ -111,10 +143,14 @@ def _promote(share: float | None, id: str | None, machine: Machine) -> None:
 
 
 def _discard(id: str | None, machine: Machine) -> None:
-    """One whose link broke may have prepared it all the same."""
+    """One that has failed may have it all the same, if only its link broke.
+
+    Or it has an earlier candidate, which the others have given up for this one.
+    """
     if machine.outcome in ("candidate", "failed") and id is not None:
-        with contextlib.suppress(errors.NotFoundError, errors.PluginBundleStaleError):
-            machine.client.discard(expect=machine.receipt.generation if machine.receipt else id)
+        for each in {id, machine.candidate or id}:
+            with contextlib.suppress(errors.NotFoundError, errors.PluginBundleStaleError):
+                machine.discard(each)
         if machine.outcome == "candidate":
             machine.outcome = "discarded"
 

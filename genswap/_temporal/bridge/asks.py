@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 
 from temporalio import activity
 from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
@@ -16,26 +17,47 @@ from .heartbeats import EVERY
 _FINAL = (RPCStatusCode.FAILED_PRECONDITION, RPCStatusCode.PERMISSION_DENIED)
 
 
-async def is_allowed(call_id: str, ask_id: str, question: RawValue) -> bool:
+class Question:
     """Temporal answers an update that it has seen before by itself, so nobody is asked twice."""
-    info = activity.info()
-    handle = activity.client().get_workflow_handle(
-        info.workflow_id or "", run_id=info.workflow_run_id
-    )
-    while True:
-        try:
-            update = contract.update_for_asks(call_id)
-            return await handle.execute_update(update, question, id=f"{call_id}/{ask_id}") is True
-        except WorkflowUpdateFailedError:
-            return False  # The workflow has stopped waiting for this call.
-        except WorkflowUpdateRPCTimeoutOrCancelledError:
-            # The SDK gives this in place of our own task's cancel too.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise asyncio.CancelledError from None
-        except RPCError as error:
-            if error.status in _FINAL:
-                raise errors.BadRequestError(
-                    f"Temporal refused to pass an ask on: {error.message.rstrip('.')}.",
-                    "A workflow takes 2,000 updates, so continue it as new before that.",
-                ) from None
+
+    def __init__(self, call_id: str, ask_id: str) -> None:
+        info = activity.info()
+        self._workflow = activity.client().get_workflow_handle(
+            info.workflow_id or "", run_id=info.workflow_run_id
+        )
+        self._name = contract.name_for_asks(call_id)
+        self._id = f"{call_id}/{ask_id}"
+        self._withdrawals = 0  # One that was withdrawn has to be put again under another ID.
+
+    async def is_allowed(self, question: RawValue) -> bool:
+        while True:
+            try:
+                answer = await self._workflow.execute_update(self._name, question, id=self._update)
+            except WorkflowUpdateFailedError:
+                return False  # The workflow has stopped waiting for this call.
+            except WorkflowUpdateRPCTimeoutOrCancelledError:
+                # The SDK gives this in place of our own task's cancel too.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError from None
+            except RPCError as error:
+                if error.status in _FINAL:
+                    raise errors.BadRequestError(
+                        f"Temporal refused to pass an ask on: {error.message.rstrip('.')}.",
+                        "A workflow takes 2,000 updates, so continue it as new before that.",
+                    ) from None
+                await asyncio.sleep(EVERY)
+            else:
+                if answer is not None:
+                    return answer is True
+                self._withdrawals += 1
+
+    async def withdraw(self) -> None:
+        # An attempt that is being cut short withdraws its question too, but the next one will want
+        # the answer. Then this task is cancelled before it has said anything.
         await asyncio.sleep(EVERY)
+        with contextlib.suppress(RPCError):  # It then stays open until the call ends.
+            await self._workflow.signal(self._name, self._update)
+
+    @property
+    def _update(self) -> str:
+        return f"{self._id}/{self._withdrawals}"

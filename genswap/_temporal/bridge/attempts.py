@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 import msgspec
@@ -25,7 +25,7 @@ from ...protocol.errors import GenswapError
 from ...protocol.outcomes import Reason
 from .. import contract
 from ..contract import Request, Result
-from . import asks
+from .asks import Question
 from .heartbeats import Heartbeats
 from .slots import Slots
 
@@ -51,19 +51,20 @@ class Attempt:
         self._driver = driver
         self._leaving = leaving
         self._request = request
-        self._id = request.id or _id_of_activity()
+        self._id = request.private.id or _id_of_activity()
         self._deadline = _deadline()
-        self._heartbeats = Heartbeats(carried)
+        self._heartbeats = Heartbeats(carried, request.private.progress)
         self._exchange: Exchange | None = None
-        self._asking: asyncio.Task[None] | None = None
+        self._question: tuple[Question, asyncio.Task[None]] | None = None  # The one that is open.
+        self._tasks: set[asyncio.Task[None]] = set()
         self._refusal: GenswapError | None = None  # Why we ended the attempt ourselves.
 
     async def run(self, slots: Slots) -> RawValue:
         try:
             self._check_losses()
             async with slots.take() as has_waited:
-                if has_waited:
-                    await self._heartbeats.store()  # This finds a cancel that came meanwhile.
+                if has_waited or _has_come_late():
+                    await self._heartbeats.store()  # The call may have ended meanwhile.
                 return self._result(await self._make())
         except GenswapError as error:
             raise await self._failure(error) from None
@@ -75,15 +76,15 @@ class Attempt:
             raise
         finally:
             self._heartbeats.end()
-            if self._asking is not None:
-                self._asking.cancel()
+            for task in self._tasks:
+                task.cancel()
 
     def _check_losses(self) -> None:
         counts = self._heartbeats.before
         if counts.losses >= MOST_LOSSES:
             raise errors.AbortedError(
-                f"{self._request.name} was given up, since its machine was lost under it "
-                f"{counts.losses} times in a row.",
+                f"{self._request.name} was given up, since it has lost its machine, or its worker "
+                f"during an ask, {counts.losses} times in a row.",
                 "See whether the tool brings its machine down, as by taking all its memory.",
                 {"attempts": counts.attempts},
             )
@@ -117,9 +118,17 @@ class Attempt:
                 elif event.kind == "checkpoint":
                     await self._keep(msgspec.msgpack.decode(event.value))
                 elif event.kind == "ask":
-                    if self._asking is not None:
-                        self._asking.cancel()  # The handler has withdrawn that question.
-                    self._asking = asyncio.create_task(self._ask(event))
+                    question = Question(self._id, event.ask_id)
+                    self._question = question, self._start(self._ask(question, event))
+                elif event.kind == "withdrawn" and self._question and request.private.asks:
+                    question, asking = self._question
+                    asking.cancel()
+                    _ = self._start(question.withdraw())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _keep(self, checkpoint: bytes) -> None:
         # A call that turns to another queue takes its arguments and its checkpoint along at once.
@@ -135,14 +144,14 @@ class Attempt:
             await self._heartbeats.store()
             self._tell("confirm")
 
-    async def _ask(self, ask: _Event) -> None:
+    async def _ask(self, question: Question, ask: _Event) -> None:
         try:
-            allow = self._request.asks
+            allow = self._request.private.asks
             if allow:
-                question = contract.as_payload(values.unpack(bytes(ask.question)))
+                asked = contract.as_payload(values.unpack(bytes(ask.question)))
                 what = f"A question of {self._request.name} takes"
-                contract.check_size(what, len(question.payload.data), contract.MOST_BYTES_SHOWN)
-                allow = await asks.is_allowed(self._id, ask.ask_id, question)
+                contract.check_size(what, len(asked.payload.data), contract.MOST_BYTES_SHOWN)
+                allow = await question.is_allowed(asked)
         except GenswapError as error:
             self._refuse(error)
         else:
@@ -165,7 +174,7 @@ class Attempt:
         except GenswapError as error:
             raise errors.amended(error, ran=True) from None
         assert exchange.header is not None
-        progress = self._heartbeats.progress() if self._request.progress else None
+        progress = self._heartbeats.progress() if self._request.private.progress else None
         return contract.as_payload(Result(msgspec.Raw(value), exchange.header.generation, progress))
 
     async def _failure(self, error: GenswapError) -> ApplicationError:
@@ -175,7 +184,11 @@ class Attempt:
         ran = (reply.attempt or 0) if reply else 0
         if error is self._refusal:
             return contract.as_failure(error)
-        if isinstance(error, errors.PluginBundleStaleError) and not ran and self._request.id:
+        if (
+            isinstance(error, errors.PluginBundleStaleError)
+            and not ran
+            and self._request.private.id
+        ):
             heartbeats.count(0, losses)
             return contract.as_failure(error, *heartbeats.carried())
         if isinstance(error, errors.SupervisorUnavailableError) and not ran:
@@ -191,7 +204,11 @@ class Attempt:
             and reply
             and reply.reason != Reason.ERROR
         ):
-            heartbeats.count(ran, 0 if ran else losses)
+            # A crash during an ask uses no retry, so it needs another bound.
+            is_free_crash = reply.reason == Reason.CRASH and "delay" not in error.details
+            heartbeats.count(ran, losses + 1 if is_free_crash else 0 if ran else losses)
+        elif isinstance(error, errors.NotFoundError) and (ran or heartbeats.before.attempts):
+            return contract.as_failure(errors.amended(error, ran=True))  # Its key is spent.
         else:
             return contract.as_failure(error)
         await heartbeats.store()
@@ -202,6 +219,11 @@ def _id_of_activity() -> str:
     """For a workflow that has scheduled the activity by itself. Each try gets the same."""
     info = activity.info()
     return hashlib.sha256(f"{info.workflow_run_id} {info.activity_id}".encode()).hexdigest()[:32]
+
+
+def _has_come_late() -> bool:
+    """A bridge that was frozen finds old tasks waiting. A wrong clock only costs a heartbeat."""
+    return time.time() - activity.info().started_time.timestamp() > 2
 
 
 def _deadline() -> float | None:

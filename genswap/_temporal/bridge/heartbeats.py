@@ -10,41 +10,38 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError
 from temporalio.service import RPCError
 
 from ...protocol import values
 from .. import contract
-from ..contract import Progress
+from ..contract import Counts, Progress
 
 EVERY = 0.5
-
-
-class Counts(Struct):
-    attempts: int = 0  # The times that the tool has run.
-    losses: int = 0  # The machines that were lost under it in a row, with no new checkpoint.
-    tries: int = 0  # The tries of this activity that are counted above.
+# Progress that nobody follows is only for Temporal's own pages. A workflow's running calls share
+# the room for their heartbeats, so it gets little of that.
+_MOST_UNFOLLOWED = 4096
 
 
 class Heartbeats:
-    def __init__(self, carried: Sequence[Any]) -> None:
+    def __init__(self, carried: Sequence[Any], is_followed: bool) -> None:
         """`carried` is what an earlier activity of this call has left, if there was one."""
         info = activity.info()
         kept = info.heartbeat_details or carried or [{}, b""]
-        counts = msgspec.convert(kept[0], Counts)
+        counts = contract.read_counts(kept[0])
         # A try that ends in good order says so. Any other was lost before its first heartbeat.
         silent = max(0, info.attempt - 1 - (counts.tries if info.heartbeat_details else 0))
         self.before = Counts(counts.attempts + silent, counts.losses + silent, info.attempt)
         self.checkpoint: bytes = kept[1]
         self._counts = self.before
         self._progress: tuple[int, msgspec.Raw] | None = None
+        self._most_progress = contract.MOST_BYTES_SHOWN if is_followed else _MOST_UNFOLLOWED
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self) -> None:
         """From here on this try counts as lost, since a lost machine cannot say that it is."""
-        self.count(attempts=1, losses=self.before.losses + 1)
+        self.count(1, self.before.losses + 1, is_open=True)
         # A quick call sends no heartbeat at all.
         self._timer = asyncio.get_running_loop().call_later(EVERY, self._tick)
 
@@ -52,27 +49,25 @@ class Heartbeats:
         if self._timer is not None:
             self._timer.cancel()
 
-    def count(self, attempts: int, losses: int) -> None:
+    def count(self, attempts: int, losses: int, is_open: bool = False) -> None:
         """`attempts` is the number of those that this try has made."""
-        self._counts = Counts(self.before.attempts + attempts, losses, self.before.tries)
+        self._counts = Counts(self.before.attempts + attempts, losses, self.before.tries, is_open)
 
     def note_checkpoint(self, checkpoint: bytes) -> None:
         if checkpoint != self.checkpoint:
             self.checkpoint = checkpoint
-            self.count(attempts=1, losses=1)
+            self.count(1, losses=1, is_open=True)
 
     def note_progress(self, packed: msgspec.Raw) -> None:
         self._progress = (self._progress[0] + 1 if self._progress else 0, packed)
 
     def progress(self) -> Progress | None:
         """The latest report, unless it is too large. Only those that are sent get decoded."""
-        if self._progress is None:
+        if self._progress is None or len(self._progress[1]) > self._most_progress:
             return None
         text = values.for_json(values.unpack(bytes(self._progress[1])))
         serial = f"{self._counts.attempts}.{self._progress[0]}"
-        return (
-            Progress(serial, msgspec.Raw(text)) if len(text) <= contract.MOST_BYTES_SHOWN else None
-        )
+        return Progress(serial, msgspec.Raw(text)) if len(text) <= self._most_progress else None
 
     def carried(self) -> list[Any]:
         """What another activity needs to go on with the call."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import signal
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -17,6 +18,7 @@ from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..._client.asynchronous import AsyncClient, AsyncEvents
+from ..._client.steps import Limit, control
 from ...protocol import errors
 from ...protocol.errors import GenswapError
 from .. import contract, server_errors
@@ -29,6 +31,7 @@ from .slots import Slots
 _RETRY = 0.5
 _PROBE_EVERY = 2.0
 _PROBE_TIMEOUT = timedelta(seconds=10)
+_SUPERVISORS_SILENCE = 8.0  # With the pause between two pings, it is as long as a bridge gets.
 # Starting a worker takes the CPU for some milliseconds, which the first calls after a swap need.
 # It also makes one change of a burst of swaps.
 _SETTLE = 0.1
@@ -61,7 +64,6 @@ class Bridge:
         self._changed = asyncio.Event()
         self._leaving = asyncio.Event()
         self._pollers = Pollers(queue, self._slots, self._activity)
-        self._temporal: Client | None = None
 
     async def run(self) -> None:
         """Until SIGTERM or SIGINT. The calls that then do not end at once go on elsewhere."""
@@ -79,12 +81,13 @@ class Bridge:
         self._log.close()
 
     async def _keep_serving(self) -> None:
+        temporal = await self._connect()
         while True:
             try:
-                temporal = self._temporal = self._temporal or await self._connect()
                 await _probe(temporal)
                 async with asyncio.TaskGroup() as tasks:
                     _ = tasks.create_task(_keep_probing(temporal))
+                    _ = tasks.create_task(self._keep_pinging())
                     _ = tasks.create_task(self._follow_supervisor())
                     _ = tasks.create_task(self._poll_what_is_served(temporal))
                     _ = tasks.create_task(self._pollers.watch())
@@ -97,10 +100,31 @@ class Bridge:
             await asyncio.sleep(_RETRY)
 
     async def _connect(self) -> Client:
-        try:
-            return await Client.connect(**self._settings, runtime=self._log.runtime)
-        except (RuntimeError, ValueError) as error:
-            raise server_errors.unreachable(self._settings["target_host"], str(error)) from None
+        """The client that this gives reconnects by itself."""
+        address = self._settings["target_host"]
+        while True:
+            try:
+                return await Client.connect(**self._settings, runtime=self._log.runtime)
+            except ValueError as error:  # No waiting would mend this.
+                raise errors.BadRequestError(
+                    f"Temporal at {address} cannot be connected to: {error}.",
+                    "Give the address as HOST:PORT, and check the settings for TLS.",
+                ) from None
+            except RuntimeError as error:
+                self._log.waiting(server_errors.unreachable(address, str(error)))
+            await asyncio.sleep(_RETRY)
+
+    async def _keep_pinging(self) -> None:
+        """Our heartbeats would keep the calls of a frozen supervisor from going elsewhere."""
+        driver, address = self._supervisor._driver, self._supervisor._address
+        while True:
+            await asyncio.sleep(_PROBE_EVERY)
+            limit = Limit(time.monotonic() + _SUPERVISORS_SILENCE, address.unanswering)
+            try:
+                await driver.run(control(driver, "ping", limit=limit))
+            except GenswapError:
+                driver.close()
+                raise
 
     async def _follow_supervisor(self) -> None:
         with contextlib.closing(AsyncEvents(self._supervisor._driver, _CHANGES)) as events:
@@ -113,8 +137,9 @@ class Bridge:
     async def _poll_what_is_served(self, temporal: Client) -> None:
         while True:
             self._changed.clear()
-            if not (generations := stamps.served(await self._supervisor.status())):
-                raise errors.PluginUnavailableError("Nothing is live yet.", "Deploy a bundle.")
+            # Unlike `status`, a hold is refused unless the supervisor takes calls.
+            (await self._supervisor.hold()).release()
+            generations = stamps.served(await self._supervisor.status())
             self._pollers.poll(temporal, generations)
             self._log.polling(self._queue, generations)
             await self._changed.wait()
@@ -126,8 +151,8 @@ class Bridge:
     async def _activity(self, args: Sequence[RawValue]) -> RawValue:
         try:
             if (kind := activity.info().activity_type) == contract.CHECK:
-                stamp = msgspec.json.decode(args[0].payload.data, type=str)
-                await stamps.check(self._supervisor, self._queue, stamp)
+                asked = msgspec.json.decode(args[0].payload.data, type=contract.Check)
+                await stamps.check(self._supervisor, self._queue, asked)
                 return contract.as_payload(None)
             if kind != contract.CALL:
                 raise errors.NotFoundError(

@@ -6,8 +6,6 @@ the server or that queue's bridges may have been behind. So each of those is rul
 
 from __future__ import annotations
 
-from datetime import UTC, timedelta
-
 from temporalio import activity
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -17,8 +15,7 @@ from ..._client.asynchronous import AsyncClient
 from ...protocol import errors
 from ...protocol.results import Status
 from .. import contract
-
-_LATELY = timedelta(seconds=1.5)
+from ..contract import Check
 
 
 def served(status: Status) -> list[str]:
@@ -27,15 +24,17 @@ def served(status: Status) -> list[str]:
     return [each for each in (status.generation, candidate) if each]
 
 
-async def check(supervisor: AsyncClient, queue: str, stamp: str) -> None:
+async def check(supervisor: AsyncClient, queue: str, asked: Check) -> None:
     """Raises if it is stale. Otherwise the call goes to that generation's queue again."""
-    info = activity.info()
+    info, stamp, lately = activity.info(), asked.generation, min(asked.seconds / 2, 1.5)
     try:
         status = await supervisor.status()
     except errors.SupervisorUnavailableError:
         return
-    is_server_behind = info.started_time - info.current_attempt_scheduled_time > _LATELY
-    if stamp in served(status) or is_server_behind or await _is_being_worked_off(queue, stamp):
+    lag = (info.started_time - info.current_attempt_scheduled_time).total_seconds()
+    if status.generation is None or stamp in served(status) or lag > lately:
+        return
+    if await _was_polled(contract.queue_of(queue, stamp), since=asked.until - lately):
         return
     raise errors.PluginBundleStaleError(
         f"The call is for generation {stamp}, but no machine on the queue {queue!r} serves it. "
@@ -46,13 +45,16 @@ async def check(supervisor: AsyncClient, queue: str, stamp: str) -> None:
     )
 
 
-async def _is_being_worked_off(queue: str, stamp: str) -> bool:
-    """The server lists a poller for minutes after it has gone, so only a recent poll counts."""
-    client, since = activity.client(), activity.info().started_time - _LATELY
+async def _was_polled(queue: str, since: float) -> bool:
+    """By a bridge that is working off a backlog, or by one that has come to serve the stamp since.
+
+    The server lists a poller for minutes after it has gone, so only a recent poll counts.
+    """
+    client = activity.client()
     request = DescribeTaskQueueRequest(
         namespace=client.namespace,
-        task_queue=TaskQueue(name=contract.queue_of(queue, stamp)),
+        task_queue=TaskQueue(name=queue),
         task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
     )
     described = await client.workflow_service.describe_task_queue(request, retry=True)
-    return any(each.last_access_time.ToDatetime(UTC) > since for each in described.pollers)
+    return any(each.last_access_time.ToMilliseconds() / 1000 > since for each in described.pollers)
