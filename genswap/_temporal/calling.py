@@ -25,7 +25,6 @@ from .following import Callback, Follower, Handle
 # later, and after as long again we stop waiting for the server to say so.
 _PATIENCE = timedelta(seconds=1)
 _ONE_REQUEST = timedelta(seconds=10)
-_REFUSALS = (errors.PluginBundleStaleError, errors.NotFoundError)
 
 
 async def call(
@@ -116,7 +115,7 @@ async def _was_refused(client: Client, ended: Handle) -> bool:
         await ended.result()
     except WorkflowFailureError as failure:
         error = contract.error_of(failure.cause)
-        return isinstance(error, _REFUSALS) and not error.details.get("ran")
+        return isinstance(error, contract.REFUSALS) and not error.details.get("ran")
     except RPCError as error:
         raise _Failed(server_errors.explain(error, client, sent=True)) from None
     return False

@@ -28,6 +28,9 @@ MOST_BYTES = 1024 * 1024
 MOST_BYTES_TOGETHER = 2 * MOST_BYTES - 64 * 1024
 MOST_BYTES_SHOWN = MOST_BYTES // 4  # This limits a question, and a report of progress.
 
+# A call that ends with one of these has run nothing, unless its details have `ran`.
+REFUSALS = (errors.PluginBundleStaleError, errors.NotFoundError)
+
 FOR_EVER = timedelta(days=3650)  # Temporal wants some time-out for each activity.
 _FORM = "A call has a `name` and may have `args`, a `generation` and a `timeout` in seconds."
 

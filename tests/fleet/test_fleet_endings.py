@@ -90,8 +90,12 @@ def child(ctx: Context):
     gate("child may end", ctx.sleep)
 
 @plugin.tool
-def poisons():
+def poisons(ctx: Context, saves=False):
     import signal
+    if saves:
+        ctx.checkpoint(ctx.attempt)
+        if ctx.attempt == 7:
+            return "done"
     note("poison")
     os.kill(os.getppid(), signal.SIGKILL)
     gate("never")
@@ -171,6 +175,15 @@ async def test_a_call_that_brings_its_machine_down_five_times_is_given_up(fleet,
     with pytest.raises(genswap.AbortedError, match="5 times in a row") as failure:
         await call
     assert failure.value.details == {"attempts": 5} and len(fleet.notes()) == 5
+
+
+async def test_a_call_that_gets_further_each_time_is_not(fleet, machine):
+    call = fleet.begin("app.poisons", {"saves": True})
+    for count in range(1, 7):
+        await fleet.noted("poison", count)
+        machine.process.wait()
+        machine.start()
+    assert await call == "done"
 
 
 async def test_a_plugin_that_is_down_costs_a_call_no_attempt(fleet):

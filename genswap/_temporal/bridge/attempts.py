@@ -1,6 +1,6 @@
 """One try of the activity `genswap.call`: at most one attempt by the supervisor.
 
-The supervisor judges the attempt, `_failure` puts that in Temporal's terms, and only Temporal
+The supervisor judges the attempt, `endings.py` says whether another follows, and only Temporal
 repeats it.
 """
 
@@ -22,15 +22,14 @@ from ..._client.connection import Exchange
 from ..._client.steps import Driver, follow_up, wait
 from ...protocol import errors, ops, values, wire
 from ...protocol.errors import GenswapError
-from ...protocol.outcomes import Reason
 from .. import contract
 from ..contract import Request, Result
+from . import endings
 from .asks import Question
 from .heartbeats import Heartbeats
 from .slots import Slots
 
-MOST_LOSSES = 5
-_BUSY = (errors.OverloadedError, errors.PluginUnavailableError)
+_MOST_LOSSES = 5
 
 
 class _Event(Struct):
@@ -81,7 +80,7 @@ class Attempt:
 
     def _check_losses(self) -> None:
         counts = self._heartbeats.before
-        if counts.losses >= MOST_LOSSES:
+        if counts.losses >= _MOST_LOSSES:
             raise errors.AbortedError(
                 f"{self._request.name} was given up, since it has lost its machine, or its worker "
                 f"during an ask, {counts.losses} times in a row.",
@@ -93,9 +92,7 @@ class Attempt:
         """Send the attempt, and attend to it until it has ended."""
         request, heartbeats = self._request, self._heartbeats
         if self._leaving.is_set():
-            raise errors.SupervisorUnavailableError(
-                "The bridge is stopping.", None, {"sent": False}
-            )
+            raise errors.SupervisorUnavailableError("The bridge is stopping.")
         header = wire.Request(
             wire.VERSION, 0, "attempt", request.name, request.generation, self._id
         )
@@ -178,41 +175,19 @@ class Attempt:
         return contract.as_payload(Result(msgspec.Raw(value), exchange.header.generation, progress))
 
     async def _failure(self, error: GenswapError) -> ApplicationError:
-        """The same code may come from a nested call, so what counts is whether the tool has run."""
-        heartbeats, losses = self._heartbeats, self._heartbeats.before.losses
-        reply = self._exchange.header if self._exchange else None
-        ran = (reply.attempt or 0) if reply else 0
-        if error is self._refusal:
-            return contract.as_failure(error)
-        if (
-            isinstance(error, errors.PluginBundleStaleError)
-            and not ran
-            and self._request.private.id
-        ):
-            heartbeats.count(0, losses)
-            return contract.as_failure(error, *heartbeats.carried())
-        if isinstance(error, errors.SupervisorUnavailableError) and not ran:
-            was_sent = bool(error.details.get("sent"))
-            heartbeats.count(was_sent, losses + (was_sent and not self._leaving.is_set()))
-            if self._leaving.is_set():
-                message = f"{self._request.name} was cut short because its bridge stopped."
-                error = errors.CallInterruptedError(message, details={"reason": "shutdown"})
-        elif isinstance(error, _BUSY) and not ran:
-            heartbeats.count(0, losses)
-        elif (
-            isinstance(error, errors.CallInterruptedError)
-            and reply
-            and reply.reason != Reason.ERROR
-        ):
-            # A crash during an ask uses no retry, so it needs another bound.
-            is_free_crash = reply.reason == Reason.CRASH and "delay" not in error.details
-            heartbeats.count(ran, losses + 1 if is_free_crash else 0 if ran else losses)
-        elif isinstance(error, errors.NotFoundError) and (ran or heartbeats.before.attempts):
-            return contract.as_failure(errors.amended(error, ran=True))  # Its key is spent.
-        else:
-            return contract.as_failure(error)
-        await heartbeats.store()
-        return contract.as_failure(error, again=True, delay=error.details.get("delay"))
+        heartbeats, reply = self._heartbeats, self._exchange.header if self._exchange else None
+        if again := endings.again(error, reply, self._leaving.is_set()):
+            heartbeats.settle(again.has_run, again.is_loss)
+            await heartbeats.store()
+            return contract.as_failure(again.error, again=True, delay=error.details.get("delay"))
+        is_stale = isinstance(error, errors.PluginBundleStaleError)
+        if is_stale and self._request.private.id and not endings.has_run(reply):
+            heartbeats.settle(has_run=False, is_loss=False)
+            return contract.as_failure(error, *heartbeats.carried())  # Our workflow goes on.
+        has_ever_run = endings.has_run(reply) or heartbeats.before.attempts
+        if isinstance(error, contract.REFUSALS) and has_ever_run:
+            error = errors.amended(error, ran=True)
+        return contract.as_failure(error)
 
 
 def _id_of_activity() -> str:

@@ -35,13 +35,13 @@ class Heartbeats:
         self.before = Counts(counts.attempts + silent, counts.losses + silent, info.attempt)
         self.checkpoint: bytes = kept[1]
         self._counts = self.before
+        self._losses = self.before.losses  # Those before this try, until it saves a checkpoint.
         self._progress: tuple[int, msgspec.Raw] | None = None
         self._most_progress = contract.MOST_BYTES_SHOWN if is_followed else _MOST_UNFOLLOWED
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self) -> None:
-        """From here on this try counts as lost, since a lost machine cannot say that it is."""
-        self.count(1, self.before.losses + 1, is_open=True)
+        self._count_as_lost()
         # A quick call sends no heartbeat at all.
         self._timer = asyncio.get_running_loop().call_later(EVERY, self._tick)
 
@@ -49,14 +49,15 @@ class Heartbeats:
         if self._timer is not None:
             self._timer.cancel()
 
-    def count(self, attempts: int, losses: int, is_open: bool = False) -> None:
-        """`attempts` is the number of those that this try has made."""
-        self._counts = Counts(self.before.attempts + attempts, losses, self.before.tries, is_open)
+    def settle(self, has_run: bool, is_loss: bool) -> None:
+        """This try has ended in good order, so it can be counted as what it was."""
+        losses = self._losses + 1 if is_loss else 0 if has_run else self._losses
+        self._counts = Counts(self.before.attempts + has_run, losses, self.before.tries)
 
     def note_checkpoint(self, checkpoint: bytes) -> None:
         if checkpoint != self.checkpoint:
-            self.checkpoint = checkpoint
-            self.count(1, losses=1, is_open=True)
+            self.checkpoint, self._losses = checkpoint, 0
+            self._count_as_lost()
 
     def note_progress(self, packed: msgspec.Raw) -> None:
         self._progress = (self._progress[0] + 1 if self._progress else 0, packed)
@@ -84,6 +85,10 @@ class Heartbeats:
             except (RPCError, AsyncActivityCancelledError):
                 # If the activity is over, the SDK learns that too, and cancels this task.
                 await asyncio.sleep(EVERY)
+
+    def _count_as_lost(self) -> None:
+        """A running try does so in advance, since a machine that is lost cannot say that it is."""
+        self._counts = Counts(self.before.attempts + 1, self._losses + 1, self.before.tries, True)
 
     def _tick(self) -> None:
         activity.heartbeat(*self._details())
