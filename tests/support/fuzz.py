@@ -42,7 +42,7 @@ def check_wire(data):
     with contextlib.suppress(errors.BadRequestError):
         assert wire.decode_request(data).v == 1
     wire.encode(wire.salvage_id(data))
-    for kind in (ops.Deploy, ops.Upload, ops.Answer):
+    for kind in (ops.Deploy, ops.Upload, ops.Answer, ops.Attempt):
         with contextlib.suppress(errors.BadRequestError):
             ops.decode("op", data, kind)
     try:

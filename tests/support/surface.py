@@ -16,6 +16,7 @@ from raw import Raw
 from rig import REPO, Rig, until
 
 import genswap
+import genswap.temporal
 import genswap.testing
 from genswap._cli import _genswap
 from genswap.protocol.bundle import config
@@ -24,8 +25,8 @@ from genswap.protocol.bundle import config
 def names(rig):
     """The public classes and functions, with their members and signatures."""
     public = {name: getattr(genswap, name) for name in genswap.__all__}
-    for name in genswap.testing.__all__:
-        public[f"testing.{name}"] = getattr(genswap.testing, name)
+    for label, module in (("testing", genswap.testing), ("temporal", genswap.temporal)):
+        public |= {f"{label}.{name}": getattr(module, name) for name in module.__all__}
     # These have no public name, but users are handed them.
     handed = {
         "Context.log": genswap.Context.log.fget,
