@@ -52,7 +52,8 @@ async def call(
     # A cancel must not overtake the start, so that goes on whatever happens to this task.
     starting = asyncio.create_task(_start(client, id, request, queue))
     try:
-        handle = await asyncio.shield(starting)
+        await asyncio.wait([starting])
+        handle = starting.result()
         follower = Follower(handle, on_progress, on_ask)
         result = await follower.follow(_result(client, handle, request, queue))
     except _Failed as failed:

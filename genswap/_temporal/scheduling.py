@@ -141,14 +141,15 @@ class Schedule:
             summary=self._request.name,
         )
         try:
-            # Without the shield, a result that crossed a cancel would swallow that cancel.
-            result: RawValue = await asyncio.shield(activity)
-            return result
+            # If we awaited the activity itself, a result that crossed a cancel would swallow that.
+            await workflow.wait([activity])
         except asyncio.CancelledError:
             activity.cancel()
             with contextlib.suppress(ActivityError):
                 await activity
             raise
+        result: RawValue = activity.result()
+        return result
 
     def _meaning(self, failure: ActivityError) -> Exception:
         cause = failure.cause
