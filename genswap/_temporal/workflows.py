@@ -40,6 +40,11 @@ async def call_tool(
     and all waiting. `on_ask` gets each question and returns True to allow it, or False; without it
     an ask is declined. A failure is an `ApplicationError`, whose `type` is the error's code.
     """
+    if not workflow.in_workflow():
+        raise errors.BadRequestError(
+            "`call_tool` was called outside a workflow.",
+            "In an activity or a plain program, use `genswap.temporal.call`.",
+        )
     try:
         contract.check_queue(queue)
         request = contract.new_request(name, args, generation, timeout)

@@ -10,7 +10,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 import genswap
-from genswap.temporal import call
+from genswap.temporal import call, call_tool
 
 pytestmark = pytest.mark.anyio
 TOOLS = """
@@ -102,6 +102,11 @@ async def test_bad_options_are_refused_before_anything_is_sent(fleet):
     async with agents(fleet) as start:
         [caught] = await (await start({"name": "", "catches": True})).result()
     assert caught["type"] == "BAD_REQUEST"
+
+
+async def test_call_tool_outside_a_workflow_points_to_call():
+    with pytest.raises(genswap.BadRequestError, match=r"use `genswap\.temporal\.call`"):
+        await call_tool("app.echo", queue="tools")
 
 
 async def test_any_language_can_start_the_workflow(fleet, machine):
