@@ -5,7 +5,11 @@ from functools import partial
 
 import pytest
 from fleet_rig import agents, eventually
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice import v1 as requests
 from temporalio.client import WorkflowFailureError
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import Interceptor, WorkflowInboundInterceptor
 
 import genswap
 
@@ -28,6 +32,14 @@ def deletes(ctx: Context, what="it"):
     note(f"allowed on {HERE}")
     gate("go", ctx.sleep)
     return what
+
+@plugin.tool
+def hesitates(ctx: Context):
+    note("hesitates")
+    gate("ask", ctx.sleep)
+    note("asks")
+    ctx.ask("Now?")
+    return "done"
 
 @plugin.tool
 def pays(ctx: Context):
@@ -146,6 +158,74 @@ async def test_a_workflow_answers_the_asks_of_many_calls_each_by_itself(fleet, m
     assert ends[:11] == list(answers)[:11]
     assert [each["type"] for each in ends[11:]] == ["DECLINED", "BAD_REQUEST", "Away"]
     assert fleet.notes().count("allowed on a") == 11
+
+
+@pytest.fixture
+async def unattended(fleet, machine):
+    """A workflow whose tool is about to ask. It has no worker, so a test can take its tasks."""
+    async with agents(fleet, max_cached_workflows=0) as start:
+        agent = await start({"name": "app.hesitates", "asks": True})
+        await fleet.noted("hesitates")
+    return agent
+
+
+async def next_task(fleet):
+    queue = TaskQueue(name=f"{fleet.queue}-agents")
+    return await fleet.temporal.workflow_service.poll_workflow_task_queue(
+        requests.PollWorkflowTaskQueueRequest(namespace="default", task_queue=queue)
+    )
+
+
+async def test_an_ask_that_the_workflows_worker_drops_is_put_again(fleet, unattended):
+    fleet.open("ask")
+    for _ in range(2):  # The SDK does this too, though rarely.
+        task = await next_task(fleet)
+        assert task.messages
+        await fleet.temporal.workflow_service.respond_workflow_task_completed(
+            requests.RespondWorkflowTaskCompletedRequest(task_token=task.task_token)
+        )
+    async with agents(fleet):
+        await unattended.signal("answer", args=["Now?", True])
+        assert await unattended.result() == ["done"]
+    assert fleet.notes() == ["hesitates", "asks"]
+
+
+async def test_an_ask_waits_until_a_failing_workflow_is_mended(fleet, unattended):
+    await unattended.signal("answer", args=["Now?", True])
+    for _ in range(3):  # The server then refuses updates.
+        task = await next_task(fleet)
+        await fleet.temporal.workflow_service.respond_workflow_task_failed(
+            requests.RespondWorkflowTaskFailedRequest(task_token=task.task_token)
+        )
+    fleet.open("ask")
+    await fleet.noted("asks")
+    heartbeats = set()
+
+    async def has_waited():
+        [activity] = (await unattended.describe()).raw_description.pending_activities
+        heartbeats.add(activity.last_heartbeat_time.ToNanoseconds())
+        return len(heartbeats) > 3
+
+    await eventually(has_waited)
+    async with agents(fleet):
+        assert await unattended.result() == ["done"]
+
+
+class RefusesUpdates(Interceptor):
+    class Inbound(WorkflowInboundInterceptor):
+        async def handle_update_handler(self, input):
+            raise ApplicationError("No updates here")
+
+    def workflow_interceptor_class(self, input):
+        return self.Inbound
+
+
+async def test_an_ask_that_the_workflow_refuses_is_an_error_and_no_decline(fleet, machine):
+    async with agents(fleet, interceptors=[RefusesUpdates()]) as start:
+        agent = await start({"name": "app.deletes", "asks": True, "catches": True})
+        [end] = await agent.result()
+    assert end["type"] == "BAD_REQUEST" and "No updates here" in end["details"][0]["message"]
+    assert fleet.notes() == ["began on a"]
 
 
 async def test_a_workflow_that_is_cancelled_during_an_ask_ends_the_call(fleet, machine):

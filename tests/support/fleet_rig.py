@@ -212,7 +212,7 @@ async def activities(handle):
 
 
 @contextlib.asynccontextmanager
-async def agents(fleet):
+async def agents(fleet, **options):
     """A user's own worker. Gives a function that starts its workflow with these calls."""
     queue = f"{fleet.queue}-agents"
 
@@ -221,5 +221,5 @@ async def agents(fleet):
         id = os.urandom(8).hex()
         return fleet.temporal.start_workflow(Agent.run, given, id=id, task_queue=queue)
 
-    async with Worker(fleet.temporal, task_queue=queue, workflows=[Agent]):
+    async with Worker(fleet.temporal, task_queue=queue, workflows=[Agent], **options):
         yield start

@@ -6,15 +6,15 @@ import asyncio
 import contextlib
 
 from temporalio import activity
+from temporalio.api.errordetails.v1 import WorkflowNotReadyFailure
 from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
 from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from ...protocol import errors
 from .. import contract
 from .heartbeats import EVERY
-
-_FINAL = (RPCStatusCode.FAILED_PRECONDITION, RPCStatusCode.PERMISSION_DENIED)
 
 
 class Question:
@@ -33,14 +33,20 @@ class Question:
         while True:
             try:
                 answer = await self._workflow.execute_update(self._name, question, id=self._update)
-            except WorkflowUpdateFailedError:
-                return False  # The workflow has stopped waiting for this call.
+            except WorkflowUpdateFailedError as failure:
+                # This is never a decline, since nobody has said no.
+                if not _was_dropped(failure):
+                    raise errors.BadRequestError(
+                        f"The workflow did not take an ask: {str(failure.cause).rstrip('.')}.",
+                        f"Let its worker's interceptors pass the update {self._name}.",
+                    ) from None
+                await asyncio.sleep(EVERY)
             except WorkflowUpdateRPCTimeoutOrCancelledError:
                 # The SDK gives this in place of our own task's cancel too.
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise asyncio.CancelledError from None
             except RPCError as error:
-                if error.status in _FINAL:
+                if _is_final(error):
                     raise errors.BadRequestError(
                         f"Temporal refused to pass an ask on: {error.message.rstrip('.')}.",
                         "A workflow takes 2,000 updates, so continue it as new before that.",
@@ -61,3 +67,15 @@ class Question:
     @property
     def _update(self) -> str:
         return f"{self._id}/{self._withdrawals}"
+
+
+def _was_dropped(failure: WorkflowUpdateFailedError) -> bool:
+    """A busy worker may end a task without reading its update, which the server then rejects."""
+    return isinstance(failure.cause, ApplicationError) and failure.cause.type == "UnprocessedUpdate"
+
+
+def _is_final(error: RPCError) -> bool:
+    """A workflow whose tasks keep failing is "not ready", but only until its worker is mended."""
+    if any(each.Is(WorkflowNotReadyFailure.DESCRIPTOR) for each in error.grpc_status.details):
+        return False
+    return error.status in (RPCStatusCode.FAILED_PRECONDITION, RPCStatusCode.PERMISSION_DENIED)
