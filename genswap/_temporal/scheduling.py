@@ -144,9 +144,7 @@ class Schedule:
             # If we awaited the activity itself, a result that crossed a cancel would swallow that.
             await workflow.wait([activity])
         except asyncio.CancelledError:
-            activity.cancel()
-            with contextlib.suppress(ActivityError):
-                await activity
+            await _cancel(activity)
             raise
         result: RawValue = activity.result()
         return result
@@ -189,3 +187,14 @@ class Schedule:
         return contract.timed_out(
             self._request, self._queue, self._counts.attempts, self._last_error
         )
+
+
+async def _cancel(activity: workflow.ActivityHandle[RawValue]) -> None:
+    try:
+        # A condition is tested only after all that is ready has run. So a failure that came
+        # with the cancel reaches the handle first, and is not logged as one that nobody has read.
+        await workflow.wait_condition(lambda: True)
+    finally:
+        activity.cancel()
+    with contextlib.suppress(ActivityError):
+        await activity

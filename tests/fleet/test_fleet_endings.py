@@ -1,11 +1,12 @@
 """Each ending means on a fleet what it means on one machine."""
 
 import asyncio
+import gc
 import os
 import signal
 
 import pytest
-from fleet_rig import agents, eventually
+from fleet_rig import activities, agents, eventually
 from rig import frozen, version
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.exceptions import CancelledError
@@ -285,6 +286,27 @@ async def test_a_call_that_is_cancelled_as_it_starts_never_runs(fleet):
     with pytest.raises(genswap.CallCancelledError):
         await fleet.call("app.fails", key="once")
     assert fleet.notes() == []
+
+
+async def test_a_cancel_that_crosses_a_failure_logs_no_error(fleet, caplog):
+    async with agents(fleet, max_cached_workflows=0) as start:
+        agent = await start({"name": "app.fails", "asks": True})
+        await eventually(lambda: activities(agent))
+    await agent.cancel()
+    fleet.plugin("app", TOOLS)
+    fleet.add()
+
+    async def has_failed():
+        events = (await agent.fetch_history()).events
+        return any(each.HasField("activity_task_failed_event_attributes") for each in events)
+
+    await eventually(has_failed)
+    async with agents(fleet):
+        with pytest.raises(WorkflowFailureError) as ended:
+            await agent.result()
+    gc.collect()  # A future tells of an error that nobody has read only when it is collected.
+    assert isinstance(ended.value.cause, CancelledError)
+    assert not [each.message for each in caplog.records if each.levelname == "ERROR"]
 
 
 async def test_a_cancelled_workflow_does_not_resume_after_its_machine_is_lost(fleet, machine):
