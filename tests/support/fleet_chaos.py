@@ -48,6 +48,7 @@ KINDS |= {"allowed": 8, "declined": 8, "cancelled": 5}
 MISHAPS = ("kill bridge", "kill supervisor", "kill both", "stop bridge", "stop supervisor")
 DEPLOYS = ("deploy", "deploy", "deploy one", "broken deploy")
 IN_FLIGHT = 30
+LONGEST_CALL = 180  # A call that is retried for ever must fail the audit, and not hang the run.
 
 
 class Chaos:
@@ -80,7 +81,9 @@ class Chaos:
             stamp = self.random.choices([None, known[-1], known[-2:][0]], [60, 37, 3])[0]
             asked = self.books.calls[token] = Asked(kind, stamp, time.time())
             try:
-                asked.value = await self._call(token, asked)
+                asked.value = await asyncio.wait_for(self._call(token, asked), LONGEST_CALL)
+            except TimeoutError:
+                asked.code, asked.message = "NO_END", f"It still ran after {LONGEST_CALL} s."
             except genswap.GenswapError as error:
                 asked.code, asked.message = error.code, error.message
             asked.ended = time.time()
