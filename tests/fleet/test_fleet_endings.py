@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 
 import pytest
@@ -21,6 +22,15 @@ HERE = os.environ["MACHINE"]
 def fails():
     note("fails")
     raise ValueError("No such user")
+
+@plugin.tool
+async def counts(ctx: AsyncContext, name):
+    number, until = 0, time.monotonic() + 17  # The SDK ends a silent activity after 15 s.
+    while time.monotonic() < until:
+        await ctx.checkpoint(f"<{name} {(number := number + 1)}>")
+        note(f"{name} {number}")
+        await asyncio.sleep(number % 7 / 30)
+    return ctx.attempt
 
 @plugin.tool
 def denies():
@@ -241,6 +251,20 @@ async def test_a_frozen_supervisor_loses_its_calls_and_takes_no_more(fleet, mach
     fleet.open("go")
     assert (await call)["done"] == ["a", "a", "b", "b"]
     machine.polls(machine.generation)
+
+
+async def test_the_server_never_goes_back_to_an_older_checkpoint(fleet, machine):
+    async with agents(fleet) as start:
+        agent = await start(*({"name": "app.counts", "args": {"name": it}} for it in "abcdefghij"))
+        ends, compared = asyncio.create_task(agent.result()), 0
+        while not ends.done():
+            saved = dict(map(str.split, fleet.notes()))
+            for activity in (await agent.describe()).raw_description.pending_activities:
+                held = activity.heartbeat_details.SerializeToString()
+                for name, number in re.findall(r"<(\w) (\d+)>", held.decode("latin-1")):
+                    assert int(number) >= int(saved.get(name, 0))
+                    compared += 1
+    assert compared and ends.result() == [1] * 10
 
 
 async def test_a_frozen_bridge_does_not_run_a_call_that_was_cancelled_meanwhile(fleet, machine):

@@ -1,24 +1,29 @@
 """What Temporal keeps of a call from one try of its activity to the next.
 
 A heartbeat has the counts, the supervisor's checkpoint and, last, the latest progress.
+
+The server keeps whichever heartbeat arrives last, and the SDK sends its own in the background,
+where an old one may overtake a new checkpoint. So we send ours directly, one at a time.
 """
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from ...protocol import values
 from .. import contract
 from ..contract import Counts, Progress
 
 EVERY = 0.5
+_TELL_SDK_EVERY = 5.0  # It ends an activity of which it has heard nothing for 15 s.
 # Progress that nobody follows is only for Temporal's own pages. A workflow's running calls share
 # the room for their heartbeats, so it gets little of that.
 _MOST_UNFOLLOWED = 4096
@@ -38,16 +43,19 @@ class Heartbeats:
         self._losses = self.before.losses  # Those before this try, until it saves a checkpoint.
         self._progress: tuple[int, msgspec.Raw] | None = None
         self._most_progress = contract.MOST_BYTES_SHOWN if is_followed else _MOST_UNFOLLOWED
-        self._timer: asyncio.TimerHandle | None = None
+        self._beating: asyncio.Task[None] | None = None
+        self._sending = asyncio.Lock()
+        self._began = self._told_sdk = time.monotonic()
 
     def begin(self) -> None:
         self._count_as_lost()
-        # A quick call sends no heartbeat at all.
-        self._timer = asyncio.get_running_loop().call_later(EVERY, self._tick)
+        self._beating = asyncio.create_task(self._beat())
 
     def end(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
+        if self._beating is not None:
+            self._beating.cancel()
+        if self._told_sdk != self._began:
+            self._tell_sdk()  # It may send the last that it has heard along with a failure.
 
     def settle(self, has_run: bool, is_loss: bool) -> None:
         """This try has ended in good order, so it can be counted as what it was."""
@@ -77,22 +85,33 @@ class Heartbeats:
     async def store(self) -> None:
         """Return once the server has all of it, which the SDK's own heartbeat does not tell."""
         handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
-        while True:
-            details = self._details()
-            activity.heartbeat(*details)  # Or the SDK would send an older one after ours.
-            try:
-                return await handle.heartbeat(*details)
-            except (RPCError, AsyncActivityCancelledError):
-                # If the activity is over, the SDK learns that too, and cancels this task.
-                await asyncio.sleep(EVERY)
+        async with self._sending:
+            while True:
+                try:
+                    return await handle.heartbeat(*self._details())
+                except (RPCError, AsyncActivityCancelledError) as error:
+                    if not isinstance(error, RPCError) or error.status is RPCStatusCode.NOT_FOUND:
+                        self._tell_sdk()  # It learns that the activity is over, and cancels that.
+                    await asyncio.sleep(EVERY)
 
     def _count_as_lost(self) -> None:
         """A running try does so in advance, since a machine that is lost cannot say that it is."""
         self._counts = Counts(self.before.attempts + 1, self._losses + 1, self.before.tries, True)
 
-    def _tick(self) -> None:
+    async def _beat(self) -> None:
+        await asyncio.sleep(EVERY)  # A quick call sends no heartbeat at all.
+        while True:
+            await self.store()
+            if time.monotonic() - self._told_sdk < _TELL_SDK_EVERY:
+                await asyncio.sleep(EVERY)
+                continue
+            async with self._sending:  # A new checkpoint waits, so that this one arrives first.
+                self._tell_sdk()
+                await asyncio.sleep(EVERY)
+
+    def _tell_sdk(self) -> None:
+        self._told_sdk = time.monotonic()
         activity.heartbeat(*self._details())
-        self._timer = asyncio.get_running_loop().call_later(EVERY, self._tick)
 
     def _details(self) -> list[Any]:
         progress = self.progress()
