@@ -8,6 +8,7 @@ import chaos
 import ledger
 import pytest
 from chaos import Storm
+from chaos_tally import tally
 
 
 def test_the_ledger_balances(tmp_path):
@@ -72,6 +73,18 @@ def complaints_about(tmp_path, bug, occasion, times=1):
 def test_the_ledger_names_a_planted_bug_and_nothing_else(tmp_path, bug, occasion, said):
     complaints = complaints_about(tmp_path, bug, occasion)
     assert complaints and all(re.fullmatch(said, each) for each in complaints), complaints
+
+
+@pytest.mark.parametrize(
+    ("indexes", "error", "count"),
+    [([0], "ABORTED", 1), ([0, 0, 1], None, 1), ([0], "SUPERVISOR_UNAVAILABLE", 0)],
+)
+def test_an_abort_counts_only_if_its_reader_saw_what_came_of_it(tmp_path, indexes, error, count):
+    order = {"count": 2, "fault": "abort", "at": 1, "inner": None}
+    items = [[index, 1, "tag"] for index in indexes]
+    book = [("request", ledger.Request("tag", "a.plain", order, items=items, error=error))]
+    counts = tally(ledger.Facts(book, tmp_path / "ledger"))
+    assert counts["streams that abort after an item"] == count
 
 
 def test_the_ledger_knows_a_mixed_turn_by_its_code_when_every_stamp_is_right(tmp_path):

@@ -54,12 +54,7 @@ def _streams(facts):
             for each in streams
         ),
         "streams left early": sum(each.has_left for each in streams),
-        "streams that abort after an item": sum(
-            each.order["fault"] == "abort"
-            and 0 < each.order["at"] <= len(each.items)
-            and not each.has_left
-            for each in streams
-        ),
+        "streams that abort after an item": sum(map(_shows_its_abort, streams)),
         "streams failed by their tool or gate": sum(
             each.error in ("PLUGIN_ERROR", "DENIED") for each in streams
         ),
@@ -67,6 +62,12 @@ def _streams(facts):
         "generator jobs": len(results),
         OF_KILLS[2]: len(resumed & results.keys()),
     }
+
+
+def _shows_its_abort(stream):
+    """A stream that is left or cut off right at its abort cannot tell whether a retry followed."""
+    fault, at = stream.order["fault"], stream.order["at"]
+    return fault == "abort" and at > 0 and (stream.error == "ABORTED" or len(stream.items) > at)
 
 
 def _turns_and_candidates(facts):
