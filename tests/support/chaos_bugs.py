@@ -80,9 +80,17 @@ async def never(*arguments):
     return False
 startup._holds_candidate = never
 """,
-    # A session's calls go to whichever replica has the least to do.
+    # A session never stays where its last call ran. Left to the load, it might stay by chance.
     "wandering-session": """
+from genswap.supervisor.calls.dispatch import Dispatcher
 from genswap.supervisor.model.seat import Seat
-Seat.home_of = lambda self, session: None
+real, last = Dispatcher._start, {}
+def start(self, call, worker, handler):
+    last[worker.seat, call.session] = worker.replica
+    real(self, call, worker, handler)
+def home_of(self, session):
+    others = [it for it in self.replicas if it.serving and it is not last.get((self, session))]
+    return others[0] if session and others else None
+Dispatcher._start, Seat.home_of = start, home_of
 """,
 }
