@@ -191,6 +191,8 @@ def test_a_library_that_is_both_outdated_and_too_early_is_loaded_in_the_end(rig)
     ids=["a program", "a thread"],
 )
 def test_what_an_import_sets_going_runs_once_for_each_worker_and_never_in_a_spare(rig, act):
+    # A log that appears just after the import counts as rotated, which has it imported anew.
+    rig.file("notes", "", rig.folder)
     app = App(rig, f"import threading\n{act}\nuse = list")
     app.swap()
     app.swap()
