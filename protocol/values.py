@@ -37,7 +37,7 @@ _KEYS = frozenset({str, int})
 _KEPT = (bytes, bytearray, datetime.datetime)
 _REMEDY = (
     "Use None, bool, 64-bit int, float, str, bytes, list, map with str or int keys, "
-    "aware datetime, or a dataclass, enum or pydantic model made of those."
+    "datetime, or a dataclass, enum or pydantic model made of those."
 )
 _VIEW_OWNS_PACKER = msgpack.version >= (1, 1)  # Before that, its memory was freed under it.
 _skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
@@ -145,7 +145,7 @@ def check_size(data: Packed) -> None:
         raise TooLargeError(f"The value takes {len(data):,} bytes, and the limit is 64 MiB.")
 
 
-def plain(value: Any, depth: int = 0, in_record: bool = False) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """`value` in the wire's own types. Containers that need no change are not copied."""
     kind = type(value)
     if kind in _SCALARS:
@@ -158,21 +158,31 @@ def plain(value: Any, depth: int = 0, in_record: bool = False) -> Any:
     if isinstance(value, dict):
         if _KEYS.issuperset(map(type, value)) and _SCALARS.issuperset(map(type, value.values())):
             return value
-        return {_key(key): plain(item, depth + 1, in_record) for key, item in value.items()}
+        return {_key(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         if _SCALARS.issuperset(map(type, value)):
             return value
-        return [plain(item, depth + 1, in_record) for item in value]
+        return [plain(item, depth + 1) for item in value]
     if isinstance(value, datetime.datetime):
-        if value.utcoffset() is None:
-            raise ValueError("a datetime has no time zone")
+        if value != value:  # This is pandas' NaT.
+            return None
+        if value.utcoffset() is None:  # A timestamp would need a zone, and any guess may be wrong.
+            return value.isoformat()
         # msgpack takes no subclass, such as pandas' Timestamp.
         return (
             value if kind is datetime.datetime else datetime.datetime.combine(value, value.timetz())
         )
-    if isinstance(value, set | frozenset) and not in_record:  # A field may be declared as one.
-        raise TypeError("it holds a set, which has no order")
-    return plain(_convert(value), depth, in_record or hasattr(kind, "__dataclass_fields__"))
+    if isinstance(value, set | frozenset):
+        return _in_order(plain(list(value), depth))
+    return plain(_convert(value), depth)
+
+
+def _in_order(items: list[Any]) -> list[Any]:
+    """A set's own order differs by process, and a later attempt must make an equal request."""
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
 
 
 def _key(key: object) -> object:
@@ -187,8 +197,6 @@ def _convert(value: Any) -> object:
         return value.value
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    if isinstance(value, set | frozenset):
-        return list(value)
     if hasattr(type(value), "__dataclass_fields__"):
         import dataclasses  # msgspec would leave out a field that still has its class default.
 
@@ -207,14 +215,40 @@ def _unusual(value: Any) -> object:
     for base in (int, float):
         if isinstance(value, base):
             return base(value)
-    kind, numpy = type(value), sys.modules.get("numpy")
-    # numpy would give a datetime64 as a bare count of nanoseconds, so that stays refused.
-    if numpy and isinstance(value, numpy.generic | numpy.ndarray):
-        if value.dtype.kind not in "biufSUO":
-            raise TypeError(f"it holds a value of type numpy.{value.dtype.name}")
-        return (value.astype(float) if value.dtype.kind == "f" else value).tolist()
+    if isinstance(value, datetime.datetime):
+        return plain(value)
+    if isinstance(value, datetime.timedelta):
+        return datetime.timedelta(value.days, value.seconds, value.microseconds)
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic | numpy.ndarray):
+        return _from_numpy(value, numpy)
+    if pandas := sys.modules.get("pandas"):
+        if value is pandas.NA:
+            return None
+        if isinstance(value, pandas.Period | pandas.Interval):
+            return str(value)
+        if isinstance(value, pandas.Series) and not value.index.equals(
+            pandas.RangeIndex(len(value))
+        ):
+            raise TypeError("a Series would lose its index; send its to_dict() or its tolist()")
+        if isinstance(value, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray):
+            return value.tolist()
+    kind = type(value)
     name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
+    if name == "array.array":
+        return value.tolist()
     raise TypeError(f"it holds an object of type {name}")
+
+
+def _from_numpy(value: Any, numpy: Any) -> object:
+    """`tolist` alone would give a time as a bare count of nanoseconds."""
+    kind = value.dtype.kind
+    if kind == "M":
+        return numpy.where(numpy.isnat(value), None, numpy.datetime_as_string(value)).tolist()
+    if kind in "fm":
+        return value.astype(float if kind == "f" else "timedelta64[us]").tolist()
+    if kind not in "biuSUTO":
+        raise TypeError(f"it holds a value of type numpy.{value.dtype.name}")
+    return value.tolist()
 
 
 def _in_model(value: Any) -> object:

@@ -75,10 +75,9 @@ def test_a_caller_may_send_them_too(client):
     assert client.call("app.listed", {"value": [numpy.int64(2)]}) == "[2]"
 
 
-@pytest.mark.parametrize("kind", ["datetime64(0, 'ns')", "timedelta64(1, 'ns')", "complex64(1)"])
-def test_one_that_has_no_plain_form_is_refused_by_its_full_name(client, kind):
-    with pytest.raises(PluginError, match=f"of type numpy.{kind.partition('(')[0]}"):
-        client.call("app.make", {"code": f"np.{kind}"})
+def test_one_that_has_no_plain_form_is_refused_by_its_full_name(client):
+    with pytest.raises(PluginError, match=r"of type numpy\.complex64"):
+        client.call("app.make", {"code": "np.complex64(1)"})
 
 
 @pytest.mark.parametrize(

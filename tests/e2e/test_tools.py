@@ -203,7 +203,7 @@ def test_schemas_come_from_the_annotations(client):
         ("loose", {"n": 0}, "greater than 0"),
         ("loose", {"other": "x"}, "'other' is wrong"),
         ("echo", {"value": object()}, "type object"),
-        ("echo", {"value": datetime.datetime(2030, 1, 1)}, "time zone"),
+        ("echo", {"value": 1j}, "type complex"),
         ("echo", {"value": {(1, 2): 3}}, "key"),
     ],
 )
@@ -245,7 +245,7 @@ def test_an_unknown_tool_names_the_near_ones(client, name):
         "object()",
         "2**64",
         "chr(0xD800)",
-        "{1, 2}",
+        "{1j}",
         "b'x' * 2**26",
         "raise Unprintable()",
         "raise ValueError(chr(0xD800))",

@@ -177,7 +177,7 @@ def test_settings_are_read_as_people_save_them(rig, encoding, newline):
         ("[plugins.a]\nenv = { X = 1 }", "plugins.a.env"),
         ('[plugins.a]\nmax_memory = "lots"', "max_memory"),
         ("[plugins.aa]", "names no plugin. Did you mean 'a'"),
-        ("[settings]\nwhen = 2030-01-01T00:00:00", "time zone"),
+        ("[settings]\nbig = 99999999999999999999", "`settings`.*cannot be sent"),
         ("plugins = 1", "tables"),
         ("a = = 1", "line 1"),
         ("# caf\udce9", "line 1 is not UTF-8"),
