@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         StorageFailedError,
         SupervisorUnavailableError,
         TooLargeError,
+        ToolError,
         UnauthorizedError,
         WorkerCrashedError,
     )
@@ -87,6 +88,7 @@ __all__ = [
     "SupervisorUnavailableError",
     "TooLargeError",
     "Tool",
+    "ToolError",
     "Turn",
     "UnauthorizedError",
     "WorkerCrashedError",

@@ -75,6 +75,27 @@ class PluginError(GenswapError):
     _remedy = "The traceback in the details shows where the plugin failed."
 
 
+class ToolError(PluginError):
+    """Raise this in a handler for a failure that is expected, and so is no bug.
+
+    The caller catches a `ToolError` with the same `message`, `kind` and `data`. `kind` is a word of
+    your own for programs to tell failures apart by, and `data` is any value that can be sent.
+    """
+
+    _remedy = "The tool reported this on purpose, so see what it asks for."
+    kind: str = "error"
+    data: Any = None
+
+    def __init__(self, message: str, *, kind: str | None = None, data: Any = None) -> None:
+        super().__init__(message)
+        # A subclass may give either as an attribute of its own.
+        self.kind = self.kind if kind is None else kind
+        self.data = self.data if data is None else data
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message} (kind: {self.kind})"
+
+
 class WorkerCrashedError(GenswapError):
     """The worker died. The call may or may not have had its effect."""
 
@@ -193,8 +214,12 @@ def to_wire(error: GenswapError) -> dict[str, Any]:
 
 
 def from_wire(fields: dict[str, Any]) -> GenswapError:
-    kind = _BY_CODE.get(fields["code"], GenswapError)
-    error = kind(fields["message"], fields["remedy"], fields["details"])
+    details, error_type = fields["details"], _BY_CODE.get(fields["code"], GenswapError)
+    if error_type is PluginError and "kind" in details:
+        expected = ToolError(fields["message"], kind=details["kind"], data=details.get("data"))
+        expected.remedy, expected.details = fields["remedy"], details
+        return expected
+    error = error_type(fields["message"], fields["remedy"], details)
     error.code = fields["code"]  # A newer supervisor may know codes that we do not.
     return error
 

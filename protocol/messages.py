@@ -199,6 +199,8 @@ class Run(_Message):
     session: str | None = None
     restored: bytes | None = None
     room: tuple[int, int] | None = None  # A generator's first room, if that is more than one item.
+    meta: bytes | None = None
+    trace: bytes | None = None  # See `traces.py`.
 
 
 class Halt(_Message):
@@ -329,6 +331,7 @@ class Request(_Message):
     kind: RequestKind
     name: str
     payload: bytes
+    trace: bytes | None = None  # For a call or a job, if the handler has a span of its own.
 
 
 class Withdraw(_Message):

@@ -7,8 +7,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from .errors import DeclinedError, GenswapError
-from .values import NIL, Packed
+from .errors import DeclinedError, GenswapError, ToolError
+from .values import NIL, Packed, for_json
 
 
 class State(StrEnum):
@@ -64,6 +64,14 @@ def failed(error: GenswapError, reason: Reason = Reason.ERROR) -> Outcome:
 
 def declined() -> GenswapError:
     return DeclinedError("The call asked for permission, and was declined.")
+
+
+def advice(error: GenswapError) -> str:
+    """What a reader is shown after the message: the remedy, or the rest of a `ToolError`."""
+    if not isinstance(error, ToolError):
+        return error.remedy
+    data = "" if error.data is None else f", data: {for_json(error.data).decode()}"
+    return f"(kind: {error.kind}{data})"
 
 
 def allows(answer: object) -> bool:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from .errors import BadRequestError
+from .errors import BadRequestError, TooLargeError
 from .values import Packed, map_size
 
 VERSION = 1
 MAX_HEADER_BYTES = 8 * 1024
+_MOST_META_BYTES = 4 * 1024
 
 RequestId = str | int | None
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -32,6 +34,8 @@ class Request(Struct, omit_defaults=True, gc=False):
     hold: Name | None = None
     stream: bool = False
     paced: bool = False  # The stream's reader takes its items in batches, and sends `taken`.
+    meta: dict[str, str] | None = None
+    trace: dict[str, str] | None = None  # See `traces.py`.
 
 
 class Reply(Struct, omit_defaults=True, gc=False):
@@ -79,6 +83,28 @@ def decode_request(header: Packed) -> Request:
             f'Send "v": {VERSION}, or upgrade the supervisor.',
         )
     return request
+
+
+def checked_meta(given: object) -> dict[str, str]:
+    """A caller's `meta` as plain strings. An error quotes no value, since one may be a token."""
+    remedy = 'Give a map of strings, such as {"user": "ada"}.'
+    if not isinstance(given, Mapping):
+        raise BadRequestError(f"`meta` is of type {type(given).__name__}.", remedy)
+    for key, value in given.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            pair = f"{type(key).__name__} to {type(value).__name__}"
+            raise BadRequestError(f"The entry {key!r:.80} of `meta` maps {pair}.", remedy)
+    meta = {str.__str__(key): str.__str__(value) for key, value in given.items()}
+    try:
+        size = len("".join((*meta, *meta.values())).encode())
+    except UnicodeEncodeError:
+        raise BadRequestError("`meta` holds a lone surrogate, which is not text.", remedy) from None
+    if size > _MOST_META_BYTES:
+        raise TooLargeError(
+            f"The strings of `meta` take {size:,} bytes, and the limit is 4 KiB.",
+            "Send an ID in `meta`, and the rest among the arguments.",
+        )
+    return meta
 
 
 def encode_request(part: Request | dict[str, Any]) -> bytes:

@@ -13,8 +13,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..protocol import errors, messages, values
+from ..protocol import errors, messages, traces, values
 from ..protocol.messages import RequestKind
+from .observing.spans import Span
 
 _request_ids = itertools.count(1)
 
@@ -47,6 +48,7 @@ class Activity:
         "reason",
         "run",
         "settings",
+        "span",
         "task",
         "waiters",
     )
@@ -68,6 +70,7 @@ class Activity:
         self.halted = False
         self.is_unwinding = False  # Its own task has had the stop from `check`.
         self.reason: str | None = None
+        self.span: Span | None = None
         self.task: asyncio.Task[Any] | None = None
         self.waiters: dict[int, Callable[[messages.Answer | None], object]] = {}
         self.passed_on: tuple[BaseException, ...] = ()  # Errors that keep their code if uncaught.
@@ -178,8 +181,15 @@ class Activity:
             )
         if not isinstance(name, str):
             raise TypeError(f"ctx.{kind} takes a tool's name, such as 'greeter.greet'")
-        payload = values.pack(value)
-        return messages.Request(self.run.attempt, next(_request_ids), kind, name, payload)
+        payload, trace = values.pack(value), traces.current() if name else None
+        return messages.Request(
+            self.run.attempt,
+            next(_request_ids),
+            kind,
+            name,
+            payload,
+            values.pack(trace) if trace else None,
+        )
 
     def _wait(
         self, key: int, request: messages.Request | None, timeout: float | None

@@ -46,7 +46,7 @@ class _BaseContext:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The `config` of this plugin's table in `genswap.toml`."""
+        """The `config` of this plugin's table in `genswap.toml`, with that of any overlay."""
         return self._activity.home.config
 
     @property
@@ -78,6 +78,13 @@ class _BaseContext:
         """The ID of the session that made this call, if any."""
         run = self._activity.run
         return run.session if run else None
+
+    @property
+    def meta(self) -> dict[str, str]:
+        """A copy of what the top-level caller gave as `meta`, such as who is calling."""
+        run = self._activity.run
+        meta: dict[str, str] = values.unpack(run.meta) if run and run.meta else {}
+        return meta
 
     @property
     def attempt(self) -> int:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import traceback
 
-from ..protocol import shortages
-from ..protocol.errors import PluginError
+from ..protocol import shortages, values
+from ..protocol.errors import PluginError, TooLargeError, ToolError
 from ..protocol.messages import Load, StartFailed
 from ..protocol.text import sendable
 from ..protocol.threads import can_start_threads
 from .remedies import causes, remedy_for
 
 _OURS = os.path.dirname(__file__)
+_MOST_DATA = 256 * 1024  # The supervisor decodes an error on its loop, unlike a result.
+_LONGEST_KIND = 200
 
 
 def describe(value: object) -> str:
@@ -23,7 +25,8 @@ def describe(value: object) -> str:
 
 
 def summary(error: BaseException) -> str:
-    text = sendable(describe(error), 2000)
+    said = getattr(error, "message", error) if isinstance(error, ToolError) else error
+    text = sendable(describe(said), 2000)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -87,6 +90,17 @@ class Failures:
                 "traceback": self.traceback(error),
             },
         )
+
+    def tool_error(self, error: ToolError) -> PluginError:
+        """The error as its caller is to get it. Raises if it has a part that cannot be sent."""
+        kind, data = values.unpack(values.pack(error.kind)), values.pack(error.data)
+        if not isinstance(kind, str) or len(kind) > _LONGEST_KIND:
+            raise TypeError(f"kind must be a string of up to {_LONGEST_KIND} characters")
+        if len(data) > _MOST_DATA:
+            raise TooLargeError(f"Its data takes {len(data):,} bytes, and the limit is 256 KiB.")
+        details = {"plugin": self._load.plugin, "type": "ToolError", "traceback": ""}
+        details |= {"kind": kind, "data": values.unpack(data)}
+        return PluginError(describe(error.message), describe(error.remedy), details)
 
 
 def _is_theirs(filename: str) -> bool:

@@ -14,12 +14,13 @@ from queue import Empty, SimpleQueue
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from ..protocol import errors, messages, shortages, values
+from ..protocol import errors, messages, shortages, traces, values
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
 from .activity import Activity, Home
 from .ending import end_fork
 from .failures import Failures, describe, sentence, summary
+from .observing.spans import begin_span
 from .plugin import Abort, Deny, Plugin
 from .signatures.binding import HookSignature, Signature, ToolSignature
 from .signatures.wrappers import is_awaitable
@@ -202,7 +203,10 @@ class Runner:
     def _arguments(
         self, activity: Activity, run: messages.Run, signature: Signature
     ) -> dict[str, Any]:
+        """Call this in the handler's own context, where any span must become the current one."""
         activity.check()
+        if traces.are_wanted() and activity.span is None:
+            activity.span = begin_span(f"{self._home.plugin}.{signature.name}", run)
         try:
             return signature.bind(activity, values.unpack(run.payload))
         except GenswapError as error:
@@ -239,12 +243,19 @@ class Runner:
             end_fork(error)
         if isinstance(error, Unsendable) and error.__cause__ is not None:
             return self._unsendable(run, f"{signature.name} yielded", error.__cause__)
+        if activity.span is not None:
+            activity.span.error = error
         name = f"{self._home.plugin}.{signature.name}"
         cause = error
         while isinstance(cause, BaseExceptionGroup) and len(set(map(type, cause.exceptions))) == 1:
             cause = cause.exceptions[0]  # A task group's wrapping does not change the meaning.
         if isinstance(cause, GenswapError) and cause in activity.passed_on:
             return _raised(run, Reason.ERROR, cause)
+        if isinstance(cause, errors.ToolError):
+            try:
+                return _raised(run, Reason.ERROR, self._failures.tool_error(cause))
+            except Exception as problem:
+                return self._unsendable(run, f"{signature.name} put in a ToolError", problem)
         if isinstance(cause, Deny):
             message = sentence(f"{self._home.plugin} denied the call: {describe(cause) or 'no'}")
             denial = errors.DeniedError(message, details={"plugin": self._home.plugin})
@@ -263,7 +274,10 @@ class Runner:
         )
 
     def _finish(self, reply: messages.Ending) -> None:
-        self.running.pop(reply.attempt).end()
+        activity = self.running.pop(reply.attempt)
+        activity.end()
+        if activity.span is not None:
+            activity.span.end(reply)
         self._reply(reply)
         if self._emptied is not None and not self.running:
             self._emptied.put(None)

@@ -6,17 +6,26 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 import msgspec
 
-from .._client.blocking import Call, Client, Turn
+from .._client.blocking import Call, Client, Stream, Turn
 from .._client.steps import Limit, control, limit_of
 from ..protocol import errors, text, values
 from ..protocol.results import Tool
 from . import output
 from .options import HOLD_VARIABLE, with_client
+
+
+def _read_meta(ctx: click.Context, _: object, words: tuple[str, ...]) -> dict[str, str]:
+    pairs = [word.partition("=") for word in words]
+    if not all(name and sign for name, sign, _ in pairs):
+        raise click.BadParameter("Write NAME=VALUE, such as user=ada.")
+    return {name: value for name, _, value in pairs}
 
 
 @click.command()
@@ -29,6 +38,13 @@ from .options import HOLD_VARIABLE, with_client
 @click.option(
     "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="End the call by then."
 )
+@click.option(
+    "--meta",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_read_meta,
+    help="For ctx.meta. May be repeated.",
+)
 @click.option("--durable", is_flag=True, help="Start a job, and print its ID.")
 @click.option("--job-key", metavar="KEY", help="With --durable: the same key gives the same job.")
 @with_client
@@ -37,6 +53,7 @@ def call(
     tool: str,
     arguments: tuple[str, ...],
     timeout: float | None,
+    meta: dict[str, str],
     stream: bool,
     durable: bool,
     job_key: str | None,
@@ -52,11 +69,11 @@ def call(
     client._hold = os.environ.get(HOLD_VARIABLE) or None
     args = _parse(client, tool, arguments, timeout)
     if stream:
-        _print_items(client, tool, args, timeout, as_json)
+        _print_items(partial(client.stream, tool, args, timeout=timeout, meta=meta), as_json)
         return
     started = None
     try:
-        started = client.start(tool, args, timeout=timeout, durable=durable, key=job_key)
+        started = client.start(tool, args, timeout=timeout, meta=meta, durable=durable, key=job_key)
         if durable:
             output.json({"id": started.id}) if as_json else output.say(started.id)
             return
@@ -75,11 +92,9 @@ def readable(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.format(values.for_json(value)).decode()
 
 
-def _print_items(
-    client: Client, tool: str, args: dict[str, Any], timeout: float | None, as_json: bool
-) -> None:
+def _print_items(begin: Callable[..., Stream], as_json: bool) -> None:
     try:
-        with client.stream(tool, args, timeout=timeout, on_progress=_show, on_ask=_ask) as items:
+        with begin(on_progress=_show, on_ask=_ask) as items:
             for item in items:
                 output.json(item) if as_json else output.line(values.as_text(item))
     except (KeyboardInterrupt, click.Abort):

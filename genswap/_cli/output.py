@@ -13,6 +13,7 @@ import click
 
 from ..protocol import errors, values
 from ..protocol.errors import GenswapError
+from ..protocol.outcomes import advice
 from ..protocol.text import INDENT, printable, printable_json
 
 _QUIET_FOR = 0.3  # A deploy that is faster than this shows no progress.
@@ -53,7 +54,7 @@ def error(problem: GenswapError, as_json: bool) -> None:
     say(f"{problem.code}: {problem.message}", err=True, color="red")
     if serving := problem.details.get("serving"):
         say(f"Generation {serving} is still serving.", err=True)
-    say(problem.remedy, err=True)
+    say(advice(problem), err=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.msgpack import decode
 
-from ..protocol import errors, values, wire
+from ..protocol import errors, traces, values, wire
 from ..protocol.results import Tool
 from ..protocol.values import Packed
 from .callbacks import Callback, Callbacks
@@ -49,15 +49,17 @@ class Calling(Generic[CallT, StreamT]):
         args: Mapping[str, Any] | None = None,
         *,
         timeout: float | None = None,
+        meta: Mapping[str, str] | None = None,
         on_progress: Callback | None = None,
         on_ask: Callback | None = None,
     ) -> Steps[Any]:
         """Call the tool `PLUGIN.FUNCTION` and return its result.
 
-        `timeout` covers every attempt and all waiting, and ends the call. `on_ask` gets each
-        question and returns True to allow it, or False; without it an ask is declined.
+        `timeout` covers every attempt and all waiting, and ends the call. `meta` is a few strings,
+        such as who is calling, which its handler and all below it find in `ctx.meta`. `on_ask` gets
+        each question and returns True to allow it, or False; without it an ask is declined.
         """
-        request = self._request("call", name, timeout)
+        request = self._request("call", name, timeout, meta)
         result = yield from self._perform(request, values.pack_arguments(args), on_progress, on_ask)
         return values.unpack(result)
 
@@ -67,6 +69,7 @@ class Calling(Generic[CallT, StreamT]):
         args: Mapping[str, Any] | None = None,
         *,
         timeout: float | None = None,
+        meta: Mapping[str, str] | None = None,
         on_progress: Callback | None = None,
         on_ask: Callback | None = None,
     ) -> StreamT:
@@ -75,7 +78,7 @@ class Calling(Generic[CallT, StreamT]):
         Any error is raised after the items that came before it. Leaving the stream's `with` block,
         or dropping the stream, cancels the call.
         """
-        request = self._request("call", name, timeout)
+        request = self._request("call", name, timeout, meta)
         request.stream = request.paced = True
         request.events = on_progress is not None or on_ask is not None
         exchange = self._driver.submit(request, values.pack_arguments(args))
@@ -88,6 +91,7 @@ class Calling(Generic[CallT, StreamT]):
         args: Mapping[str, Any] | None = None,
         *,
         timeout: float | None = None,
+        meta: Mapping[str, str] | None = None,
         durable: bool = False,
         key: str | None = None,
     ) -> Steps[CallT]:
@@ -96,7 +100,7 @@ class Calling(Generic[CallT, StreamT]):
         With `durable` it is a job, which outlives this client and the supervisor, and this
         returns once it is stored. The same tool and `key` give the same job.
         """
-        request = self._request("start", name, timeout)
+        request = self._request("start", name, timeout, meta)
         request.durable, request.key, request.events = durable, key, not durable
         exchange = self._driver.submit(request, values.pack_arguments(args))
         limit = limit_of(timeout)
@@ -124,10 +128,11 @@ class Calling(Generic[CallT, StreamT]):
         value: object = None,
         *,
         timeout: float | None = None,
+        meta: Mapping[str, str] | None = None,
         on_ask: Callback | None = None,
     ) -> Steps[Any]:
         """Pass `value` through each `name` hook in order. If one fails, the whole fails."""
-        request = self._request("transform", name, timeout)
+        request = self._request("transform", name, timeout, meta)
         return values.unpack((yield from self._perform(request, values.pack(value), None, on_ask)))
 
     @operation
@@ -137,10 +142,11 @@ class Calling(Generic[CallT, StreamT]):
         value: object = None,
         *,
         timeout: float | None = None,
+        meta: Mapping[str, str] | None = None,
         on_ask: Callback | None = None,
     ) -> Steps[dict[str, HookOutcome]]:
         """Give `value` to all `name` hooks at once, and return each plugin's outcome."""
-        request = self._request("emit", name, timeout)
+        request = self._request("emit", name, timeout, meta)
         report = decode((yield from self._perform(request, values.pack(value), None, on_ask)))
         return {
             plugin: HookOutcome(
@@ -149,20 +155,24 @@ class Calling(Generic[CallT, StreamT]):
             for plugin, each in report.items()
         }
 
-    def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
+    def _request(
+        self, op: str, name: str, timeout: float | None, meta: Mapping[str, str] | None
+    ) -> wire.Request:
         if timeout is not None and timeout < 0:
             timeout = 0  # What is left of a deadline that has passed.
         call_id = f"{_prefix}-{next(_counter)}"
         request = wire.Request(
             wire.VERSION, 0, op, name, self._generation, call_id, self._session, timeout
         )
-        request.hold = self._hold
+        request.hold, request.trace = self._hold, traces.current()
+        if meta is not None:
+            request.meta = wire.checked_meta(meta)
         return request
 
     def _header(self, op: str) -> wire.Request:
         """For a control op that heeds a pin, a session or a hold."""
-        request = self._request(op, "", None)
-        request.name = request.call_id = None
+        request = self._request(op, "", None, None)
+        request.name = request.call_id = request.trace = None
         return request
 
     def _perform(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Self
 
@@ -36,12 +37,14 @@ class BaseTurn(Listing[CallT, StreamT]):
         if holding is not None:
             _release(self._driver, holding)
 
-    def _request(self, op: str, name: str, timeout: float | None) -> wire.Request:
+    def _request(
+        self, op: str, name: str, timeout: float | None, meta: Mapping[str, str] | None
+    ) -> wire.Request:
         if self._hold is None:
             raise errors.BadRequestError(
                 "This turn has not taken its hold yet.", "Write `async with client.hold() as turn`."
             )
-        return super()._request(op, name, timeout)
+        return super()._request(op, name, timeout, meta)
 
     def _take(self, limit: Limit | None = None) -> Steps[Self]:
         if self._hold is not None:

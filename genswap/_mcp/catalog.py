@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from .._client.asynchronous import AsyncClient, AsyncEvents
 from .._client.replies import LogEvent
-from ..protocol.errors import DeployFailedError, GenswapError, OverloadedError, to_wire
+from ..protocol.errors import DeployFailedError, GenswapError, OverloadedError, from_wire, to_wire
+from ..protocol.outcomes import advice
 from ..protocol.text import excerpt
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.jsonrpc import Json
@@ -31,7 +32,7 @@ class Setback(NamedTuple):
 
 def explain(error: dict[str, Any]) -> str:
     """An error of the wire's, with the part of its traceback that has the file and the line."""
-    remedy = error["remedy"]
+    remedy = advice(from_wire(error))
     if remedy == DeployFailedError._remedy:  # An agent has no plugin that it deploys.
         remedy = "Mend the code, and save it again."
     said = f"{error['code']}: {error['message']} {remedy}"

@@ -16,7 +16,7 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.common import RawValue, WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.service import RPCError
 
-from ..protocol import errors, values
+from ..protocol import errors, traces, values
 from . import contract, server_errors
 from .contract import Private, Request, Result
 from .following import Callback, Follower, Handle
@@ -35,6 +35,7 @@ async def call(
     queue: str,
     generation: str | None = None,
     timeout: float | None = None,
+    meta: Mapping[str, str] | None = None,
     key: str | None = None,
     on_progress: Callback | None = None,
     on_ask: Callback | None = None,
@@ -42,12 +43,14 @@ async def call(
     """Call a tool on any machine whose bridge polls `queue`, and return its value.
 
     `client` is Temporal's. With `generation`, only a machine that serves that one runs it. The same
-    tool and `key` give the same call. The callbacks and the errors are those of `AsyncClient.call`,
-    and cancelling the task cancels the call.
+    tool and `key` give the same call. `meta`, the callbacks and the errors are those of
+    `AsyncClient.call`, and cancelling the task cancels the call.
     """
     contract.check_queue(queue)
-    request = contract.new_request(name, args, generation, timeout)
-    request.private = Private(asks=on_ask is not None, progress=on_progress is not None)
+    request = contract.new_request(name, args, generation, timeout, meta)
+    request.private = Private(
+        asks=on_ask is not None, progress=on_progress is not None, trace=traces.current()
+    )
     id = _workflow_id(queue, request.name, key)
     # A cancel must not overtake the start, so that goes on whatever happens to this task.
     starting = asyncio.create_task(_start(client, id, request, queue))

@@ -14,7 +14,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
-from ..protocol import errors, values
+from ..protocol import errors, values, wire
 from ..protocol.errors import GenswapError
 from ..protocol.wire import Name
 
@@ -32,7 +32,9 @@ MOST_BYTES_SHOWN = MOST_BYTES // 4  # This limits a question, and a report of pr
 REFUSALS = (errors.PluginBundleStaleError, errors.NotFoundError)
 
 FOR_EVER = timedelta(days=3650)  # Temporal wants some time-out for each activity.
-_FORM = "A call has a `name` and may have `args`, a `generation` and a `timeout` in seconds."
+_FORM = (
+    "A call has a `name` and may have `args`, `meta`, a `generation` and a `timeout` in seconds."
+)
 
 
 class Private(Struct, omit_defaults=True):
@@ -41,6 +43,7 @@ class Private(Struct, omit_defaults=True):
     id: Annotated[str, Meta(max_length=64)] | None = None  # It is the same in every activity.
     asks: bool = False  # Somebody will answer them.
     progress: bool = False  # Somebody follows it, and is owed the last report with the result.
+    trace: dict[str, str] | None = None
 
 
 class Request(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -50,6 +53,7 @@ class Request(Struct, omit_defaults=True, forbid_unknown_fields=True):
     args: msgspec.Raw = msgspec.Raw(b"{}")
     generation: Name | None = None
     timeout: float | None = None
+    meta: dict[str, str] = {}
     private: Private = msgspec.field(default_factory=Private)
 
     @property
@@ -94,13 +98,16 @@ _decode_request = msgspec.json.Decoder(Request).decode
 _decode_counts = msgspec.json.Decoder(Counts).decode
 
 
-def new_request(name: str, args: object, generation: str | None, timeout: float | None) -> Request:
+def new_request(
+    name: str, args: object, generation: str | None, timeout: float | None, meta: object
+) -> Request:
     """The request for a caller's arguments, which are refused as `AsyncClient` refuses them."""
     if not isinstance(timeout, int | float | None) or timeout != timeout:
         raise errors.BadRequestError(f"The time-out is {timeout!r:.80}.", "Give seconds, or None.")
     encoded = values.for_json(values.unpack(values.pack_arguments(args)))
+    checked = {} if meta is None else wire.checked_meta(meta)
     # Reading it back checks each field, just as the bridge will.
-    given = {"name": name, "generation": generation, "timeout": timeout}
+    given = {"name": name, "generation": generation, "timeout": timeout, "meta": checked}
     return read_request(as_payload({**values.plain(given), "args": msgspec.Raw(encoded)}))
 
 
@@ -114,6 +121,7 @@ def read_request(given: RawValue | None) -> Request:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise errors.BadRequestError(f"The call cannot be read: {error}.", _FORM) from None
     check_size(f"The arguments of {request.name} take", len(request.args))
+    wire.checked_meta(request.meta)
     return request
 
 

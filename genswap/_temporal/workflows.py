@@ -32,6 +32,7 @@ async def call_tool(
     queue: str,
     generation: str | None = None,
     timeout: float | None = None,
+    meta: Mapping[str, str] | None = None,
     on_ask: OnAsk | None = None,
 ) -> Any:
     """In a workflow: call a tool on any machine whose bridge polls `queue`, and return its value.
@@ -47,7 +48,7 @@ async def call_tool(
         )
     try:
         contract.check_queue(queue)
-        request = contract.new_request(name, args, generation, timeout)
+        request = contract.new_request(name, args, generation, timeout, meta)
         result = await _call(request, queue, workflow.now(), on_ask)
     except GenswapError as error:
         # Any other kind of error would not fail the workflow, but hang it.

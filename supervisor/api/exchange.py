@@ -107,5 +107,9 @@ class Exchange:
 
 def _sendable(error: GenswapError) -> dict[str, object]:
     fields = errors.to_wire(error)
-    details = {k: sendable(v) if type(v) is str else v for k, v in error.details.items()}
+    details = {
+        # A ToolError's data is a value, so it must not be cut as a long text is.
+        key: sendable(value) if type(value) is str and key != "data" else value
+        for key, value in error.details.items()
+    }
     return {**fields, "message": sendable(error.message), "details": details}

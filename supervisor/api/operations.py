@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from ...protocol import errors, ops, places, wire
+from ...protocol import errors, ops, places, values, wire
 from ...protocol.outcomes import OWN_HOOKS, Reason
 from ...protocol.results import (
     CallEvent,
@@ -28,6 +28,7 @@ from ...protocol.values import Packed
 from ..calls import hooks
 from ..core.core import Core
 from ..model.call import Call, Plan
+from ..model.call_parts import ANONYMOUS, Origin
 from ..model.client_job import ClientJob
 from ..model.generation import Generation
 from ..model.items import Items
@@ -106,6 +107,7 @@ class Operations:
             plan,
             request.hold,
             items,
+            _origin_of(request) if request.meta or request.trace else ANONYMOUS,
         )
         if request.op == "attempt":
             _make_attempt(call, request)
@@ -124,9 +126,8 @@ class Operations:
         self._routing.check(request.generation)
         assert live is not None
         live.find(name)  # An unknown tool is refused now, and not when the job comes to run.
-        return {
-            "id": await self._core.jobs.start(name, bytes(payload), request.session, request.key)
-        }
+        args, origin = bytes(payload), _origin_of(request)
+        return {"id": await self._core.jobs.start(name, args, request.session, request.key, origin)}
 
     async def job(self, given: ops.ById) -> CallInfo:
         return await self._core.jobs.info(given.id)
@@ -297,6 +298,11 @@ class Operations:
     async def _live(self) -> Generation | None:
         await self._core.started
         return self._routing.live
+
+
+def _origin_of(request: wire.Request) -> Origin:
+    meta, trace = request.meta and wire.checked_meta(request.meta), request.trace
+    return Origin(values.pack(meta) if meta else None, values.pack(trace) if trace else None)
 
 
 def _make_attempt(call: Call, request: wire.Request) -> None:

@@ -262,6 +262,8 @@ class Dispatcher:
             call.session,
             grants.checkpoint,
             room,
+            call.origin.meta,
+            call.origin.trace,
         )
         self._launcher.send(worker, run)
         self.clocks.watch(attempt)

@@ -94,6 +94,7 @@ class Calls:
         session: str | None = None,
         deadline: float = math.inf,
         items: Items | None = None,
+        trace: bytes | None = None,
     ) -> Call:
         """A call below `parent`, for the caller to `advance`. With `target`, it runs that hook."""
         child = Call(
@@ -104,6 +105,7 @@ class Calls:
             session=session or parent.session,
             deadline=min(deadline, parent.deadline),
             items=items,
+            origin=parent.origin.below(trace),
             parent=parent,
             target=target,
             # What a gate calls must skip the gates, or it would call itself without end.

@@ -10,7 +10,12 @@ from ...protocol.outcomes import Outcome, Reason, State
 from ..model.call import Call
 
 INTERRUPTIONS = (Reason.SWAP, Reason.SHUTDOWN, Reason.RESTART)
-_NOT_ITS_FAULT = (errors.CallInterruptedError, errors.DeniedError, errors.InvalidArgumentsError)
+_NOT_ITS_FAULT = (
+    errors.CallInterruptedError,
+    errors.DeniedError,
+    errors.InvalidArgumentsError,
+    errors.ToolError,
+)
 
 
 def interruption(call: Call, reason: Reason, cause: str | None = None) -> GenswapError:

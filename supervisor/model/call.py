@@ -20,7 +20,7 @@ from ...protocol.values import Packed
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
 from ..tasks.timers import Timer
-from .call_parts import Asks, Gates, Grants, Retries
+from .call_parts import ANONYMOUS, Asks, Gates, Grants, Origin, Retries
 from .client_job import ClientJob
 from .generation import Generation, Lease, Target
 from .items import Items
@@ -58,6 +58,7 @@ class Call(Struct, eq=False):
     hold: str | None = None  # With this it runs in the held generation, or not at all.
     # A stream has these from the start. Any other call gets them if its tool turns out to yield.
     items: Items | None = None
+    origin: Origin = ANONYMOUS
     job: Durable | None = None
     parent: Call | None = None
     target: Target | None = None  # The hook to run, if this call is one step of a plan.

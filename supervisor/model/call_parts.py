@@ -1,4 +1,4 @@
-"""The four parts of a call that last from one attempt to the next.
+"""The parts of a call that last from one attempt to the next.
 
 Anybody may read a part, but only its own methods change it.
 """
@@ -13,6 +13,24 @@ from msgspec import Struct
 from ...protocol.errors import GenswapError
 from ...protocol.results import CallEvent
 from ...protocol.values import Packed
+
+
+class Origin(Struct, frozen=True, gc=False):
+    """Who has asked for the call. Each field is a packed map, which only a worker reads."""
+
+    meta: bytes | None = None
+    trace: bytes | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.meta or b"") + len(self.trace or b"")
+
+    def below(self, trace: bytes | None) -> Origin:
+        """That of a call which a handler makes. It has its own span, but cannot change `meta`."""
+        return self if trace is None else Origin(self.meta, trace)
+
+
+ANONYMOUS = Origin()
 
 
 class Retries(Struct):

@@ -16,7 +16,7 @@ from ...protocol import errors, values, wire
 from ...protocol.outcomes import Outcome, Reason, State, failed
 from ...protocol.results import Ask, CallEvent, CallInfo
 from ..model.call import Call
-from ..model.call_parts import Grants, OpenAsk, Retries
+from ..model.call_parts import Grants, OpenAsk, Origin, Retries
 from ..model.items import Items
 from ..model.ports import Ports
 from ..model.states import CallState
@@ -147,6 +147,16 @@ def ending(
     return lambda db: job_tables.end(db, id, notes, tidy, state=state, reason=reason, ended=now)
 
 
+def order_notes(args: bytes, origin: Origin) -> dict[str, bytes]:
+    """What was asked for, which a job is stored with."""
+    given = {"meta": origin.meta, "trace": origin.trace}
+    return {"args": args} | {name: note for name, note in given.items() if note}
+
+
+def origin_in(notes: dict[str, bytes]) -> Origin:
+    return Origin(notes.get("meta"), notes.get("trace"))
+
+
 def grant_note(position: str, request: bytes, answer: str) -> Notes:
     return {position: encode((request, answer))}
 
@@ -162,6 +172,7 @@ def revive(row: Row, notes: dict[str, bytes], job: Job, on_end: Callable[[Call],
         job.on_event,
         session=row.session,
         items=_stored_items(notes),
+        origin=origin_in(notes),
         job=job,
         skips_hooks=bool(row.skips_hooks),
         retries=Retries(row.retries, row.crashes),

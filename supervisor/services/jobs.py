@@ -15,6 +15,7 @@ from ...protocol.results import Ask, CallInfo
 from ..calls import verdicts
 from ..calls.machine import Calls
 from ..model.call import Call
+from ..model.call_parts import ANONYMOUS, Origin
 from ..model.events import JobPoisoned, JobsRestored
 from ..model.ports import Ports
 from ..model.routing import Routing
@@ -24,7 +25,17 @@ from ..tables.job_tables import Notes, Row
 from ..tables.retry import Recovery, write_if_possible
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
-from .job import Follower, Job, damage, ending, is_whole, revive, stored_info, stored_outcome
+from .job import (
+    Follower,
+    Job,
+    damage,
+    ending,
+    is_whole,
+    order_notes,
+    revive,
+    stored_info,
+    stored_outcome,
+)
 from .shelf import Shelf
 
 MOST_DEATHS = 5
@@ -57,6 +68,7 @@ class Jobs:
         args: bytes,
         session: str | None,
         key: str | None = None,
+        origin: Origin = ANONYMOUS,
         parent: Call | None = None,
         remember: Callable[[str], Notes] = lambda id: {},
     ) -> str:
@@ -75,12 +87,13 @@ class Jobs:
             parent is not None and parent.skips_hooks,
             self._timers.wall(),
         )
-        insert = partial(job_tables.insert, row=row, args=args, parent_notes=remember(id))
+        notes = order_notes(args, origin)
+        insert = partial(job_tables.insert, row=row, notes=notes, parent_notes=remember(id))
         stored = await self._journal.write(insert)
         if stored is None:
             raise _parent_stopped()
         if stored == id:
-            self.shelf.submit(self._revive(row, {"args": args}))
+            self.shelf.submit(self._revive(row, notes))
         return stored
 
     async def cancel(self, id: str) -> bool:

@@ -77,17 +77,19 @@ class Nested:
         if request.kind == "checkpoint":
             self._scope.run(self._checkpoint(call, request.payload)).then(settled)
         elif request.kind == "spawn":
-            self._scope.run(self._spawn(call, request.name, request.payload)).then(settled)
+            self._scope.run(self._spawn(call, request)).then(settled)
         elif request.kind == "room":
             self._calls.streams.ask_for_room(attempt, lambda room: answer(room, None))
         else:
             attempt.lend_slot()
             if request.kind == "call":
-                child = self._calls.child(call, request.name, request.payload, ended)
+                child = self._calls.child(
+                    call, request.name, request.payload, ended, trace=request.trace
+                )
                 requests[request.request] = partial(self._calls.abandon, child)
                 self._calls.advance(child)
             elif request.kind == "stream":
-                stream = NestedStream(self._calls, call, request.name, request.payload)
+                stream = NestedStream(self._calls, call, request)
                 attempt.streams = (attempt.streams or {}) | {request.request: stream}
                 stream.pull(answer)
                 self._calls.advance(stream.call)
@@ -112,7 +114,8 @@ class Nested:
             items.save(mark)
         return values.NIL
 
-    async def _spawn(self, call: Call, name: str, args: bytes) -> bytes:
+    async def _spawn(self, call: Call, asked: messages.Request) -> bytes:
+        name, args, origin = asked.name, asked.payload, call.origin.below(asked.trace)
         grants, request = call.root.grants, request_digest(name, args)
         position = call.grants.next_position()
         id = grants.recall(position, request)
@@ -121,7 +124,7 @@ class Nested:
             call.generation.find(name)  # An unknown tool is refused now, and not when it is run.
             grants.note_spawn()
             note = partial(grant_note, position, request)
-            id = await self._jobs.start(name, args, call.session, parent=call, remember=note)
+            id = await self._jobs.start(name, args, call.session, None, origin, call, note)
             grants.remember(position, request, id)
         return values.pack(id)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.msgpack import encode
 
-from ...protocol import values
+from ...protocol import messages, values
 from ...protocol.errors import CallCancelledError, GenswapError
 from ...protocol.values import Packed
 from ..calls.machine import Calls
@@ -17,12 +17,19 @@ Answer = Callable[[bytes, GenswapError | None], None]
 
 
 class NestedStream:
-    def __init__(self, calls: Calls, parent: Call, name: str, args: bytes) -> None:
+    def __init__(self, calls: Calls, parent: Call, request: messages.Request) -> None:
         self._calls = calls
         self._waiting: list[Packed] = []
         self._given = 0  # The number of items in the last answer.
         self._answer: Answer | None = None
-        self.call = calls.child(parent, name, args, self._reply, items=Items(self._keep))
+        self.call = calls.child(
+            parent,
+            request.name,
+            request.payload,
+            self._reply,
+            items=Items(self._keep),
+            trace=request.trace,
+        )
 
     def pull(self, answer: Answer) -> None:
         """Asking for more shows that the handler has taken what it was given before."""

@@ -14,13 +14,14 @@ from functools import partial
 from ...protocol.outcomes import failed
 from ..calls.machine import Calls
 from ..model.call import Call
+from ..model.call_parts import ANONYMOUS
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..tables import job_tables
 from ..tables.retry import until_stored
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
-from .job import damage
+from .job import damage, is_whole, origin_in
 
 MOST_BYTES = 8 * 1024 * 1024  # For each line.
 _PAGE = 200  # At most so many jobs are read back at a time.
@@ -49,7 +50,7 @@ class Shelf:
         if not line.is_taking_down and line.size < MOST_BYTES:
             self._put_in(line, call)
             return
-        call.payload = b""
+        call.payload, call.origin = b"", ANONYMOUS
         self._calls.register(call)
         line.shelved.append(call)
         if not line.is_taking_down:
@@ -74,8 +75,9 @@ class Shelf:
         return self._lines[plugin, bool(seat and tool in seat.tools and seat.tools[tool].coroutine)]
 
     def _put_in(self, line: _Line, call: Call) -> None:
-        self._places[call.id] = (line, len(call.payload))
-        line.size += len(call.payload)
+        size = len(call.payload) + call.origin.size
+        self._places[call.id] = (line, size)
+        line.size += size
         self._calls.submit(call)
 
     async def _take_down(self, line: _Line) -> None:
@@ -85,14 +87,14 @@ class Shelf:
                 line.room = Promise()
                 await line.room
             ids = [call.id for call in itertools.islice(line.shelved, _PAGE)]
-            query = partial(job_tables.arguments, ids=ids, most_bytes=MOST_BYTES // 4)
-            for args in await until_stored(self._timers, partial(self._journal.read, query)):
+            query = partial(job_tables.orders, ids=ids, most_bytes=MOST_BYTES // 4)
+            for notes in await until_stored(self._timers, partial(self._journal.read, query)):
                 call = line.shelved.popleft()
                 if call.is_ending:
                     continue
-                if args is None:
+                if not is_whole(notes):
                     self._calls.end(call, failed(damage(call.id)))
                 else:
-                    call.payload = args
+                    call.payload, call.origin = notes["args"], origin_in(notes)
                     self._put_in(line, call)
         line.is_taking_down = False

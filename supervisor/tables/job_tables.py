@@ -4,9 +4,10 @@ The first end that is stored wins: every write leaves an ended job alone. Since 
 in memory in the order in which they were stored, memory and disk agree on how each job ended.
 
 A job's larger parts are notes, each in a row of its own, so that no write can undo another:
-`args`, `checkpoint`, `gate`, `ask`, `result`, `error`, `events`, and grants (`run:N`, `gate:N`).
-A generator's checkpoint adds `items`, which is their count and size, and a piece `items/OFFSET`.
-Each has a checksum. One that fails it is left out, and the note `DAMAGED` takes its place.
+`args`, `meta`, `trace`, `checkpoint`, `gate`, `ask`, `result`, `error`, `events`, and grants
+(`run:N`, `gate:N`). A generator's checkpoint adds `items`, which is their count and size, and a
+piece `items/OFFSET`. Each has a checksum. One that fails it is left out, and the note `DAMAGED`
+takes its place.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ _COLUMNS = ", ".join(Row.__struct_fields__)
 _INSERT = f"INSERT INTO jobs ({_COLUMNS}) VALUES ({', '.join('?' * len(Row.__struct_fields__))})"
 
 
-def insert(db: Connection, row: Row, args: bytes, parent_notes: Notes) -> str | None:
+def insert(db: Connection, row: Row, notes: Notes, parent_notes: Notes) -> str | None:
     """The ID of this job, or of the one that has its key. None if a user stopped its parent."""
     if row.key is not None:
         same = db.execute("SELECT id FROM jobs WHERE name = ? AND key = ?", (row.name, row.key))
@@ -63,7 +64,7 @@ def insert(db: Connection, row: Row, args: bytes, parent_notes: Notes) -> str | 
             return None
         annotate(db, row.parent, parent_notes)
     db.execute(_INSERT, [getattr(row, field) for field in Row.__struct_fields__])
-    _write_notes(db, row.id, {"args": args})
+    _write_notes(db, row.id, notes)
     return row.id
 
 
@@ -140,12 +141,12 @@ def open_page(db: Connection, after: int, last: int, size: int) -> tuple[int, li
     return last, page
 
 
-def arguments(db: Connection, ids: list[str], most_bytes: int) -> list[bytes | None]:
-    """Those of the first few of these jobs, with None for any that are damaged or gone."""
+def orders(db: Connection, ids: list[str], most_bytes: int) -> list[dict[str, bytes]]:
+    """The notes that say what was asked for, of the first few of these jobs."""
     found = []
     for id in ids:
-        found.append(args := _notes(db, id, ("args",)).get("args"))
-        most_bytes -= len(args or b"")
+        found.append(notes := _notes(db, id, ("args", "meta", "trace")))
+        most_bytes -= sum(map(len, notes.values()))
         if most_bytes < 0:
             break
     return found

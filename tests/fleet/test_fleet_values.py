@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from fleet_rig import agents
+from opentelemetry.sdk.trace import TracerProvider
 from temporalio import workflow
 from temporalio.client import WorkflowFailureError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
@@ -14,7 +15,7 @@ from genswap.temporal import call, call_tool
 
 pytestmark = pytest.mark.anyio
 TOOLS = """
-import datetime
+import datetime, opentelemetry.trace
 
 @plugin.tool
 def echo(value=None):
@@ -32,6 +33,12 @@ def large(ctx: Context, result=0, checkpoint=0):
         ctx.checkpoint("x" * checkpoint)
         note("went on")
     return "x" * result
+
+@plugin.tool
+def refuses(ctx: Context):
+    from genswap import ToolError
+    traced = str(opentelemetry.trace.get_current_span().get_span_context().trace_id)
+    raise ToolError("No entry", kind="forbidden", data=[ctx.meta, traced])
 
 @plugin.tool
 def waits(ctx: Context):
@@ -68,6 +75,17 @@ async def test_a_value_over_the_limit_is_refused_and_the_tool_does_not_run_again
     assert len(await fleet.call("app.large", {"result": 10**6, "checkpoint": 10**6})) == 10**6
 
 
+async def test_meta_and_the_trace_reach_the_tool_and_a_tool_error_comes_back(fleet, machine):
+    tracer = TracerProvider().get_tracer("host")
+    with (
+        tracer.start_as_current_span("request") as span,
+        pytest.raises(genswap.ToolError) as caught,
+    ):
+        await fleet.call("app.refuses", meta={"user": "ada"})
+    assert (caught.value.message, caught.value.kind) == ("No entry", "forbidden")
+    assert caught.value.data == [{"user": "ada"}, str(span.get_span_context().trace_id)]
+
+
 async def test_the_same_tool_and_key_give_the_same_call(fleet, machine):
     both = [fleet.call("app.echo", {"value": 1}, key="k" * 2000) for _ in range(2)]
     assert await asyncio.gather(*both) == [1, 1]
@@ -96,6 +114,7 @@ async def test_bad_options_are_refused_before_anything_is_sent(fleet):
         *({"timeout": each} for each in (float("nan"), "5", timedelta(1))),
         *({"generation": each} for each in ("", 7, "0" * 300)),
         {"key": 7},
+        {"meta": {"id": 7}},
     ):
         with pytest.raises(genswap.BadRequestError):
             await call(fleet.temporal, "app.echo", **{"queue": fleet.queue, **options})

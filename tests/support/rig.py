@@ -172,6 +172,11 @@ class Rig:
         assert "genswap/_cli" not in done.stderr, done.stderr
         return done
 
+    def begin(self, *words, **options):
+        """Start a command, and do not wait for it."""
+        command = [*GENSWAP, words[0], "--state", self.state, *words[1:]]
+        return subprocess.Popen(command, cwd=self.folder, text=True, **options)
+
     def json(self, *words, **options):
         return json.loads(self.cli(*words, "--json", **options).stdout)
 

@@ -96,7 +96,7 @@ class Attempt:
         header = wire.Request(
             wire.VERSION, 0, "attempt", request.name, request.generation, self._id
         )
-        header.events = True
+        header.events, header.meta, header.trace = True, request.meta or None, request.private.trace
         if self._deadline is not None:
             header.timeout = max(0, self._deadline - time.monotonic())
         given = ops.Attempt(

@@ -1,0 +1,1 @@
+"""Lets the usual tools see into a worker: OpenTelemetry, pdb and coverage."""
