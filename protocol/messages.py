@@ -43,7 +43,7 @@ UNUSABLE = 87
 
 
 class Handler(Struct, array_like=True):
-    """A tool or a hook. `key` is unique within the plugin, and is the name for a tool."""
+    """A tool, a hook or an `every` function. `key` is unique in the plugin, and a tool's name."""
 
     key: str
     name: str
@@ -59,6 +59,11 @@ class Handler(Struct, array_like=True):
     output_schema: dict[str, Any] | None = None
     title: str | None = None
     annotations: dict[str, Any] = {}
+    every: float | None = None
+
+    @property
+    def is_tool(self) -> bool:
+        return not (self.hook or self.every)
 
 
 class LogRecord(Struct, array_like=True):

@@ -7,12 +7,16 @@ runs everything else too; otherwise plain handlers have a pool, and the event lo
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import mmap
 import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from ..protocol import messages, values
+from ..protocol.outcomes import CleanupReason
 from . import stacks
 from .activity import Activity, Home
 from .ending import exit_work
@@ -22,10 +26,12 @@ from .libraries import bytecode
 from .lifetime import Lifetime
 from .runner import Runner, examine
 from .signatures.binding import Signature
+from .signatures.setups import AfterYield, setups_and_cleanups
 from .threads.event_loop import EventLoop
 from .threads.lanes import Lane, Pool
 
 _FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers need the rest.
+_FOR_UNDOING = 2.0  # A failed setup is reported this much later at most.
 
 
 class Channel(Protocol):
@@ -151,8 +157,7 @@ class Worker:
         try:
             plugin = self._importer.load_plugin(load)
             handlers, signatures = examine(plugin)
-            self._setups = [Signature(function) for function in plugin._setups]
-            self._cleanups = [Signature(function) for function in plugin._cleanups]
+            self._setups, self._cleanups = setups_and_cleanups(plugin._lifetime)
         except BaseException as error:
             self._link.send(self._failures.of_start("import", error))
             return
@@ -177,13 +182,30 @@ class Worker:
 
         def step(error: BaseException | None) -> None:
             if error is not None:
-                self._link.send(self._failures.of_start("setup", error))
+                self._fail_setup(self._failures.of_start("setup", error), order)
             elif (setup := next(remaining, None)) is not None:
                 self._lifetime.run(setup, activity, step)
             else:
                 self._become_ready(runner)
 
         step(None)
+
+    def _fail_setup(self, failure: messages.StartFailed, order: messages.SetUp) -> None:
+        """The report gets this process killed, so generators first leave their `with` blocks."""
+        owed: list[Signature] = [
+            it for it in self._cleanups if isinstance(it, AfterYield) and it.is_owed
+        ]
+        activity = Activity(self._home, self._load.generation, order.settings, _FOR_UNDOING)
+        activity.reason = CleanupReason.REJECTED.value
+        undone: SimpleQueue[None] = SimpleQueue()
+
+        def report() -> None:
+            with contextlib.suppress(Empty):
+                undone.get(timeout=_FOR_UNDOING)
+            self._link.send(failure)
+
+        self._clean_up(owed, activity, lambda: undone.put(None))
+        self._pool.submit_or_run(report)
 
     def _become_ready(self, runner: Runner) -> None:
         self._is_set_up = True
@@ -209,7 +231,22 @@ class Worker:
             self._home, order.generation, order.settings, deadline - time.monotonic()
         )
         activity.reason = order.reason.value
-        remaining = reversed(self._cleanups if self._is_set_up else [])
+
+        def finish() -> None:
+            self._link.send(messages.Cleaned())
+            if not awaits:
+                self._leave_loop_if_blocked(order.budget)
+            if self._event_loop.is_started:
+                self._event_loop.spawn(self._unwind(deadline), contextvars.Context())
+            else:
+                self._main.submit(None)
+
+        self._clean_up(self._cleanups if self._is_set_up else [], activity, finish)
+
+    def _clean_up(
+        self, cleanups: list[Signature], activity: Activity, then: Callable[[], None]
+    ) -> None:
+        remaining = reversed(cleanups)
 
         def step(done: Signature | None = None, error: BaseException | None = None) -> None:
             if done is not None and error is not None:
@@ -222,14 +259,8 @@ class Worker:
                 self._link.send(messages.Log("error", "cleanup_failed", fields))
             if (cleanup := next(remaining, None)) is not None:
                 self._lifetime.run(cleanup, activity, lambda error: step(cleanup, error))
-                return
-            self._link.send(messages.Cleaned())
-            if not awaits:
-                self._leave_loop_if_blocked(order.budget)
-            if self._event_loop.is_started:
-                self._event_loop.spawn(self._unwind(deadline), contextvars.Context())
             else:
-                self._main.submit(None)
+                then()
 
         step()
 

@@ -46,18 +46,20 @@ class Plugin:
     """
 
     def __init__(self) -> None:
-        self._setups: list[Function] = []
-        self._cleanups: list[Function] = []
+        self._lifetime: list[tuple[Function, bool]] = []  # True marks a setup, False a cleanup.
         self._handlers: dict[str, tuple[Handler, Function]] = {}
 
     def setup(self, function: F) -> F:
-        """Run before the first call. Setups run in the order of their definition."""
-        self._setups.append(function)
+        """Run before the first call. Setups run in the order of their definition.
+
+        In a generator, what follows the `yield` is a cleanup, so `with` blocks work around that.
+        """
+        self._lifetime.append((function, True))
         return function
 
     def cleanup(self, function: F) -> F:
         """Run when the worker stops, if every setup finished. Cleanups run in reverse order."""
-        self._cleanups.append(function)
+        self._lifetime.append((function, False))
         return function
 
     @overload
@@ -151,6 +153,39 @@ class Plugin:
                 timeout=_seconds("timeout", timeout),
                 retries=0 if name == "after_call" else 3,
                 tools=tools,
+            )
+            self._handlers[key] = (handler, function)
+            return function
+
+        return register
+
+    def every(self, seconds: float, *, timeout: float | None = 300) -> Callable[[F], F]:
+        """Run a function, which takes a context or nothing, once in so many seconds.
+
+        It runs in the live generation, on one replica, and never overlaps itself. A swap does not
+        reset its clock. `timeout` bounds each run, and a failure is logged as `every_failed`.
+        """
+        if isinstance(seconds, bool) or not (
+            isinstance(seconds, int | float) and 0 < seconds < 1e9
+        ):
+            raise ValueError(
+                f"write @plugin.every(SECONDS), with a number above 0, not {seconds!r}"
+            )
+
+        def register(function: F) -> F:
+            if not hasattr(function, "__name__"):
+                raise TypeError(f"@plugin.every takes a named function, not {function!r}")
+            if (key := f"every#{function.__name__}") in self._handlers:
+                raise ValueError(
+                    f"two `every` functions are named {function.__name__!r}; rename one"
+                )
+            handler = Handler(
+                key=key,
+                name=function.__name__,
+                hook=False,
+                coroutine=is_coroutine(function),
+                timeout=_seconds("timeout", timeout),
+                every=float(seconds),
             )
             self._handlers[key] = (handler, function)
             return function

@@ -40,6 +40,8 @@ def examine(plugin: Plugin) -> tuple[list[messages.Handler], dict[str, Signature
     for key, (handler, function) in plugin._handlers.items():
         if handler.hook:
             signatures[key] = HookSignature(function)
+        elif handler.every:
+            signatures[key] = Signature(function)
         else:
             tool = signatures[key] = ToolSignature(function, handler.name)
             handler.description = describe(inspect.cleandoc(function.__doc__ or ""))

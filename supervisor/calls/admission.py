@@ -89,7 +89,7 @@ def _waits_for_itself(call: Call, seat: Seat, attempts_in: AttemptsIn) -> bool:
 
 def _choices(call: Call, seat: Seat) -> list[Replica]:
     """The replicas on which a call could go on."""
-    home = call.attempt.worker.replica if call.attempt else seat.home_of(call.session)
+    home = call.attempt.worker.replica if call.attempt else seat.home_of(call.home_key)
     return [home] if home else seat.replicas
 
 

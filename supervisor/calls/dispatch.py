@@ -66,7 +66,7 @@ class Dispatcher:
     def enqueue(self, call: Call, seat: Seat, handler: messages.Handler) -> None:
         """Start the call or let it wait. Raises if it could only wait in vain."""
         backlog, worker = self._backlogs.get(seat), None
-        home = seat.home_of(call.session) if seat.has_replicas else None
+        home = seat.home_of(call.home_key) if seat.has_replicas else None
         for each in seat.by_load(home) if seat.has_replicas else seat.serving:
             if each.has_room(handler.coroutine) and not (
                 each.at_gates and call.parent is None and each.is_spoken_for(handler.coroutine)

@@ -20,6 +20,8 @@ from ..model.seat import Seat
 def locate(generation: Generation, target: Target) -> tuple[Seat, Handler]:
     plugin, handler = target
     seat = generation.seats[plugin]
+    if handler.every and handler.name in seat.periodic:
+        return seat, seat.periodic[handler.name]
     if any(each is handler for each in seat.hooks):
         return seat, handler
     # An exclusive plugin was handed over after this plan began, or the worker was restarted.

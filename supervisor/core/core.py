@@ -18,6 +18,7 @@ from ..seats.workers import Workers
 from ..services.asks import Asker
 from ..services.jobs import Jobs
 from ..services.nested import Nested
+from ..services.schedule import Schedule
 from ..services.sessions import Sessions
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
@@ -50,6 +51,7 @@ class Core:
             ports, scope.child("stop"), routing, deployer, reconciler, workers, calls, sessions
         )
         self._nested = Nested(ports, scope.child("nested requests"), calls, jobs, self.asks)
+        self._schedule = Schedule(ports, routing, calls)
 
     def start(self, bundle: str | None, builtins: str | None, exactly: bool = False) -> None:
         self.jobs.taking_stock.begin()

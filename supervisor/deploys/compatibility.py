@@ -26,7 +26,7 @@ def changed_tools(live: Generation, staged: Generation, started: list[Worker]) -
         if new is old or (new and new.spec.config.command and loaded.get(new) == []):
             continue
         handlers = loaded.get(new, new.tools.values()) if new else ()
-        tools = {each.key: each for each in handlers if not each.hook}
+        tools = {each.key: each for each in handlers if each.is_tool}
         changes += [
             Change(name, tool, tools.get(key))
             for key, tool in old.tools.items()

@@ -39,6 +39,7 @@ class Handover:
         self._reconciler = reconciler
         self._workers = workers
         self._calls = calls
+        self._timers = timers
         self._dismissal = Dismissal(
             CleanupReason.SWAP, (routing.live or generation).config.drain_budget
         )
@@ -54,7 +55,11 @@ class Handover:
 
     async def clear(self, force: bool) -> None:
         """Return once no other worker of these plugins is alive."""
-        await self._pause.until_idle(self._interrupt if force else self._give_up)
+        timer = self._timers.after(self._dismissal.budget, self._end_periodic_runs)
+        try:
+            await self._pause.until_idle(self._interrupt if force else self._give_up)
+        finally:
+            self._timers.cancel(timer)
         self._is_vacated = True
         for seat in self._old:
             self._reconciler.vacate(seat, self._dismissal)
@@ -86,11 +91,20 @@ class Handover:
             still_open = [seat for seat in self._old if seat.state is not SeatState.CLOSED]
             await every([self._reconciler.reopen(seat) for seat in still_open])
 
+    def _end_periodic_runs(self) -> None:
+        """An `every` function may be running at any moment, and must not fail the deploy."""
+        for root in self._pause.running_roots():
+            if root.is_periodic:
+                self._calls.interrupt(root, Reason.SWAP)
+
     def _interrupt(self, seat: Seat, running: list[Call]) -> None:
         for call in running:
             self._calls.interrupt(call.root, Reason.SWAP)
 
     def _give_up(self, seat: Seat, running: list[Call]) -> None:
+        if any(call.root.is_periodic for call in running):
+            self._end_periodic_runs()
+            return
         raise errors.DeployFailedError(
             f"{seat.name} failed in handover: {running[0].name} was still running after "
             f"handover_timeout ({self._old[seat]:g} s).",

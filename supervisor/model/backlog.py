@@ -69,7 +69,7 @@ class Backlog:
             for call in [call for lanes in self._lanes.pop(home) for it in lanes for call in it]:
                 coroutine, _ = self.waiting[call]
                 self.remove(call)
-                self.add(call, coroutine, seat.home_of(call.session))
+                self.add(call, coroutine, seat.home_of(call.home_key))
 
     def take(self, coroutine: bool, worker: Worker) -> Call | None:
         """The next call that may start in this worker, if any."""

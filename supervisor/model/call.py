@@ -1,8 +1,9 @@
 """A call, and its attempts.
 
-A call is a tool call, a transform, an emit, or one hook's part in those. Calls form trees: hooks
-and nested calls are children, and share their root's generation. An attempt is one run of a
-call's handler in one worker, and may outlast its call if the handler ignores a stop.
+A call is a tool call, a transform, an emit, one hook's part in those, or a run of an `every`
+function. Calls form trees: hooks and nested calls are children, and share their root's generation.
+An attempt is one run of a call's handler in one worker, and may outlast its call if the handler
+ignores a stop.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ class Call(Struct, eq=False):
     origin: Origin = ANONYMOUS
     job: Durable | None = None
     parent: Call | None = None
-    target: Target | None = None  # The hook to run, if this call is one step of a plan.
+    target: Target | None = None  # The hook or the `every` function to run, in place of a tool.
     skips_hooks: bool = False
     is_own: bool = False  # The supervisor made it, so no user stands behind it.
     client_job: ClientJob | None = None
@@ -106,6 +107,15 @@ class Call(Struct, eq=False):
         while call.parent is not None:
             call = call.parent
         return call
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.target is not None and self.target[1].every is not None
+
+    @property
+    def home_key(self) -> str | None:
+        """Calls with one key stay on one replica. No session has that of the `every` functions."""
+        return "" if self.is_periodic else self.session
 
     @property
     def is_stored(self) -> bool:

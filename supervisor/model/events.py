@@ -232,6 +232,16 @@ class HookFailed(Report):
     traceback: str | None
 
 
+class EveryFailed(Report):
+    title = "error", "every_failed"
+    plugin: str
+    function: str
+    generation: str | None
+    code: str
+    error: str
+    traceback: str | None
+
+
 class DrainBudgetExceeded(Report):
     title = "warning", "drain_budget_exceeded"
     plugin: str

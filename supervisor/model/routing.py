@@ -63,7 +63,7 @@ class Routing:
             self.check_pin(call.pinned)
         if call.hold is not None:
             generation = self.held(call.hold, call.pinned)
-        elif self.candidate is not None and call.job is None:
+        elif self.candidate is not None and call.job is None and not call.is_periodic:
             side = self.side(call.pinned, call.session)
             if call.pinned or call.plan or side.has_tool(call.name):
                 generation = side

@@ -53,6 +53,7 @@ class Seat:
         self.serving: list[Worker] = []  # Those of them that take calls, by replica.
         self.tools: dict[str, Handler] = {}
         self.hooks: list[Handler] = []
+        self.periodic: dict[str, Handler] = {}  # Its `every` functions, by name.
         self.was_live = False
         self.is_superseded = False  # A forced deploy came after it, so no other may take it up.
         self.is_rejected = False  # It was closed before it was ever live.
@@ -70,7 +71,7 @@ class Seat:
         return sorted((home or self).serving, key=Worker.load)
 
     def home_of(self, session: str | None) -> Replica | None:
-        """The replica for a session's calls, or None if any will do.
+        """The replica for a session's calls, or None if any will do. See `Call.home_key`.
 
         A session leaves its home only while that has no worker and another replica has one.
         """

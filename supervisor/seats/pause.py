@@ -62,16 +62,16 @@ class Pause:
     def _running_in(self, worker: Worker) -> list[Call]:
         return [each.call for each in self._dispatcher.attempts_in(worker) if not each.halted]
 
-    def _running_roots(self) -> set[Call]:
+    def running_roots(self) -> set[Call]:
         workers = [worker for seat in self._limits for worker in seat.workers]
         return {call.root for worker in workers for call in self._running_in(worker)}
 
     def _passing(self) -> set[Call] | None:
-        running = self._running_roots()
+        running = self.running_roots()
         return running if running.isdisjoint(self._awaited) else None
 
     def _let_nested_calls_pass(self) -> None:
         if self._passing() is not None:
-            self._awaited = self._running_roots()
+            self._awaited = self.running_roots()
             for seat in self._limits:
                 self._dispatcher.pump(seat)

@@ -190,8 +190,9 @@ class Reconciler:
         worker.enter(WorkerState.SERVING)
         seat.enter(SeatState.READY)
         worker.replica.start_failed = False
-        seat.tools = {each.key: each for each in worker.handlers if not each.hook}
+        seat.tools = {each.key: each for each in worker.handlers if each.is_tool}
         seat.hooks = [each for each in worker.handlers if each.hook]
+        seat.periodic = {each.name: each for each in worker.handlers if each.every}
         if seat.restarts:
             self._events.publish(WorkerRestarted(seat.name, worker.pid, worker.replica.index))
 

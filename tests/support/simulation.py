@@ -35,6 +35,8 @@ HOOKS = [
     messages.Handler(f"{name}#0", name, True, False, 15)
     for name in ("before_call", "after_call", "settings", "session_start", "session_end")
 ]
+_HOOK_KEYS = {each.key for each in HOOKS}
+TICK = messages.Handler("every#tick", "tick", False, False, 100, every=10)
 KEEP_WARM = 30
 
 
@@ -56,7 +58,7 @@ class Copy:
     """A bundle is named by its revisions, such as `a1 b2`. `x` is exclusive, `h` has hooks.
 
     `a1*3` has three replicas, `a1/1` has one thread in place of two, and `a1*3/1` has both. The
-    word `+warm` sets `keep_warm`.
+    word `+warm` sets `keep_warm`. A revision with a `t`, such as `a1t`, has the function `TICK`.
     """
 
     name: str
@@ -261,7 +263,8 @@ class World:
         elif not process.loaded:
             process.loaded = True
             hooks = HOOKS if worker.seat.name == "h" else []
-            self.core.receive(worker, messages.Loaded(TOOLS + hooks))
+            periodic = [TICK] if "t" in worker.seat.spec.revision else []
+            self.core.receive(worker, messages.Loaded(TOOLS + hooks + periodic))
         elif not process.ready and process.was_told(messages.SetUp):
             process.ready = True
             self.core.receive(worker, messages.Ready([]))
@@ -285,7 +288,7 @@ class World:
         """Let everything run that needs no time. Hooks return None; tools are left running."""
         while True:
             self.wait(0)
-            hooks = [(worker, run) for worker, run in self.running() if "#" in run.key]
+            hooks = [(worker, run) for worker, run in self.running() if run.key in _HOOK_KEYS]
             if self.transactions:
                 self.commit()
             elif self.port_calls:

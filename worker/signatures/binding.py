@@ -32,7 +32,7 @@ _ITERATORS = (abc.Iterator, abc.Generator, abc.AsyncIterator, abc.AsyncGenerator
 
 
 class Signature:
-    """A setup or a cleanup, and the base for functions that take a value too."""
+    """A function that takes at most a context, and the base for those that take a value too."""
 
     may_yield = False
 
@@ -42,7 +42,9 @@ class Signature:
         self.wrapper = Wrapper(function)
         self.coroutine = self.wrapper.has_coroutine
         if is_generator(function) and not self.may_yield:
-            raise TypeError(f"{self.name} is a generator, which only a tool may be; use `return`")
+            raise TypeError(
+                f"{self.name} is a generator, which only a tool or a setup may be; use `return`"
+            )
         self._context_type = AsyncContext if self.wrapper.looks_async else Context
         self._context_name: str | None = None
         self._parameters: list[Parameter] = []
@@ -64,8 +66,8 @@ class Signature:
     def _inspect(self) -> None:
         if self._required():
             raise TypeError(
-                f"{self.name} is a setup or a cleanup, which takes a context or nothing, "
-                f"but it requires {self._required()[0].name!r}"
+                f"{self.name} is a setup, a cleanup or an `every` function, which takes a context "
+                f"or nothing, but it requires {self._required()[0].name!r}"
             )
 
     def _arguments(self, value: Any) -> dict[str, Any]:

@@ -40,6 +40,11 @@ def is_generator(function: Function) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
+def has_generator(function: Function) -> bool:
+    """Whether it is one, or wraps one."""
+    return any(map(is_generator, layers(function)))
+
+
 def is_awaitable(result: object) -> TypeGuard[Awaitable[object]]:
     return hasattr(type(result), "__await__")
 

@@ -1,0 +1,115 @@
+"""When an `every` function runs. The simulation's has an interval of 10 s."""
+
+import pytest
+from simulation import TICK, World
+
+from genswap.protocol.outcomes import Reason
+
+
+class Ticking(World):
+    def __init__(self, bundle):
+        super().__init__()
+        self.began = []  # The time and the revision of each run.
+        self.on_run = self._note
+        self.swap(bundle)
+
+    def _note(self, worker, run):
+        if run.key == TICK.key:
+            assert not self.ticks(), "it overlaps itself"
+            assert run.generation == self.core.routing.live_id
+            self.began.append((round(self.now, 1), worker.seat.spec.revision))
+
+    def ticks(self):
+        return [(worker, run) for worker, run in self.running() if run.key == TICK.key]
+
+    def swap(self, bundle):
+        answer = self.deploy(bundle)
+        self.settle()
+        return answer
+
+    def end_run(self, reason=None):
+        self.finish(*self.ticks()[0], reason)
+
+
+def test_runs_begin_an_interval_apart_and_those_that_were_missed_are_not_made_up():
+    world = Ticking("a1t")
+    for seconds in (13, 42, 1, 9):
+        world.wait(seconds)
+        world.end_run()
+    assert [at for at, _ in world.began] == [10, 20, 55, 65]
+
+
+def test_a_swap_does_not_reset_its_clock():
+    world = Ticking("a0t")
+    for number in range(1, 5):
+        world.wait(3)
+        world.swap(f"a{number}t")
+    assert world.began == [(10, "a3t")]
+
+
+def test_it_ends_with_its_function_and_begins_anew_with_it():
+    world = Ticking("a1t")
+    world.swap("a2")
+    world.pass_time(25)
+    world.swap("a3t")
+    world.wait(10)
+    assert world.began == [(35, "a3t")]
+
+
+def test_a_handler_that_ignores_its_time_out_is_waited_for():
+    world = Ticking("a1t")
+    world.wait(10 + TICK.timeout + 3)
+    assert [each["code"] for each in world.logged("every_failed")] == ["TIMEOUT"]
+    world.end_run()
+    world.wait(1)
+    assert world.began == [(10, "a1t"), (113, "a1t")]
+
+
+@pytest.mark.parametrize("name", "ax")
+def test_old_code_has_the_drain_budget_even_if_it_ignores_the_stop(name):
+    world = Ticking(f"{name}1t")
+    world.wait(30)
+    answer = world.swap(f"{name}2t")
+    world.pass_time(1.9)
+    assert not world.is_halted(*world.ticks()[0])
+    world.pass_time(0.5)
+    assert answer.done and not answer.error
+    assert [revision for _, revision in world.began] == [f"{name}1t", f"{name}2t"]
+
+
+def test_a_swap_of_another_plugin_leaves_the_run_alone():
+    world = Ticking("a1t b1")
+    world.wait(10)
+    world.swap("a1t b2")
+    world.pass_time(30)
+    assert not world.is_halted(*world.ticks()[0])
+
+
+@pytest.mark.parametrize("name", "ax")
+def test_a_run_that_waits_for_a_thread_goes_to_the_new_code(name):
+    world = Ticking(f"{name}1t/1")
+    busy = world.call(f"{name}.work")
+    world.wait(11)
+    world.swap(f"{name}2t/1")
+    world.finish(*world.run_of(busy))
+    world.pass_time(1)
+    assert [revision for _, revision in world.began] == [f"{name}2t/1"]
+    assert not world.logged("every_failed")
+
+
+def test_it_moves_when_its_replica_dies():
+    world = Ticking("a1t*2")
+    world.wait(10)
+    world.exit(world.ticks()[0][0], -9)
+    world.pass_time(10.5)
+    assert len(world.began) == 2
+    assert [each["code"] for each in world.logged("every_failed")] == ["WORKER_CRASHED"]
+
+
+def test_none_begins_during_a_stop():
+    world = Ticking("a1t")
+    world.wait(9.9)
+    world.call("a.work")
+    world.core.stop.begin(Reason.SHUTDOWN)
+    world.pass_time(5)
+    assert world.core.stop.done.done and not world.began and not world.logged("every_failed")
