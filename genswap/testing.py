@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import pytest
 
@@ -28,15 +28,17 @@ _StrPath = str | os.PathLike[str]
 class ServedBundle:
     """A bundle under a supervisor of its own, with a state folder that lasts for one test."""
 
-    def __init__(self, bundle: _StrPath, builtins: _StrPath | None, folder: Path) -> None:
+    def __init__(
+        self, bundle: _StrPath, builtins: _StrPath | None, folder: Path, **files: Any
+    ) -> None:
         from . import Supervisor
 
         self._bundle = os.path.abspath(bundle)
         self._log_path = folder / "log"
         self._log_file = log = self._log_path.open("ab")
         state = folder / "state"
-        self._supervisor = Supervisor(bundle, state=state, builtins=builtins, log=log)
-        self._resuming = Supervisor(state=state, builtins=builtins, log=log)
+        self._supervisor = Supervisor(bundle, state=state, builtins=builtins, log=log, **files)
+        self._resuming = Supervisor(state=state, builtins=builtins, log=log, **files)
         self.client = self._supervisor.client()
 
     def start(self) -> None:
@@ -89,7 +91,14 @@ class ServedBundle:
 class ServeBundle(Protocol):
     """The type of the `serve_bundle` fixture."""
 
-    def __call__(self, bundle: _StrPath, *, builtins: _StrPath | None = None) -> ServedBundle: ...
+    def __call__(
+        self,
+        bundle: _StrPath,
+        *,
+        builtins: _StrPath | None = None,
+        overlay: _StrPath | None = None,
+        env_file: _StrPath | None = None,
+    ) -> ServedBundle: ...
 
 
 @pytest.fixture
@@ -97,8 +106,15 @@ def serve_bundle(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ServeBund
     """Call it with a bundle's path to get a running `ServedBundle`, stopped after the test."""
     served: list[ServedBundle] = []
 
-    def serve(bundle: _StrPath, *, builtins: _StrPath | None = None) -> ServedBundle:
-        served.append(ServedBundle(bundle, builtins, tmp_path_factory.mktemp("genswap")))
+    def serve(
+        bundle: _StrPath,
+        *,
+        builtins: _StrPath | None = None,
+        overlay: _StrPath | None = None,
+        env_file: _StrPath | None = None,
+    ) -> ServedBundle:
+        folder = tmp_path_factory.mktemp("genswap")
+        served.append(ServedBundle(bundle, builtins, folder, overlay=overlay, env_file=env_file))
         served[-1]._supervisor.__enter__()
         return served[-1]
 

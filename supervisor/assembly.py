@@ -30,11 +30,13 @@ from .processes.freshness import Freshness
 from .processes.launcher import Launcher
 from .processes.usage import Meter
 from .storage.journal import Journal
+from .storage.overlay_files import OverlayFiles
 from .storage.store import Store
 from .system.bursts import Bursts
 from .system.descriptors import Descriptors
 from .system.log import Log
 from .system.relay import Relay
+from .system.secrets import Secrets
 from .system.side_thread import SideThread, post
 from .system.state_folder import StateFolder, StateLostError
 from .tables import deploy_tables
@@ -74,14 +76,16 @@ class Assembly:
         history = History(journal.wait_for(deploy_tables.entries))
         # Deploys have a thread of their own, so that `status` never waits behind a large one.
         deploy_thread, self._chores = SideThread(loop, "deploys"), SideThread(loop, "chores")
-        self._store = store = Store(state, journal, deploy_thread)
+        secrets = Secrets()
+        overlay_files = OverlayFiles(options.overlay, options.env_file, secrets, deploy_thread)
+        self._store = store = Store(state, journal, deploy_thread, overlay_files.paths)
 
         self._context = context = zmq.Context()
         context.max_sockets = 4096
         self._relays: list[Relay] = []
         self._at_exit.callback(context.term)
         self._bursts = Bursts(loop)
-        self.children = children = Children(loop, state.warden_lock)
+        self.children = children = Children(loop, state.warden_lock, secrets)
         self.environments = environments = Environments(
             state, children, deploy_thread, timers, events, scope.child("environments")
         )
@@ -100,6 +104,7 @@ class Assembly:
             journal=journal,
             store=store,
             side_thread=deploy_thread,
+            overlay_files=overlay_files,
             random=random.random,
             new_id=lambda: os.urandom(8).hex(),
         )
@@ -113,7 +118,7 @@ class Assembly:
         scope.child("memory watch").start(meter.enforce_limits(timers))
         scope.child("manifest watch").start(reporter.watch_manifest())
         self._examination = Examination(
-            core, journal, store, freshness, environments, descriptors, self._chores
+            core, journal, store, overlay_files, freshness, environments, descriptors, self._chores
         )
         self._operations = Operations(
             core, store, reporter, self._examination, log, state.path, self._chores, stop

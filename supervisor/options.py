@@ -9,6 +9,8 @@ class Options(Struct):
     state: str
     bundle: str | None = None
     builtins: str | None = None
+    overlay: str | None = None
+    env_file: str | None = None
     host: list[str] = []
     watch: bool = False
     ignore: list[str] = []

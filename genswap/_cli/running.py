@@ -57,6 +57,12 @@ ignore_option = click.option(
 @click.option(
     "--builtins", metavar="DIR", help="The host's own plugins, which no deploy can touch."
 )
+@click.option(
+    "--overlay",
+    metavar="FILE",
+    help="This machine's own `config`, `env` and sizes for plugins, as in genswap.toml.",
+)
+@click.option("--env-file", metavar="FILE", help="Variables for every plugin, such as secrets.")
 @click.option("--watch", is_flag=True, help="Deploy BUNDLE whenever its content changes.")
 @ignore_option
 @click.option(
@@ -68,6 +74,8 @@ def run(
     bundle: str | None,
     state: str,
     builtins: str | None,
+    overlay: str | None,
+    env_file: str | None,
     watch: bool,
     ignore: list[str],
     listen: str | None,
@@ -79,6 +87,8 @@ def run(
 
     Without BUNDLE it serves what was live last, or waits for a deploy. COMMAND is the host: it is
     started once the plugins serve, and its exit stops the supervisor. SIGHUP deploys BUNDLE again.
+
+    Each deploy reads the overlay and the env file again. Neither is ever stored or logged.
     """
     from ..supervisor.options import Options
     from ..supervisor.server import serve
@@ -95,6 +105,8 @@ def run(
         state=state,
         bundle=bundle and os.path.abspath(bundle),
         builtins=builtins and os.path.abspath(builtins),
+        overlay=overlay if overlay is None else os.path.abspath(overlay),
+        env_file=env_file if env_file is None else os.path.abspath(env_file),
         host=command,
         watch=watch,
         ignore=ignore,

@@ -27,7 +27,7 @@ class Supervisor:
 
     With no `bundle` it serves what was live last. It stops when the block ends, or when this
     process does, however that happens. Its log goes to `log`, an open file, or else to this
-    process's stderr.
+    process's stderr. `overlay` and `env_file` hold what differs by machine, such as secrets.
     """
 
     def __init__(
@@ -36,6 +36,8 @@ class Supervisor:
         *,
         state: StrPath = places.DEFAULT_STATE,
         builtins: StrPath | None = None,
+        overlay: StrPath | None = None,
+        env_file: StrPath | None = None,
         watch: bool = False,
         log: IO[bytes] | IO[str] | None = None,
     ) -> None:
@@ -44,6 +46,8 @@ class Supervisor:
             "state": self.state,
             "bundle": bundle and os.path.abspath(bundle),
             "builtins": builtins and os.path.abspath(builtins),
+            "overlay": overlay and os.path.abspath(overlay),
+            "env_file": env_file and os.path.abspath(env_file),
             "watch": watch,
         }
         self._log = log

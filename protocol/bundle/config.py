@@ -64,7 +64,7 @@ def parse(data: bytes, path: str) -> Config:
             raise ValueError("`plugins` must hold tables such as [plugins.greeter]")
         config = _convert(table, Config, "")
         _check_sendable(config.settings, "settings")
-        tables = {name: _plugin(name, each) for name, each in plugins.items()}
+        tables = {name: plugin_table(name, each) for name, each in plugins.items()}
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BundleInvalidError(
@@ -99,6 +99,15 @@ def python_command(command: Sequence[str]) -> PythonCommand | None:
     return None
 
 
+def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Tables are merged entry by entry, at every depth. Any other value is replaced."""
+    both = {**base, **over}
+    for key in base.keys() & over.keys():
+        if isinstance(base[key], dict) and isinstance(over[key], dict):
+            both[key] = merged(base[key], over[key])
+    return both
+
+
 def memory_limit(config: PluginConfig) -> int | None:
     """`max_memory` in bytes."""
     if config.max_memory is None:
@@ -116,7 +125,7 @@ def replica_count(config: PluginConfig) -> int:
     return min(cpus or 1, MOST_REPLICAS)
 
 
-def _plugin(name: str, table: object) -> PluginConfig:
+def plugin_table(name: str, table: object) -> PluginConfig:
     where = f"plugins.{name}"
     config = _convert(table, PluginConfig, f"{where}.")
     _check_sendable(config.config, f"{where}.config")

@@ -46,6 +46,7 @@ class PluginSpec(Struct, frozen=True):
     requires: tuple[str, ...] = ()
     requires_python: str | None = None
     uv: dict[str, Any] = {}  # The `[tool.uv]` of its `# /// script` block.
+    overlaid: str = ""  # This stands for the values that an overlay has put into `config`.
 
 
 class Bundle(Struct, frozen=True):

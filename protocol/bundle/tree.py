@@ -10,7 +10,7 @@ import operator
 import os
 import stat
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -116,7 +116,9 @@ def check_limits(root: str, count: int, size: int) -> None:
 class Scanner:
     """Reads folders. A file that is as it was at the last read costs a stat and no more."""
 
-    def __init__(self) -> None:
+    def __init__(self, private: Sequence[str] = ()) -> None:
+        """The `private` files are left out of any folder, and so are links to them."""
+        self._private = private
         self._files = Listing()
         self._seen: _Seen = {}
         self._seen_under: Exclusion | None = None
@@ -131,6 +133,8 @@ class Scanner:
             exclusion = self._read_exclusion(root)
             # What counted under other patterns must be judged again.
             found = _find(root, exclusion, self._seen if exclusion is self._seen_under else {})
+            if self._private:
+                found.leave_out(root, self._private)
             tree = self._hash(root, found, now_ns)
             self._seen_under = exclusion
         except OSError as error:
@@ -196,6 +200,16 @@ class _Found(Struct):
     same: _Seen = {}  # The files that are as they were.
     others: dict[str, os.stat_result] = {}  # The rest of those that count, by relative path.
     settings_files: list[str] = []  # The `.env` files that are left out.
+
+    def leave_out(self, root: str, paths: Sequence[str]) -> None:
+        """Such a file is never `same`, since no earlier scan has kept it."""
+        private = set(map(os.path.realpath, paths))
+
+        def counts(relative: str) -> bool:
+            return os.path.realpath(f"{root}/{relative}") not in private
+
+        self.others = {at: status for at, status in self.others.items() if counts(at)}
+        self.settings_files = list(filter(counts, self.settings_files))
 
 
 def _find(root: str, exclusion: Exclusion | None, seen: _Seen) -> _Found:

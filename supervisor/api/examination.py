@@ -10,7 +10,7 @@ from sqlite3 import Connection
 import psutil
 
 from ...protocol import shortages
-from ...protocol.errors import StorageFailedError
+from ...protocol.errors import BundleInvalidError, StorageFailedError
 from ...protocol.results import Finding
 from ...protocol.threads import can_start_threads
 from ..core.core import Core
@@ -20,6 +20,7 @@ from ..processes.environments import Environments
 from ..processes.freshness import Freshness
 from ..storage import database
 from ..storage.journal import Journal
+from ..storage.overlay_files import OverlayFiles
 from ..storage.store import Store
 from ..system.descriptors import Descriptors
 from ..system.side_thread import SideThread
@@ -32,6 +33,7 @@ class Examination:
         core: Core,
         journal: Journal,
         store: Store,
+        overlay_files: OverlayFiles,
         freshness: Freshness,
         environments: Environments,
         descriptors: Descriptors,
@@ -40,6 +42,7 @@ class Examination:
         self._core = core
         self._journal = journal
         self._store = store
+        self._overlay_files = overlay_files
         self._freshness = freshness
         self._environments = environments
         self._descriptors = descriptors
@@ -54,6 +57,7 @@ class Examination:
         with contextlib.suppress(StorageFailedError):  # The journal's finding says why.
             found += await self._store.examine(self._core.history.kept(), [it.copy for it in seats])
         found += await self._examine_libraries(seats)
+        found += await self._examine_overlay(seats) if self._overlay_files.paths else []
         found += self._examine_candidate()
         pids = {it.pid: seat.name for seat in seats for it in seat.serving if it.pid}
         found += await self._thread.submit(partial(list, _examine_processes(pids)))
@@ -87,18 +91,21 @@ class Examination:
     async def _examine_libraries(self, seats: list[Seat]) -> list[Finding]:
         for seat in seats:
             self._environments.doubt(seat)
-        deploy = "Run `genswap deploy BUNDLE`, which gives it a fresh worker."
         return [
-            Finding(
-                "libraries",
-                False,
-                f"The worker of {seat.name} is outdated: {cause}.",
-                "Restart the supervisor, since it is a built-in plugin."
-                if seat.builtin
-                else deploy,
-            )
+            _outdated("libraries", seat, cause)
             for seat, cause in (await self._freshness.outdated(seats)).items()
         ] or [Finding("libraries", True, "No library has changed under a worker.")]
+
+    async def _examine_overlay(self, seats: list[Seat]) -> list[Finding]:
+        try:
+            overlay = await self._overlay_files.read()
+            return [
+                _outdated("overlay", seat, "its values in the overlay or the env file have changed")
+                for seat in seats
+                if not overlay.is_in(seat)
+            ] or [Finding("overlay", True, "Each worker has the values that are on disk.")]
+        except BundleInvalidError as error:
+            return [Finding("overlay", False, error.message, error.remedy)]
 
     def _examine_candidate(self) -> list[Finding]:
         """`status` shows only the plugins of the live generation."""
@@ -122,6 +129,13 @@ class Examination:
             return Finding("descriptors", False, message, shortages.DESCRIPTORS.remedy)
         slower = " Calls would be faster with 4,096." if descriptors.needs_relay else ""
         return Finding("descriptors", True, f"The supervisor has room under its {limit}.{slower}")
+
+
+def _outdated(check: str, seat: Seat, cause: str) -> Finding:
+    remedy = "Run `genswap deploy BUNDLE`, which gives it a fresh worker."
+    if seat.builtin:
+        remedy = "Restart the supervisor, since it is a built-in plugin."
+    return Finding(check, False, f"The worker of {seat.name} is outdated: {cause}.", remedy)
 
 
 def _examine_processes(workers: dict[int, str]) -> Iterator[Finding]:

@@ -40,11 +40,14 @@ def policy(generation: Generation, call: Call) -> str:
     """What a call passes its gates under: one or two words, either of which proves it again.
 
     The first is the generation's ID. The second hashes the gates' revisions and the settings, and
-    is left out if a gate called another plugin, since its decision may then rest on anything.
+    is left out if a gate called another plugin, since its decision may then rest on anything. Both
+    end in what stands for the gates' overlays.
     """
-    gates = [generation.seats[name].spec.revision for name, _ in applying("before_call", call)]
-    basis = hashlib.sha256(" ".join(gates).encode() + generation.settings).hexdigest()[:16]
-    return generation.id if call.gates.called_out else f"{generation.id} {basis}"
+    gates = [generation.seats[name].spec for name, _ in applying("before_call", call)]
+    revisions = " ".join(gate.revision for gate in gates)
+    basis = hashlib.sha256(revisions.encode() + generation.settings).hexdigest()[:16]
+    words = [generation.id] if call.gates.called_out else [generation.id, basis]
+    return " ".join(word + "".join(gate.overlaid for gate in gates) for word in words)
 
 
 def still_holds(passed: str, generation: Generation, call: Call) -> bool:

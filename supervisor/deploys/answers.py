@@ -34,6 +34,8 @@ class Answers:
         started = [seat.name for seat in prepared.fresh] if prepared else []
         parts = new.copy.bundle.parts
         said += [it for name in started if name in parts for it in parts[name].warnings(name)]
+        if order.kind != "builtins":
+            said += order.overlay.warnings(new.copy.bundle.plugins, self._routing.builtins.values())
         if (candidate := self._routing.candidate_id) not in (None, new.id):
             said.append(f"This deploy discards the candidate {candidate}.")
         for warning in () if order.dry_run else said:

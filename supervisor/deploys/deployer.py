@@ -26,6 +26,7 @@ from ..model.generation import Generation
 from ..model.history import History
 from ..model.launch import Copy
 from ..model.orders import Order
+from ..model.overlay import Overlay
 from ..model.ports import Ports
 from ..model.routing import Routing, stopping_error
 from ..model.seat import Seat
@@ -128,6 +129,7 @@ class Deployer:
         id = order.generation
         with self.queue.scope() as scope:
             try:
+                order.overlay = await scope.run(self._read_overlay())
                 if id is not None and (running := await scope.run(self._still_running(order))):
                     copy, seats = running
                 else:
@@ -173,6 +175,9 @@ class Deployer:
             return None
         old.copy.come_after(live.copy)
         return old.copy, seats
+
+    async def _read_overlay(self) -> Overlay:
+        return await self._ports.overlay_files.read()
 
     async def _read(self, order: Order) -> Copy:
         live = self._routing.live

@@ -15,6 +15,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...protocol import errors, values
+from ...protocol.bundle.config import merged
+from ...protocol.bundle.reader import PluginSpec
 from ...protocol.errors import GenswapError
 from ..calls import hooks
 from ..calls.machine import Calls
@@ -73,8 +75,8 @@ class Preparer:
         self._calls = calls
 
     async def reusable_seats(self, copy: Copy, order: Order) -> dict[str, Seat]:
-        """Each open seat of any generation whose revision and libraries are unchanged."""
-        seats = self._seats_like(copy) if not order.force else []
+        """Each open seat of any generation whose revision, overlay and libraries are unchanged."""
+        seats = [] if order.force else list(filter(order.overlay.is_in, self._seats_like(copy)))
         outdated = await self._ports.freshness.outdated(seats)
         for seat, cause in outdated.items():
             self._ports.events.publish(LibrariesChanged(seat.name, cause))
@@ -90,7 +92,7 @@ class Preparer:
         for name, seat in routing.builtins.items():
             generation.seats[name] = seat
             settings = seat.copy.bundle.config.settings
-        generation.set_settings(values.pack(_merged(settings, generation.config.settings)))
+        generation.set_settings(values.pack(merged(settings, generation.config.settings)))
         routing.generations.append(generation)
         return generation
 
@@ -98,8 +100,13 @@ class Preparer:
         self, generation: Generation, order: Order, on_launch: Callable[[], object]
     ) -> Prepared:
         """Give a draft the rest of its seats. `on_launch` runs just before the workers start."""
-        launches = await self._work_out_launches(generation, order)
-        fresh = self._add_seats(generation, launches, builtin=order.kind == "builtins")
+        specs = {
+            name: order.overlay.over(spec)
+            for name, spec in generation.copy.bundle.plugins.items()
+            if name not in generation.seats
+        }
+        launches = await self._work_out_launches(generation, specs, order)
+        fresh = self._add_seats(generation, specs, launches, builtin=order.kind == "builtins")
         exclusive = [seat for seat in fresh if seat.spec.config.exclusive]
         shared = [seat for seat in fresh if not seat.spec.config.exclusive]
         if order.force:  # This is the remedy for any change that we cannot see.
@@ -150,12 +157,11 @@ class Preparer:
         )
         return list(dict.fromkeys(seats))
 
-    async def _work_out_launches(self, generation: Generation, order: Order) -> dict[str, Launch]:
+    async def _work_out_launches(
+        self, generation: Generation, specs: dict[str, PluginSpec], order: Order
+    ) -> dict[str, Launch]:
         """For each plugin that has no seat yet. This is where environments are built."""
         bundle, launches = generation.copy.bundle, {}
-        specs = {
-            name: spec for name, spec in bundle.plugins.items() if name not in generation.seats
-        }
         # A rejected worker of the same plugin may still hold a port or a lock.
         rejected = [w for w in self._workers.alive if w.seat.is_rejected and w.seat.name in specs]
         await every(worker.exited for worker in rejected)
@@ -168,13 +174,17 @@ class Preparer:
         return launches
 
     def _add_seats(
-        self, generation: Generation, launches: dict[str, Launch], builtin: bool
+        self,
+        generation: Generation,
+        specs: dict[str, PluginSpec],
+        launches: dict[str, Launch],
+        builtin: bool,
     ) -> list[Seat]:
         plugins, fresh = generation.copy.bundle.plugins, {}
         for name, launch in launches.items():
             scope = self._seats_scope.child(f"seat of {name}")
             copy = _copy_for(name, generation)
-            seat = fresh[name] = Seat(plugins[name], copy, launch, builtin, scope)
+            seat = fresh[name] = Seat(specs[name], copy, launch, builtin, scope)
             seat.served = Served(generation.id, generation.settings)
         seats = generation.seats | fresh
         # The bundle's plugins keep their order, and the built-in ones follow.
@@ -230,11 +240,3 @@ def _copy_for(plugin: str, generation: Generation) -> Copy:
 def _settings_failure(cause: str, details: dict[str, Any]) -> GenswapError:
     message = f"{details.get('plugin')} failed in settings: {cause}"
     return errors.DeployFailedError(message, details={**details, "phase": "settings"})
-
-
-def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    merged = {**base, **over}
-    for key in base.keys() & over.keys():
-        if isinstance(base[key], dict) and isinstance(over[key], dict):
-            merged[key] = _merged(base[key], over[key])
-    return merged

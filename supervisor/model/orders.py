@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ...protocol.bundle.tree import Files
+from .overlay import NO_OVERLAY, Overlay
 
 
 def unheard(text: str) -> None:
@@ -32,4 +33,5 @@ class Order(Struct):
     canary: float | None = None  # With this it becomes the candidate, and gets this share.
     allow_breaking: bool = True
     provisional: bool = False  # If it is slow to start, it gives way to any later order.
+    overlay: Overlay = NO_OVERLAY  # This is read when the order comes to the front of the queue.
     report: Callable[[str], None] = unheard  # This is told of progress, in words for people.

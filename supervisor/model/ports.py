@@ -16,6 +16,7 @@ from .events import Events
 from .history import Entry
 from .launch import Copy, Invocation, Launch
 from .orders import Order
+from .overlay import Overlay
 from .seat import Seat, Worker
 
 T = TypeVar("T")
@@ -88,6 +89,11 @@ class Store(Protocol):
         """Store the deploy and its files durably."""
 
 
+class OverlayFiles(Protocol):
+    def read(self) -> Promise[Overlay]:
+        """The overlay and the env file as they are now. Either may fail with `BUNDLE_INVALID`."""
+
+
 class SideThread(Protocol):
     def submit(self, work: Callable[[], T]) -> Promise[T]:
         """Do work that grows with a user's input where it keeps no call waiting."""
@@ -102,5 +108,6 @@ class Ports(Struct, frozen=True):
     journal: Journal
     store: Store
     side_thread: SideThread
+    overlay_files: OverlayFiles
     random: Callable[[], float]
     new_id: Callable[[], str]

@@ -18,7 +18,8 @@ def left_out(files: Sequence[str]) -> list[str]:
     name = files[0].rpartition("/")[2]
     return [
         f"The generation lacks {_listed(files)}, since dot files are left out. In genswap.toml, "
-        f'exclude = ["!{name}"] brings it in, and exclude = ["{name}"] ends this warning.'
+        f'exclude = ["!{name}"] brings it in, and exclude = ["{name}"] ends this warning. '
+        "For secrets, use `genswap run --env-file`, which stores nothing."
     ]
 
 

@@ -16,6 +16,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from ...protocol import families
+from ..system.secrets import Secrets
 from ..tasks.promises import Promise
 from .output import Output
 
@@ -25,8 +26,9 @@ OnExit = Callable[[int], object]
 
 
 class Children:
-    def __init__(self, loop: asyncio.AbstractEventLoop, warden_lock: int) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, warden_lock: int, secrets: Secrets) -> None:
         self.loop = loop
+        self.secrets = secrets
         self.adopts = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
             _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
         )

@@ -53,6 +53,7 @@ class Launcher:
         self._events = events
         self._environments = environments
         self._bursts = bursts
+        self._secrets = children.secrets
         self._deploy_began = 0.0
         self._due: dict[Process, None] = {}
         self._data = state.folder("data")
@@ -229,6 +230,8 @@ class Launcher:
                 slow.cause = slow.cause or self.spares.pools.why_not_ready(worker.seat, process)
             elif isinstance(message, messages.StartFailed):
                 self._environments.doubt(worker.seat)
+            if self._secrets:
+                self._secrets.hide_in(message)
             self.core.receive(worker, message)
 
     def _greet(self, peer: Peer, pid: int) -> None:

@@ -12,6 +12,7 @@ import msgspec
 from ...protocol.messages import RECORD_MARK, LogRecord
 from ...protocol.text import excerpt
 from ..model.events import Events
+from ..system.secrets import Secrets
 
 _LONGEST_LINE = 16 * 1024
 _LONGEST_RECORD = 1024 * 1024
@@ -25,9 +26,13 @@ class Output:
     """Give `writer` to the child, then call `handed_over`."""
 
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, on_line: Callable[[str], None] = lambda line: None
+        self,
+        loop: asyncio.AbstractEventLoop,
+        secrets: Secrets,
+        on_line: Callable[[str], None] = lambda line: None,
     ) -> None:
         self._loop = loop
+        self._hide = secrets.hide
         self.on_line = on_line
         self.on_record: Callable[[LogRecord], None] = lambda record: on_line(record.message)
         self.on_end: Callable[[], None] = lambda: None
@@ -89,9 +94,11 @@ class Output:
         except (msgspec.DecodeError, UnicodeDecodeError):  # Another writer has cut into it.
             record, before = None, line
         if before or record is None:
-            self._remember(before)
-            self.on_line(before.rstrip(b"\r").decode(errors="backslashreplace"))
+            said = self._hide(before.rstrip(b"\r").decode(errors="backslashreplace"))
+            self._remember(said.encode())
+            self.on_line(said)
         if record is not None:
+            record.message, record.traceback = map(self._hide, (record.message, record.traceback))
             self._remember(f"{record.message}\n{record.traceback}".rstrip().encode())
             self.on_record(record)
 

@@ -29,7 +29,7 @@ class Program:
         self._why_not_started = ""
         self.exited: Promise[int] = Promise()
         try:
-            self._output = Output(children.loop, on_line)
+            self._output = Output(children.loop, children.secrets, on_line)
             self._pid = children.spawn(
                 command, os.environ | env, self._output, self.exited.keep, "", keep_fds, folder
             )

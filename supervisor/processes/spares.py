@@ -267,7 +267,7 @@ class Spares:
             )
 
     def _capture(self) -> Output:
-        output = Output(self._children.loop)
+        output = Output(self._children.loop, self._children.secrets)
         output.log_to(self._events)
         return output
 

@@ -10,7 +10,7 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from functools import partial
 from sqlite3 import Connection
 
@@ -42,11 +42,14 @@ _LONGEST_WHOLE_LIST = 128  # A longer list of files is stored as a difference.
 
 
 class Store:
-    def __init__(self, state: StateFolder, journal: Journal, thread: SideThread) -> None:
+    def __init__(
+        self, state: StateFolder, journal: Journal, thread: SideThread, private: Sequence[str]
+    ) -> None:
+        """The `private` files may hold secrets, and so are never a part of a generation."""
         self._state = state
         self._journal = journal
         self._thread = thread
-        self._scanner = Scanner()
+        self._scanner = Scanner(private)
         self._reader = BundleReader()
         self._blobs = Blobs(state, journal)
         self._uploads = Uploads(state)

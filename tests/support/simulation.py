@@ -9,6 +9,7 @@ import re
 import sqlite3
 from collections import deque
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from simulated_streams import Handling, Item, Reader
 
@@ -21,6 +22,7 @@ from genswap.supervisor.model.events import CallEnded, Events, Report
 from genswap.supervisor.model.history import History
 from genswap.supervisor.model.items import Items
 from genswap.supervisor.model.orders import Order
+from genswap.supervisor.model.overlay import NO_OVERLAY
 from genswap.supervisor.model.ports import Ports
 from genswap.supervisor.tables import deploy_tables, migrations
 from genswap.supervisor.tasks.promises import Promise
@@ -126,9 +128,8 @@ class World:
         events = Events(self.timers.wall)
         events.subscribe(Report, self.log)
         events.subscribe(CallEnded, lambda ended: self.on_call_end(ended.call))
-        ports = Ports(
-            self.timers, events, self, self, self, self, self, self, lambda: 0, self.ids.__next__
-        )
+        overlay_files = SimpleNamespace(read=lambda: self._port_call("overlay", lambda: NO_OVERLAY))
+        ports = Ports(self.timers, events, *[self] * 6, overlay_files, lambda: 0, self.ids.__next__)
         self.scope = Scope("supervisor", self.task_failed)
         self.core = Core(ports, self.scope, History(deploy_tables.entries(self.db)))
         self.core.start(bundle, None)
