@@ -40,6 +40,13 @@ class ServedBundle:
         self._supervisor = Supervisor(bundle, state=state, builtins=builtins, log=log, **files)
         self._resuming = Supervisor(state=state, builtins=builtins, log=log, **files)
         self.client = self._supervisor.client()
+        self._covering = None
+        if running := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current():
+            from ._client.covering import Covering
+
+            self._covering = Covering(running, state, folder)
+            for each in (self._supervisor, self._resuming):
+                each._options["measuring"] = self._covering.measuring
 
     def start(self) -> None:
         """Start again after `stop` or `kill`, with the same generation, jobs, sessions and data."""
@@ -84,6 +91,8 @@ class ServedBundle:
     def _close(self) -> None:
         self.client.close()
         self.stop()
+        if self._covering is not None:
+            self._covering.hand_in()
         self._log_file.close()
         sys.stderr.write(self._log_path.read_text())  # pytest shows it if the test failed.
 

@@ -15,10 +15,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from .files import Marks
 from .outcomes import CleanupReason, Reason
@@ -106,6 +106,16 @@ class SlowImport(Struct, array_like=True):
     cause: str  # What kept the libraries from being ready, as a clause, if that is known.
 
 
+class Measuring(Struct):
+    """How workers measure coverage for a test run."""
+
+    package: str  # The `__init__.py` of the test run's own coverage, which any plugin may lack.
+    copies: str  # The folder of the generations' copies.
+    data_file: str  # Each worker adds a suffix to this.
+    branch: bool
+    concurrency: list[str]
+
+
 class Birth(Struct):
     """The command-line argument of a template, or of a worker in a fresh interpreter."""
 
@@ -116,6 +126,7 @@ class Birth(Struct):
     channel: int  # A template's socket, or a worker's black box.
     token: str  # See `families.py`.
     is_template: bool
+    measuring: Measuring | None = None
 
 
 class Fork(Struct, tag=True):
@@ -156,6 +167,7 @@ class Load(_Message):
     working_directory: str | None = None  # For a command, if it is not the supervisor's.
     replica: int = 0
     replicas: int = 1
+    debug_folder: str | None = None  # Under `--debug`, a breakpoint puts its socket here.
 
 
 class Ahead(Struct):
@@ -352,6 +364,18 @@ class Log(_Message):
     fields: dict[str, Any]
 
 
+class Paused(_Message):
+    """A thread waits at a breakpoint. `attempt` is None unless it is a handler's."""
+
+    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{6}\Z")]
+    attempt: int | None
+    place: str
+
+
+class Resumed(_Message):
+    id: str
+
+
 class McpNotification(_Message):
     """A wrapped server's notification, as the JSON of its method and its parameters."""
 
@@ -389,6 +413,8 @@ FromWorker = (
     | Request
     | Withdraw
     | Log
+    | Paused
+    | Resumed
     | McpNotification
     | Cleaned
     | Stacks

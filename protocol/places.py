@@ -13,6 +13,7 @@ MCP_PREFIX = "mcp-"  # `genswap mcp` keeps its state folders in the default one,
 ENDPOINT = "endpoint"
 LOCK = "lock"
 WARDEN_LOCK = "warden.lock"
+DEBUGGER_PREFIX = "pdb-"  # With a pause's ID, this names its socket, beside the supervisor's own.
 LOG = os.path.join("logs", "genswap.log")
 
 

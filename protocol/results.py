@@ -118,6 +118,15 @@ class Retrying(Struct, frozen=True):
     reason: str
 
 
+class Breakpoint(Struct, frozen=True):
+    """Where a plugin waits for `genswap debug`. `call_id` is None outside a call."""
+
+    id: str
+    plugin: str
+    call_id: str | None
+    place: str
+
+
 class Status(Struct, frozen=True):
     """The supervisor at one moment. `generation` is None until it serves."""
 
@@ -135,6 +144,7 @@ class Status(Struct, frozen=True):
     warm: list[Warm] = []
     holds: int = 0
     streams: int = 0
+    breakpoints: list[Breakpoint] = []
 
 
 class Finding(Struct, frozen=True):

@@ -36,6 +36,7 @@ class Request(Struct, omit_defaults=True, gc=False):
     paced: bool = False  # The stream's reader takes its items in batches, and sends `taken`.
     meta: dict[str, str] | None = None
     trace: dict[str, str] | None = None  # See `traces.py`.
+    pausable: bool = False  # Its client has a deadline of its own, and must hear of a breakpoint.
 
 
 class Reply(Struct, omit_defaults=True, gc=False):

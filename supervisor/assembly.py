@@ -90,7 +90,16 @@ class Assembly:
             state, children, deploy_thread, timers, events, scope.child("environments")
         )
         launcher = Launcher(
-            context, state, children, descriptors, environments, self._bursts, timers, events
+            context,
+            state,
+            children,
+            descriptors,
+            environments,
+            self._bursts,
+            timers,
+            events,
+            options.debug,
+            options.measuring,
         )
         self._at_exit.callback(launcher.close)
 

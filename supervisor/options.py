@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from ..protocol.messages import Measuring
+
 
 class Options(Struct):
     state: str
@@ -13,6 +15,8 @@ class Options(Struct):
     env_file: str | None = None
     host: list[str] = []
     watch: bool = False
+    debug: bool = False
+    measuring: Measuring | None = None  # Only the fixture `serve_bundle` gives this.
     ignore: list[str] = []
     listen: str | None = None
     keys: str | None = None

@@ -15,7 +15,6 @@ from msgspec import Struct
 
 from ..protocol import errors, messages, traces, values
 from ..protocol.messages import RequestKind
-from .observing.spans import Span
 
 _request_ids = itertools.count(1)
 
@@ -32,6 +31,7 @@ class Home(Struct):
     data_dir: str
     send: Callable[[messages.FromWorker], None]
     replica: int = 0
+    is_debugged: bool = False
 
 
 class Activity:
@@ -48,7 +48,6 @@ class Activity:
         "reason",
         "run",
         "settings",
-        "span",
         "task",
         "waiters",
     )
@@ -70,7 +69,6 @@ class Activity:
         self.halted = False
         self.is_unwinding = False  # Its own task has had the stop from `check`.
         self.reason: str | None = None
-        self.span: Span | None = None
         self.task: asyncio.Task[Any] | None = None
         self.waiters: dict[int, Callable[[messages.Answer | None], object]] = {}
         self.passed_on: tuple[BaseException, ...] = ()  # Errors that keep their code if uncaught.

@@ -24,6 +24,7 @@ from .failures import Failures, summary
 from .importer import Importer
 from .libraries import bytecode
 from .lifetime import Lifetime
+from .observing import breakpoints
 from .runner import Runner, examine
 from .signatures.binding import Signature
 from .signatures.setups import AfterYield, setups_and_cleanups
@@ -76,8 +77,8 @@ class Worker:
         self._runs_taken = 0
 
     @property
-    def folder(self) -> str:
-        return self._load.folder
+    def load(self) -> messages.Load:
+        return self._load
 
     def serve(self) -> None:
         """Run on the main thread until the worker should exit."""
@@ -123,7 +124,14 @@ class Worker:
             case messages.Load():
                 self._load = load = message
                 config = values.unpack(load.config)
-                self._home = Home(load.plugin, config, load.data_dir, self._link.send, load.replica)
+                self._home = Home(
+                    load.plugin,
+                    config,
+                    load.data_dir,
+                    self._link.send,
+                    load.replica,
+                    bool(load.debug_folder),
+                )
                 self._failures = Failures(load)
                 self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
                 self._main.submit(self._import)
@@ -154,6 +162,7 @@ class Worker:
         self._importer.check(load)
         if load.generation:  # A rehearsal has none.
             set_title(f"worker {load.plugin} {load.generation}")
+            breakpoints.take_over(load, self._link.send, self._failures)
         try:
             plugin = self._importer.load_plugin(load)
             handlers, signatures = examine(plugin)

@@ -20,7 +20,8 @@ from ..protocol.outcomes import Reason
 from .activity import Activity, Home
 from .ending import end_fork
 from .failures import Failures, describe, sentence, summary
-from .observing.spans import begin_span
+from .observing.breakpoints import current_activity
+from .observing.spans import Span, begin_span
 from .plugin import Abort, Deny, Plugin
 from .signatures.binding import HookSignature, Signature, ToolSignature
 from .signatures.wrappers import is_awaitable
@@ -74,6 +75,7 @@ class Runner:
         self._submit = submit
         self._spawn = spawn
         self._admitted: dict[int, messages.Admit] = {}
+        self._spans: dict[int, Span | None] = {}  # By attempt.
         self._emptied: SimpleQueue[None] | None = None
         self.context = StartingContext()
         self.running: dict[int, Activity] = {}
@@ -207,8 +209,10 @@ class Runner:
     ) -> dict[str, Any]:
         """Call this in the handler's own context, where any span must become the current one."""
         activity.check()
-        if traces.are_wanted() and activity.span is None:
-            activity.span = begin_span(f"{self._home.plugin}.{signature.name}", run)
+        if traces.are_wanted() and run.attempt not in self._spans:
+            self._spans[run.attempt] = begin_span(f"{self._home.plugin}.{signature.name}", run)
+        if self._home.is_debugged:
+            current_activity.set(activity)
         try:
             return signature.bind(activity, values.unpack(run.payload))
         except GenswapError as error:
@@ -245,8 +249,8 @@ class Runner:
             end_fork(error)
         if isinstance(error, Unsendable) and error.__cause__ is not None:
             return self._unsendable(run, f"{signature.name} yielded", error.__cause__)
-        if activity.span is not None:
-            activity.span.error = error
+        if span := self._spans.get(run.attempt):
+            span.error = error
         name = f"{self._home.plugin}.{signature.name}"
         cause = error
         while isinstance(cause, BaseExceptionGroup) and len(set(map(type, cause.exceptions))) == 1:
@@ -276,10 +280,9 @@ class Runner:
         )
 
     def _finish(self, reply: messages.Ending) -> None:
-        activity = self.running.pop(reply.attempt)
-        activity.end()
-        if activity.span is not None:
-            activity.span.end(reply)
+        self.running.pop(reply.attempt).end()
+        if self._spans and (span := self._spans.pop(reply.attempt, None)):
+            span.end(reply)
         self._reply(reply)
         if self._emptied is not None and not self.running:
             self._emptied.put(None)

@@ -25,6 +25,7 @@ _MODULES = {
     "hold": "holding",
     "jobs": "jobs",
     "logs": "logs",
+    "debug": "debugging",
     "doctor": "doctor",
     "build": "project",
     "stop": "deploying",

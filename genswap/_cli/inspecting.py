@@ -111,6 +111,9 @@ def _show(status: Status) -> None:
     for call in status.retrying:
         when = f"attempt {call.attempt} after {call.delay:.1f} s"
         output.say(f"{call.name} ({call.id}) is retrying: {when}, because of {call.reason}.")
+    for paused in status.breakpoints:
+        where = f"{paused.plugin} is paused at {paused.place}."
+        output.say(f"{where} Run `genswap debug {paused.id}`.", color="yellow")
     if (last := status.last_deploy) and last.error:
         failed = f"The last deploy failed at {output.moment(last.at)}: {last.error['message']}"
         output.say(failed, color="red")

@@ -65,6 +65,7 @@ ignore_option = click.option(
 @click.option("--env-file", metavar="FILE", help="Variables for every plugin, such as secrets.")
 @click.option("--watch", is_flag=True, help="Deploy BUNDLE whenever its content changes.")
 @ignore_option
+@click.option("--debug", is_flag=True, help="Have breakpoint() wait for `genswap debug`.")
 @click.option(
     "--listen", metavar="tcp://HOST:PORT", help="Also serve remote clients. Needs --keys."
 )
@@ -78,6 +79,7 @@ def run(
     env_file: str | None,
     watch: bool,
     ignore: list[str],
+    debug: bool,
     listen: str | None,
     keys: str | None,
     http: str | None,
@@ -110,6 +112,7 @@ def run(
         host=command,
         watch=watch,
         ignore=ignore,
+        debug=debug,
         listen=listen,
         keys=keys and os.path.abspath(keys),
         http=http,

@@ -165,6 +165,7 @@ class Calling(Generic[CallT, StreamT]):
             wire.VERSION, 0, op, name, self._generation, call_id, self._session, timeout
         )
         request.hold, request.trace = self._hold, traces.current()
+        request.pausable = timeout is not None
         if meta is not None:
             request.meta = wire.checked_meta(meta)
         return request
@@ -191,7 +192,9 @@ class Calling(Generic[CallT, StreamT]):
                 yield from wait(exchange, limit, 0)
                 if not exchange.events:
                     break
-                yield from callbacks.handle(exchange.events.pop(0), driver, limit)
+                yield from callbacks.handle(
+                    exchange.events.pop(0), driver, None if exchange.was_paused else limit
+                )
         except BaseException:
             # Ctrl-C, a cancelled task or a callback's error: nobody waits for the call any more.
             abandon(driver, exchange, request.call_id)

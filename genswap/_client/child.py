@@ -28,6 +28,7 @@ class Supervisor:
     With no `bundle` it serves what was live last. It stops when the block ends, or when this
     process does, however that happens. Its log goes to `log`, an open file, or else to this
     process's stderr. `overlay` and `env_file` hold what differs by machine, such as secrets.
+    With `debug`, a plugin's `breakpoint()` waits for `genswap debug`.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Supervisor:
         overlay: StrPath | None = None,
         env_file: StrPath | None = None,
         watch: bool = False,
+        debug: bool = False,
         log: IO[bytes] | IO[str] | None = None,
     ) -> None:
         self.state = os.path.abspath(state)
@@ -49,6 +51,7 @@ class Supervisor:
             "overlay": overlay and os.path.abspath(overlay),
             "env_file": env_file and os.path.abspath(env_file),
             "watch": watch,
+            "debug": debug,
         }
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None

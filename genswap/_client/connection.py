@@ -56,7 +56,7 @@ class Exchange:
 
     __slots__ = (
         *("done", "events", "failure", "header", "id"),
-        *("link", "payload", "pid", "sent", "wakers"),
+        *("link", "payload", "pid", "sent", "wakers", "was_paused"),
     )
 
     def __init__(self, id: int, pid: int, link: object) -> None:
@@ -65,6 +65,7 @@ class Exchange:
         self.pid = pid
         self.sent = False
         self.done = False
+        self.was_paused = False  # After a breakpoint only the supervisor knows the call's deadline.
         self.header: wire.Reply | None = None
         self.payload: Packed = b""
         self.failure: GenswapError | None = None
@@ -144,7 +145,9 @@ class Connection:
                 exchange = self.open.get(header.id)  # type: ignore[arg-type]
                 if exchange is None:
                     continue
-                if header.event:
+                if header.event and header.state == "paused":
+                    exchange.was_paused = True
+                elif header.event:
                     exchange.events.append(payload)
                 else:
                     del self.open[exchange.id]

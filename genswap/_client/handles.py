@@ -125,7 +125,9 @@ class BaseCall:
             yield Wait(exchange, deadline, events)
             return
         yield (step := Wait(exchange, limit.deadline, events))
-        if not step.is_met():
+        if exchange.was_paused:
+            yield Wait(exchange, deadline, events)
+        elif not step.is_met():
             abandon(self._driver, exchange, self.id)
             exchange.failure, exchange.done = limit.error(), True
 

@@ -129,7 +129,9 @@ def wait(
     step = Wait(exchange, limit.deadline if limit else None, events, until_sent)
     yield step
     if limit is not None and not step.is_met():
-        raise limit.error()
+        if not exchange.was_paused:
+            raise limit.error()
+        yield Wait(exchange, None, events, until_sent)
 
 
 def control(

@@ -81,7 +81,8 @@ class BaseStream:
                 elif (event := _decode_event(data := events.pop(0))).kind == "items":
                     self._ready.extend(_decode_items(event.value))
                 else:
-                    yield from self._callbacks.handle(data, self._driver, self._limit)
+                    limit = None if exchange.was_paused else self._limit
+                    yield from self._callbacks.handle(data, self._driver, limit)
         except BaseException:
             # After Ctrl-C, a cancelled task or a callback's error, a later read raises too. It must
             # not look as if the generator had ended.

@@ -84,6 +84,9 @@ class Exchange:
         data, self._missed = wire.after_gap(data, self._missed), 0
         self._send(wire.Reply(wire.VERSION, self.id, True, None, event=True), data)
 
+    def tell_of_pause(self) -> None:
+        self._send(wire.Reply(wire.VERSION, self.id, True, None, event=True, state="paused"))
+
     def progress(self, text: str) -> None:
         """A line about a deploy that is under way."""
         self.event(wire.encode(text), droppable=True)

@@ -129,6 +129,8 @@ class Gateway:
         if call.outcome is None:
             if stream is not None:
                 stream.call = call
+            if request.pausable:
+                call.on_pause = exchange.tell_of_pause
             client.calls[call] = len(payload)
             client.open_bytes += len(payload)
             self._open_bytes += len(payload)

@@ -55,6 +55,7 @@ class StatusReporter:
             warm=core.deployer.retirement.warm(),
             holds=len(routing.holds),
             streams=core.calls.streams.open,
+            breakpoints=[each for it in core.workers.alive for each in it.breakpoints.values()],
         )
 
     async def watch_manifest(self) -> None:

@@ -44,7 +44,7 @@ class Clocks:
                 each.attempt.heard_at = self._timers.now()
 
     def stop_below(self, root: Call) -> None:
-        """The user is being asked, and that time counts against no attempt below `root`."""
+        """The user is being asked, or debugs. That counts against no attempt below `root`."""
         for call in root.family():
             if (attempt := call.attempt) and attempt.position and not attempt.halted:
                 self.stop(attempt)
@@ -66,7 +66,7 @@ class Clocks:
             self._timers.after(0, self._on_room, attempt.worker)
 
     def restart(self, attempt: Attempt) -> None:
-        if attempt.clock_stopped_at is not None:
+        if attempt.clock_stopped_at is not None and attempt.call.root.paused_at is None:
             attempt.heard_at = self._timers.now()
             attempt.deadline += attempt.heard_at - attempt.clock_stopped_at
             attempt.clock_stopped_at = None

@@ -13,6 +13,7 @@ from ..model.history import History
 from ..model.ports import Ports
 from ..model.routing import Routing
 from ..model.seat import Worker
+from ..seats.breakpoints import Breakpoints
 from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
 from ..services.asks import Asker
@@ -51,6 +52,7 @@ class Core:
             ports, scope.child("stop"), routing, deployer, reconciler, workers, calls, sessions
         )
         self._nested = Nested(ports, scope.child("nested requests"), calls, jobs, self.asks)
+        self._breakpoints = Breakpoints(ports.events, workers, calls)
         self._schedule = Schedule(ports, routing, calls)
 
     def start(self, bundle: str | None, builtins: str | None, exactly: bool = False) -> None:
@@ -80,6 +82,10 @@ class Core:
             case messages.Log():
                 fields = worker.origin() | message.fields
                 self.events.publish(Note(message.level, message.event, fields))
+            case messages.Paused():
+                self._breakpoints.paused(worker, message)
+            case messages.Resumed():
+                self._breakpoints.resumed(worker, message.id)
             case messages.McpNotification():
                 self.events.publish(McpNotified(message.json))
 

@@ -63,6 +63,7 @@ class Call(Struct, eq=False):
     job: Durable | None = None
     parent: Call | None = None
     target: Target | None = None  # The hook or the `every` function to run, in place of a tool.
+    on_pause: Callable[[], None] | None = None  # For a client that has a deadline of its own.
     skips_hooks: bool = False
     is_own: bool = False  # The supervisor made it, so no user stands behind it.
     client_job: ClientJob | None = None
@@ -82,6 +83,7 @@ class Call(Struct, eq=False):
     plan_scope: Scope | None = None
     expiry: Timer | None = None
     delay: Timer | None = None  # It goes on toward its next attempt when this fires.
+    paused_at: float | None = None  # It, or a call below it, waits at a breakpoint.
     outcome: Outcome | None = None
 
     # Only `calls/dispatch.py` writes these.

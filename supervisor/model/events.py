@@ -242,6 +242,15 @@ class EveryFailed(Report):
     traceback: str | None
 
 
+class BreakpointReached(Report):
+    title = "warning", "breakpoint"
+    plugin: str
+    generation: str
+    call_id: str | None
+    place: str
+    remedy: str
+
+
 class DrainBudgetExceeded(Report):
     title = "warning", "drain_budget_exceeded"
     plugin: str

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ...protocol.bundle.config import WRAPPED, replica_count
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.messages import Handler, SlowImport
+from ...protocol.results import Breakpoint
 from ..tasks.promises import Promise, every, kept
 from ..tasks.scopes import Scope
 from ..tasks.timers import Timer
@@ -158,6 +159,9 @@ class Worker:
         self.handlers: list[Handler] = []
         self.slow_import: SlowImport | None = None
         self.has_cleanups = True
+        self.breakpoints: dict[
+            str, Breakpoint
+        ] = {}  # Its threads that wait at a breakpoint, by ID.
 
         # The rest is the dispatcher's account of what it has given to this worker.
         self.active = 0  # The number of attempts that have not been told to stop.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import zmq
 from msgspec.structs import replace
 
-from ...protocol import messages, values
+from ...protocol import messages, places, values
 from ...protocol.files import Marks
 from ...protocol.shortages import shortage_in
 from ..core.core import Core
@@ -48,6 +48,8 @@ class Launcher:
         bursts: Bursts,
         timers: Timers,
         events: Events,
+        debug: bool,
+        measuring: messages.Measuring | None,
     ) -> None:
         self._timers = timers
         self._events = events
@@ -55,13 +57,16 @@ class Launcher:
         self._bursts = bursts
         self._secrets = children.secrets
         self._deploy_began = 0.0
+        self._debug_folder = state.sockets if debug else None
         self._due: dict[Process, None] = {}
         self._data = state.folder("data")
         self._bytecode = state.folder("bytecode")
         self._processes: dict[Worker, Process] = {}
         self._traces: dict[Worker, list[Promise[str]]] = {}
         self._farewells: dict[bytes, Promise[None]] = {}
-        self.spares = Spares(children, descriptors, state.workers_endpoint, events, self._exited)
+        self.spares = Spares(
+            children, descriptors, state.workers_endpoint, events, self._exited, measuring
+        )
         self.on_change: Callable[[], None] = lambda: None
         socket = context.socket(zmq.ROUTER)
         socket.sndhwm = 0  # The workers' slots bound what we send.
@@ -97,6 +102,7 @@ class Launcher:
             working_directory=seat.launch.folder,
             replica=worker.replica.index,
             replicas=len(seat.replicas),
+            debug_folder=self._debug_folder,
         )
         self._give_process(worker, load, [])
 
@@ -294,6 +300,9 @@ class Launcher:
         if worker is not None:
             del self._processes[worker]
             self._traced(worker, process)
+            for id in worker.breakpoints:
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self._debug_folder}/{places.DEBUGGER_PREFIX}{id}")
         self.spares.forget(process)
         if worker is not None:
             last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())

@@ -39,8 +39,10 @@ class Spares:
         endpoint: str,
         events: Events,
         on_exit: Callable[[Process, int], None],
+        measuring: messages.Measuring | None,
     ) -> None:
         self._children = children
+        self._measuring = measuring
         self._descriptors = descriptors
         self._endpoint = endpoint
         self._events = events
@@ -257,7 +259,13 @@ class Spares:
         with open(pool.ahead(), "rb") as file:
             fds = (file.fileno(), fd)
             birth = messages.Birth(
-                os.getpid(), self._began_ns, self._endpoint, *fds, family, token is None
+                os.getpid(),
+                self._began_ns,
+                self._endpoint,
+                *fds,
+                family,
+                token is None,
+                self._measuring,
             )
             command = boot_command(
                 launch.interpreter, msgspec.json.encode(birth).decode(), launch.loans

@@ -89,8 +89,16 @@ class Workers:
         worker.loaded.fail(error)
         worker.ready.fail(error)
 
+    def heed_breakpoints(self, worker: Worker) -> None:
+        """An import or a setup has no time-out at a breakpoint, and a whole one after it."""
+        self._stop_start_clock(worker)
+        is_importing = worker.state is WorkerState.IMPORTING and not worker.loaded.done
+        if is_importing or worker.state is WorkerState.SETTING_UP:
+            worker.launched_at = self._timers.now()
+            self._run_start_clock(worker)
+
     def _run_start_clock(self, worker: Worker) -> None:
-        if worker.start_timer is None:
+        if worker.start_timer is None and not worker.breakpoints:
             worker.start_timer = self._timers.after(
                 worker.start_time_left, lambda: worker.seat.scope.start(self._time_out(worker))
             )

@@ -32,6 +32,7 @@ class StateFolder:
             self._lock = self._take_lock()
             self.warden_lock = self._outwait_warden()
             self.sockets = self._socket_folder()
+            self._remove_debuggers_sockets()
         except OSError as error:
             raise storage_error(error) from None
         self.endpoint = f"ipc://{self.sockets}/clients"
@@ -109,6 +110,12 @@ class StateFolder:
                 )
             time.sleep(0.005)
         return lock
+
+    def _remove_debuggers_sockets(self) -> None:
+        """A supervisor that was killed during a pause has left one."""
+        for name in os.listdir(self.sockets):
+            if name.startswith(places.DEBUGGER_PREFIX):
+                os.unlink(f"{self.sockets}/{name}")
 
     def _socket_folder(self) -> str:
         folder = os.path.join(self.path, "sockets")

@@ -14,12 +14,19 @@ from ..importer import Importer
 from ..libraries.preloading import Libraries
 from ..lifecycle import Worker, set_title
 from ..link import Link
+from ..observing.line_counts import LineCounts
 from ..threads.listening import ListeningPool
 from ..threads.real import start_bare_thread, wake_gevent
 from .rehearsal import Rehearsal
 
 
-def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) -> None:
+def serve(
+    endpoint: str,
+    token: str,
+    black_box_fd: int,
+    libraries: Libraries,
+    line_counts: LineCounts | None,
+) -> None:
     set_title("spare")
     os.set_inheritable(black_box_fd, False)
     # These two work even while the plugin holds the GIL.
@@ -47,8 +54,10 @@ def serve(endpoint: str, token: str, black_box_fd: int, libraries: Libraries) ->
     pid = os.getpid()
     try:
         worker.serve()
+        if line_counts is not None:
+            line_counts.save(worker.load.source)
         # The link is still open, so a thread that hangs can be traced.
-        wind_up(lambda file: file.startswith(f"{worker.folder}/"))
+        wind_up(lambda file: file.startswith(f"{worker.load.folder}/"))
         if os.getpid() == pid:  # A plugin's own fork has no ZeroMQ threads to wait for.
             link.close()
     except BaseException:

@@ -23,6 +23,7 @@ from ...protocol.messages import Ahead, Birth, Fork, Learn
 from .. import loader, standard_logging
 from ..libraries.preloading import Libraries
 from ..lifecycle import set_title
+from ..observing.line_counts import LineCounts
 from . import rehearsal, spare
 
 _PR_SET_PDEATHSIG = 1
@@ -44,6 +45,7 @@ def main(argument: str) -> None:
     die_with_supervisor()
     families.mark(birth.token)
     allocator.keep_freed_pages()
+    line_counts = LineCounts(birth.measuring) if birth.measuring else None
     libraries = Libraries(birth.supervisor_began_ns, loader.opened)
     standard_logging.capture()
     if birth.is_template:
@@ -55,7 +57,7 @@ def main(argument: str) -> None:
     else:
         token, black_box = birth.token, birth.channel
         libraries.preload(_read_ahead(birth.ahead))
-    spare.serve(birth.endpoint, token, black_box, libraries)
+    spare.serve(birth.endpoint, token, black_box, libraries, line_counts)
 
 
 def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
