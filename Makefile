@@ -46,6 +46,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases examples
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench $(if $(shell command -v micromamba),$(TEMPORAL))

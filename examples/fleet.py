@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from temporalio.client import Client
@@ -20,6 +21,7 @@ import genswap
 from genswap.temporal import call
 
 GENSWAP = [sys.executable, "-m", "genswap"]
+Process = subprocess.Popen[bytes]
 MACHINES = ("a", "b", "c")
 PLUGIN = """
 import os
@@ -45,7 +47,7 @@ def report(ctx: Context):
 
 
 @contextlib.contextmanager
-def running(*command, **variables):
+def running(*command: str, **variables: str) -> Iterator[Process]:
     # The settings for a real server, if you have any, are not meant for this one.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TEMPORAL_")}
     environment |= {"TEMPORAL_CONFIG_FILE": os.devnull, **variables}
@@ -58,7 +60,7 @@ def running(*command, **variables):
         process.wait()
 
 
-async def until_logged(text, count):
+async def until_logged(text: str, count: int) -> None:
     for _ in range(600):
         if Path("log").read_text().count(text) >= count:
             return
@@ -66,17 +68,17 @@ async def until_logged(text, count):
     sys.exit(f"The fleet did not start:\n{Path('log').read_text()}")
 
 
-async def on_all(*words):
+async def on_all(*words: str) -> None:
     """Run the command with an --endpoint for each machine, as a deploy hook would."""
     print(f"\n$ genswap {' '.join(words)} --endpoint A --endpoint B --endpoint C", flush=True)
     endpoints = [f"--endpoint={Path(name, 'endpoint').read_text().strip()}" for name in MACHINES]
     await asyncio.to_thread(subprocess.run, [*GENSWAP, *words, *endpoints])
 
 
-async def deploy_under_load(temporal):
-    answers, enough = collections.Counter(), asyncio.Event()
+async def deploy_under_load(temporal: Client) -> None:
+    answers, enough = collections.Counter[str](), asyncio.Event()
 
-    async def keep_calling():
+    async def keep_calling() -> None:
         while not enough.is_set():
             answers[await call(temporal, "app.version", queue="tools")] += 1
 
@@ -93,7 +95,7 @@ async def deploy_under_load(temporal):
         print(f"  {count:4} from {answer}")
 
 
-async def stale_stamp(temporal, old):
+async def stale_stamp(temporal: Client, old: str | None) -> None:
     print(f"\nA caller that still stamps its calls with {old} is told why they cannot run:")
     try:
         await call(temporal, "app.version", queue="tools", generation=old)
@@ -101,11 +103,11 @@ async def stale_stamp(temporal, old):
         print(f"  {error}")
 
 
-async def killed_machine(temporal, processes):
+async def killed_machine(temporal: Client, processes: Mapping[str, Sequence[Process]]) -> None:
     print("\nA long call saves a checkpoint after each page:")
     reports = itertools.count()
 
-    def on_progress(pages):
+    def on_progress(pages: list[str]) -> None:
         print(f"  page {len(pages)} is done, on {pages[-1]}")
         if next(reports) == 1:
             print(f"  Killing {pages[-1]}. Temporal waits 10 s for its next heartbeat.", flush=True)
@@ -116,7 +118,7 @@ async def killed_machine(temporal, processes):
     print(f"It has resumed elsewhere. Its pages were written on {', '.join(pages)}.")
 
 
-async def main():
+async def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     address = f"127.0.0.1:{port}"
@@ -125,7 +127,7 @@ async def main():
         Path("plugins").mkdir()
         Path("plugins/app.py").write_text(PLUGIN.format(version=1))
 
-        def start(*command, **variables):
+        def start(*command: str, **variables: str) -> Process:
             return stack.enter_context(running(*command, **variables))
 
         offline = "--dynamic-config-value=frontend.enableServerVersionCheck=false"

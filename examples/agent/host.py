@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import genswap
@@ -12,13 +13,13 @@ THROWS = "\n@plugin.cleanup\ndef throw():\n    raise RuntimeError('half way thro
 DAWDLES = "\n@plugin.cleanup\ndef dawdle():\n    __import__('time').sleep(60)\n"
 
 
-def redeploy(client, bundle, name, extra=""):
+def redeploy(client: genswap.Client, bundle: Path, name: str, extra: str = "") -> genswap.Receipt:
     source = (HERE / "plugins" / "model.py").read_text()
     (bundle / "model.py").write_text(source.replace("model 1", name) + extra)
     return client.deploy(bundle)
 
 
-def take_turn(session, prompt):
+def take_turn(session: genswap.Session, prompt: str) -> Iterator[str]:
     """Yields the model's tokens as they come. One generation serves all the calls of the turn."""
     with session.hold() as turn:
         turn.emit("message", f"user: {prompt}")
@@ -29,7 +30,7 @@ def take_turn(session, prompt):
         turn.emit("message", "agent: " + turn.call("model.review", {"answer": answer}))
 
 
-def run(supervisor, bundle):
+def run(supervisor: genswap.Supervisor, bundle: Path) -> None:
     with supervisor, supervisor.client() as client:
         session = client.open_session("chat")
         retries = (event.reason for event in client.events() if event.event == "call_retrying")
@@ -58,7 +59,7 @@ def run(supervisor, bundle):
         print("4. After a restart, the refused command is still", client.job(job.id).info().state)
 
 
-def main():
+def main() -> None:
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as log:
         folder = Path(name)
         bundle = shutil.copytree(HERE / "plugins", folder / "plugins")

@@ -11,17 +11,18 @@ unsaved: dict[str, list[str]] = defaultdict(list)
 
 
 @plugin.hook("message")
-def remember(line, ctx: Context):
-    unsaved[ctx.session].append(line)
+def remember(line: str, ctx: Context) -> None:
+    if ctx.session is not None:
+        unsaved[ctx.session].append(line)
 
 
 @plugin.hook("session_end")
-def flush(ended, ctx: Context):
+def flush(ended: dict[str, str], ctx: Context) -> None:
     save(ended["session"], ctx)
 
 
 @plugin.cleanup
-def flush_all(ctx: Context):
+def flush_all(ctx: Context) -> None:
     """Sessions outlive a swap, and this worker does not."""
     for session in list(unsaved):
         save(session, ctx)
