@@ -226,9 +226,7 @@ def _unusual(value: Any) -> object:
             return None
         if isinstance(value, pandas.Period | pandas.Interval):
             return str(value)
-        if isinstance(value, pandas.Series) and not value.index.equals(
-            pandas.RangeIndex(len(value))
-        ):
+        if isinstance(value, pandas.Series) and not _only_counts(value.index):
             raise TypeError("a Series would lose its index; send its to_dict() or its tolist()")
         if isinstance(value, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray):
             return value.tolist()
@@ -239,12 +237,19 @@ def _unusual(value: Any) -> object:
     raise TypeError(f"it holds an object of type {name}")
 
 
+def _only_counts(index: Any) -> bool:
+    return index.dtype.kind in "iu" and index.tolist() == list(range(len(index)))
+
+
 def _from_numpy(value: Any, numpy: Any) -> object:
     """`tolist` alone would give a time as a bare count of nanoseconds."""
     kind = value.dtype.kind
+    unit = numpy.datetime_data(value.dtype)[0] if kind in "mM" else None
     if kind == "M":
-        return numpy.where(numpy.isnat(value), None, numpy.datetime_as_string(value)).tolist()
-    if kind in "fm":
+        times = numpy.ma.filled(value, numpy.datetime64("NaT", unit))
+        text = numpy.datetime_as_string(times, "s" if unit in ("h", "m") else None)
+        return numpy.where(numpy.isnat(times), None, text).tolist()
+    if kind == "f" or (kind == "m" and unit not in ("Y", "M", "generic")):  # Those have no length.
         return value.astype(float if kind == "f" else "timedelta64[us]").tolist()
     if kind not in "biuSUTO":
         raise TypeError(f"it holds a value of type numpy.{value.dtype.name}")

@@ -13,7 +13,7 @@ from .values import Packed, map_size
 
 VERSION = 1
 MAX_HEADER_BYTES = 8 * 1024
-_MOST_META_BYTES = 4 * 1024
+_MOST_META_BYTES, _MOST_META_ENTRIES = 4 * 1024, 1000
 
 RequestId = str | int | None
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -100,9 +100,9 @@ def checked_meta(given: object) -> dict[str, str]:
         size = len("".join((*meta, *meta.values())).encode())
     except UnicodeEncodeError:
         raise BadRequestError("`meta` holds a lone surrogate, which is not text.", remedy) from None
-    if size > _MOST_META_BYTES:
+    if size > _MOST_META_BYTES or len(meta) > _MOST_META_ENTRIES:
         raise TooLargeError(
-            f"The strings of `meta` take {size:,} bytes, and the limit is 4 KiB.",
+            f"`meta` has {size:,} bytes in {len(meta):,} entries, and the limit is 4 KiB in 1,000.",
             "Send an ID in `meta`, and the rest among the arguments.",
         )
     return meta

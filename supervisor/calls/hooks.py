@@ -20,7 +20,9 @@ from ..model.seat import Seat
 def locate(generation: Generation, target: Target) -> tuple[Seat, Handler]:
     plugin, handler = target
     seat = generation.seats[plugin]
-    if handler.every and handler.name in seat.periodic:
+    if handler.every:
+        if handler.name not in seat.periodic:
+            raise errors.NotFoundError(f"{plugin} no longer has the function {handler.name!r}.")
         return seat, seat.periodic[handler.name]
     if any(each is handler for each in seat.hooks):
         return seat, handler

@@ -54,20 +54,27 @@ class Schedule:
         for routine in list(self._routines.values()):
             if routine.call is None or routine.call.is_ending:
                 self._plan(routine)
-            elif routine.call.generation is not live:
-                self._make_way(routine, routine.call, live)
+            elif routine.call.generation is live:  # A handover has brought it along.
+                pass
+            elif not routine.call.attempts:
+                self._calls.abandon(routine.call)
+                self._run(routine)
+            elif routine.timer is None:
+                self._limit(routine, routine.call, live)
 
-    def _make_way(self, routine: _Routine, call: Call, live: Generation) -> None:
-        """Old code must not keep the new from running. An unchanged plugin has no new code."""
-        if not call.attempts:
-            self._calls.abandon(call)
-            self._run(routine)
-        elif call.seat is not None and not live.keeps(call.seat) and routine.timer is None:
+    def _limit(self, routine: _Routine, call: Call, live: Generation) -> None:
+        routine.timer = self._timers.after(live.config.drain_budget, self._make_way, routine, call)
+
+    def _make_way(self, routine: _Routine, call: Call) -> None:
+        """Cut short a run of an older generation, unless it makes no difference which it is of."""
+        live, old = self._routing.live, call.generation
+        assert live is not None and old is not None and call.seat is not None
+        may_call_old_code = call.grants.count and old.seats != live.seats
+        if live.keeps(call.seat) and not may_call_old_code:
+            self._limit(routine, call, live)
+        else:
             cause = "it outlasted the drain budget after a swap"
-            error = verdicts.interruption(call, Reason.SWAP, cause)
-            routine.timer = self._timers.after(
-                live.config.drain_budget, self._calls.lost, call, Reason.SWAP, error
-            )
+            self._calls.lost(call, Reason.SWAP, verdicts.interruption(call, Reason.SWAP, cause))
 
     def _plan(self, routine: _Routine) -> None:
         """Set the timer for the next run. The last must have ended."""
@@ -98,7 +105,8 @@ class Schedule:
 
     def _ended(self, routine: _Routine, call: Call) -> None:
         assert call.outcome is not None
-        if (error := call.outcome.error) is not None and not self._routing.stopping:
+        is_called_off = self._routing.stopping or not (call.attempts or self._handler_of(routine))
+        if (error := call.outcome.error) is not None and not is_called_off:
             generation = call.generation.id if call.generation else None
             said = error.code, error.message, error.details.get("traceback")
             self._events.publish(EveryFailed(routine.plugin, routine.name, generation, *said))

@@ -77,12 +77,34 @@ def test_old_code_has_the_drain_budget_even_if_it_ignores_the_stop(name):
     assert [revision for _, revision in world.began] == [f"{name}1t", f"{name}2t"]
 
 
-def test_a_swap_of_another_plugin_leaves_the_run_alone():
+def test_a_swap_of_another_plugin_leaves_the_run_alone_until_it_makes_a_nested_call():
     world = Ticking("a1t b1")
     world.wait(10)
     world.swap("a1t b2")
     world.pass_time(30)
     assert not world.is_halted(*world.ticks()[0])
+    world.request(*world.ticks()[0], "call", "b.work")
+    world.pass_time(2)
+    assert world.is_halted(*world.ticks()[0])
+
+
+def test_a_rollback_within_the_budget_spares_the_run():
+    world = Ticking("a1t +warm")
+    world.wait(10)
+    world.swap("a2t +warm")
+    world.swap("a1t +warm")
+    world.pass_time(30)
+    assert not world.is_halted(*world.ticks()[0])
+
+
+def test_a_run_that_waits_through_a_handover_ends_quietly_if_its_function_is_gone():
+    world = Ticking("x1t/1")
+    busy = world.call("x.work")
+    world.wait(11)
+    answer = world.swap("x2/1")
+    world.finish(*world.run_of(busy))
+    world.pass_time(30)
+    assert answer.done and not (world.began or world.logged("every_failed"))
 
 
 @pytest.mark.parametrize("name", "ax")

@@ -88,6 +88,8 @@ def test_the_limit_is_4_kib_for_any_client(client):
     assert client.start("app.who", meta=full, durable=True, key="k" * 1024).result() == full
     with pytest.raises(TooLargeError, match="4 KiB"):
         client.call("app.who", meta={"k": "é" * 2048})
+    with pytest.raises(TooLargeError, match="1,001 entries"):
+        client.call("app.who", meta=dict.fromkeys(map(str, range(1001)), ""))
     unchecked = wire.Request(wire.VERSION, 0, "call", "app.who", meta={"k": "x" * 4096})
     with pytest.raises(TooLargeError, match="4 KiB"):
         client._driver.run(client._perform(unchecked, b"\x80", None, None))

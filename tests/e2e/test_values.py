@@ -33,6 +33,8 @@ def client(shared_rig):
         ("datetime.datetime(2026, 1, 2, 3, 4, 5)", "2026-01-02T03:04:05"),
         ("np.datetime64('2026-01-02T03:04:05')", "2026-01-02T03:04:05"),
         ("np.array(['2026-01-02', 'NaT'], 'datetime64[D]')", ["2026-01-02", None]),
+        ("np.datetime64('2026-01-02T03:04')", "2026-01-02T03:04:00"),
+        ("np.ma.array(np.array(['2026-01-02'], 'datetime64[D]'), mask=[1])", [None]),
         ("np.timedelta64(90 * 10**9, 'ns')", "PT90S"),
         ("pd.Timestamp('2026-01-02 03:04')", "2026-01-02T03:04:00"),
         ("pd.Timestamp('2026-01-02 01:00+01:00')", datetime(2026, 1, 2, tzinfo=UTC)),
@@ -74,8 +76,13 @@ def test_a_parameter_gets_them_back_as_they_were(client):
 
 @pytest.mark.parametrize(
     ("code", "words"),
-    [("pd.Series(['a']).value_counts()", "to_dict"), ("pd.DataFrame()", "DataFrame")],
+    [
+        ("pd.Series(['a']).value_counts()", "to_dict"),
+        ("pd.Series([True, False, False]).value_counts()", "to_dict"),
+        ("np.timedelta64(1, 'M')", "timedelta64"),
+        ("pd.DataFrame()", "DataFrame"),
+    ],
 )
-def test_what_would_lose_its_labels_is_refused(client, code, words):
+def test_what_would_lose_its_meaning_is_refused(client, code, words):
     with pytest.raises(PluginError, match=words):
         client.call("app.make", {"code": code})

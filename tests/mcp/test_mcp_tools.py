@@ -13,7 +13,7 @@ from genswap import Image, Plugin
 SHOP = """
 @plugin.tool(name="get-item", title="Get an item", annotations={"readOnlyHint": True})
 def fetch(id: int):
-    return {1: "pen", 2: {"a set"}}[id]
+    return {1: "pen", 2: object()}[id]
 @plugin.tool(name="first")
 @plugin.tool(name="second")
 def both(ctx: Context): return ctx.call("shop.get-item", {"id": 1})
