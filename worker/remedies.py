@@ -10,6 +10,7 @@ import errno
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 
 from ..protocol.messages import Load
@@ -46,6 +47,10 @@ def _remedy(error: BaseException, load: Load, phase: str, said: str) -> str | No
         )
     if isinstance(error, FileNotFoundError) and (remedy := _for_missing_file(error, load)):
         return remedy
+    if isinstance(error, KeyError) and _is_raised_by_environ(error):
+        return f"Set that variable: with `genswap run --env-file`, or in `env` {_TABLE}."
+    if type(error).__name__ == "BdbQuit":
+        return "pdb has quit. To debug a plugin, use `breakpoint()` under `genswap run --debug`."
     is_loop_elsewhere = "loop is already running" in said and not asyncio._get_running_loop()
     if load.threads > 1 and (is_loop_elsewhere or _WRONG_THREAD.search(said)):
         return (
@@ -84,6 +89,11 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
         behind = (each.__cause__ or each.__context__, *members)
         found += [it for it in behind if it is not None and len(found) < 20]
+
+
+def _is_raised_by_environ(error: KeyError) -> bool:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return codes[-1:] == [os._Environ.__getitem__.__code__]
 
 
 def _for_missing_file(error: FileNotFoundError, load: Load) -> str | None:

@@ -9,6 +9,7 @@ from ..deploys.deployer import Deployer
 from ..model.events import CandidateNotResumed, ServingLastGood, WaitingForDeploy
 from ..model.history import History
 from ..model.orders import Order
+from ..model.overlay import OverlayError
 from ..model.ports import Ports, Store
 from ..tables import deploy_tables
 from ..tables.retry import write_if_possible
@@ -55,7 +56,7 @@ async def start_up(
         entry = history.latest(generation)
         try:
             await deployer.perform(Order(entry.source, generation, kind="resume"))
-        except StorageFailedError:
+        except (StorageFailedError, OverlayError):
             raise  # The generation is not at fault, so an older one must not answer in its place.
         except GenswapError as error:
             failure = failure or error

@@ -177,7 +177,10 @@ class Deployer:
         return old.copy, seats
 
     async def _read_overlay(self) -> Overlay:
-        return await self._ports.overlay_files.read()
+        overlay = await self._ports.overlay_files.read()
+        for seat in self._routing.builtins.values():
+            overlay.is_in(seat)  # If this can raise, it must do so before anything has changed.
+        return overlay
 
     async def _read(self, order: Order) -> Copy:
         live = self._routing.live

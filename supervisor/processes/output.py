@@ -98,7 +98,8 @@ class Output:
             self._remember(said.encode())
             self.on_line(said)
         if record is not None:
-            record.message, record.traceback = map(self._hide, (record.message, record.traceback))
+            texts = record.logger, record.message, record.traceback
+            record = LogRecord(record.level, *map(self._hide, texts))
             self._remember(f"{record.message}\n{record.traceback}".rstrip().encode())
             self.on_record(record)
 

@@ -10,12 +10,13 @@ import re
 import stat
 import tomllib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from ...protocol import text
 from ...protocol.bundle.config import MOST_REPLICAS, plugin_table
-from ...protocol.errors import BundleInvalidError, did_you_mean
-from ..model.overlay import NO_OVERLAY, Overlay
+from ...protocol.errors import did_you_mean
+from ..model.overlay import NO_OVERLAY, Overlay, OverlayError, malformed
 from ..system.secrets import Secrets
 from ..system.side_thread import SideThread
 from ..tasks.promises import Promise, kept
@@ -53,14 +54,14 @@ class OverlayFiles:
         return self._thread.submit(self._read) if self.paths else kept(NO_OVERLAY)
 
     def _read(self) -> Overlay:
-        tables = _load(self._overlay, "overlay", _parse_overlay) if self._overlay else {}
+        path = self._overlay or ""
+        tables, lines = _load(path, "overlay", _parse_overlay) if path else ({}, [])
         variables = _load(self._env_file, "env file", _parse_env) if self._env_file else {}
         self._secrets.learn({**tables, "": variables})
-        return Overlay(tables, variables, self._overlay or "", self._salt)
+        return Overlay(tables, variables, path, partial(_line_of, lines), self._salt)
 
 
 def _load(path: str, what: str, parse: Callable[[str], T]) -> T:
-    remedy = f"Correct the {what} and try again."
     try:
         # A pipe would be empty at the next deploy, which would then drop every secret.
         if not stat.S_ISREG(os.stat(path).st_mode):
@@ -72,39 +73,55 @@ def _load(path: str, what: str, parse: Callable[[str], T]) -> T:
         return parse(text.decode(data))
     except OSError as error:
         message = f"The {what} {path} cannot be read: {error.strerror}."
-        raise BundleInvalidError(text.sendable(message), remedy, {"path": path}) from None
+        remedy = "Put the file in place and try again."
+        raise OverlayError(text.sendable(message), remedy, {"path": path}) from None
     except UnicodeDecodeError as error:
         line, problem = data.count(b"\n", 0, error.start) + 1, "this is not UTF-8."
     except _Malformed as error:
         line, problem = error.line, error.problem
-    message = f"{path}, line {line}: {problem}"
-    raise BundleInvalidError(text.sendable(message), remedy, {"path": path, "line": line})
+    raise malformed(path, line, problem)
 
 
 def _parse_env(source: str) -> dict[str, str]:
-    from dotenv import dotenv_values, parser
+    """`dotenv_values` would spoil a secret in silence.
 
-    # `dotenv_values` would skip a line that it cannot read, and the plugin would lack that secret.
-    for name, value, (written, line), has_error in parser.parse_stream(io.StringIO(source)):
-        is_usable = value is not None and "\0" not in written and "=" not in (name or "")
-        if has_error or (name is not None and not is_usable):
-            blank_lines = written.removesuffix(written.lstrip()).count("\n")
-            raise _Malformed(line + blank_lines, "this is not NAME=VALUE, or a quote is left open.")
-    return {name: value or "" for name, value in dotenv_values(stream=io.StringIO(source)).items()}
+    It skips a line that it cannot read, expands `${NAME}` even in single quotes, and takes a name
+    that is not set for an empty text.
+    """
+    from dotenv.parser import parse_stream
+    from dotenv.variables import Variable, parse_variables
+
+    variables: dict[str, str] = {}
+    for name, value, (written, line), has_error in parse_stream(io.StringIO(source)):
+        line += written.removesuffix(written.lstrip()).count("\n")  # It begins with blank lines.
+        if name is None and not has_error:
+            continue
+        if name is None or value is None or "=" in name or "\0" in written:
+            raise _Malformed(line, "this is not NAME=VALUE, or a quote is left open.")
+        if "${" in value and not written.partition("=")[2].lstrip().startswith("'"):
+            known, parts = os.environ | variables, list(parse_variables(value))
+            if any(
+                isinstance(it, Variable) and known.get(it.name, it.default) is None for it in parts
+            ):
+                problem = "a ${NAME} here is not set. If it is only text, put it in single quotes."
+                raise _Malformed(line, problem)
+            value = "".join(part.resolve(known) for part in parts)
+        variables[name] = value
+    return variables
 
 
-def _parse_overlay(source: str) -> dict[str, dict[str, Any]]:
+def _parse_overlay(source: str) -> tuple[dict[str, dict[str, Any]], list[str]]:
     lines = source.split("\n")
     try:
         document = tomllib.loads(source)
     except (ValueError, RecursionError) as error:  # Its own words may quote a part of a value.
         place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
         line = int(place[1]) if place else _first_unparsed(lines)
-        raise _Malformed(line, "this is not valid TOML. Put each string in quotes.") from None
+        problem = "this is not TOML. Look for a missing quote, a lone backslash or a repeated key."
+        raise _Malformed(line, problem) from None
     for keys, problem in _faults(document):
-        raise _Malformed(_line_of(keys, lines), problem)
-    tables: dict[str, dict[str, Any]] = document.get("plugins", {})
-    return tables
+        raise _Malformed(_line_of(lines, keys), problem)
+    return document.get("plugins", {}), lines
 
 
 def _faults(document: dict[str, Any]) -> Iterator[_Fault]:
@@ -138,7 +155,7 @@ def _faults_in_table(name: str, table: dict[str, Any]) -> Iterator[_Fault]:
                 yield at, f"{where} must be {_KEYS[key]}."
 
 
-def _line_of(keys: tuple[str, ...], lines: list[str]) -> int:
+def _line_of(lines: list[str], keys: tuple[str, ...]) -> int:
     """tomllib keeps no positions, so this finds the fewest first lines that have the keys."""
 
     def has_keys(count: int) -> bool:

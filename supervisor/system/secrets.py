@@ -6,7 +6,10 @@ the log, a receipt, `status` and a job's record.
 
 from __future__ import annotations
 
+import json
+import os
 from typing import Any, TypeVar, cast
+from urllib.parse import quote, quote_plus
 
 from ...protocol import messages
 
@@ -33,17 +36,16 @@ class Secrets:
                 unseen += value.items()
             elif isinstance(value, list):
                 unseen += [(name, item) for item in value]
-            elif isinstance(value, str):
-                # Output comes a line at a time, and an error may quote with `repr`.
-                for line in map(str.strip, value.splitlines()):
+            elif isinstance(value, str | int):
+                for line in map(str.strip, str(value).splitlines()):  # Output comes by the line.
                     if len(line) >= _SHORTEST:
-                        names[line] = names[repr(line)[1:-1]] = f"[hidden: {name}]"
+                        names |= dict.fromkeys(_forms_of(line), f"[hidden: {name}]")
         self._names = dict(sorted(names.items(), key=lambda item: -len(item[0])))
 
     def hide_in(self, message: messages.FromWorker) -> None:
         """What a plugin gives on purpose stays as it is, such as a result or a ToolError's data."""
         if isinstance(message, messages.Log):
-            message.fields = self.hide(message.fields)
+            message.fields = {key: self.hide(each) for key, each in message.fields.items()}
         elif isinstance(message, messages.StartFailed):
             message.message, message.traceback = map(
                 self.hide, (message.message, message.traceback)
@@ -57,10 +59,17 @@ class Secrets:
     def hide(self, said: T) -> T:
         """A text, or the texts in a map at any depth, with a name in place of each value."""
         if isinstance(said, dict):
-            return cast(T, {key: self.hide(each) for key, each in said.items()})
+            return cast(T, {self.hide(key): self.hide(each) for key, each in said.items()})
         if not isinstance(said, str):
-            return said
+            return cast(T, self._names.get(str(said), said)) if type(said) is int else said
         text: str = said
         for secret, name in self._names.items():
             text = text.replace(secret, name)
         return cast(T, text)
+
+
+def _forms_of(secret: str) -> set[str]:
+    """As it is, and as `repr`, JSON and a URL would have it."""
+    forms = {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]}
+    data = os.fsencode(secret)
+    return forms | {quote(data), quote(data, safe=""), quote_plus(data)}

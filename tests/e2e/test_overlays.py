@@ -5,7 +5,7 @@ import os
 import pytest
 from rig import PATIENCE, until, version
 
-from genswap import BundleInvalidError, DeniedError, Supervisor
+from genswap import BundleInvalidError, DeniedError, DeployFailedError, Supervisor
 
 APP = """
 at_import = os.environ.get("KEY")
@@ -50,6 +50,8 @@ def test_tables_merge_and_the_rest_is_replaced(rig):
     assert client.call("app.config") == merged
     assert client.call("app.env", {"names": [*"ABCD"]}) == ["shell", "file", "bundle", "overlay"]
     assert len(client.status().plugins["app"].pids) == 2
+    (warning,) = client.deploy(rig.bundle).warnings
+    assert "gets 'C' from `env` in genswap.toml" in warning
     assert rig.json("build", rig.bundle, state=False)["generation"] == client.status().generation
 
 
@@ -117,12 +119,26 @@ def test_an_absent_plugin_and_an_outdated_built_in_one_are_warnings(rig):
     assert "Did you mean 'app'" in absent and "Restart the supervisor" in built_in
 
 
-def test_an_exclusive_plugin_gets_no_replicas_this_way_either(rig):
+@pytest.mark.parametrize("name", ["app", "own"])
+def test_replicas_for_an_exclusive_plugin_fail_a_deploy_and_a_start_and_change_nothing(rig, name):
+    rig.plugin("own", "", rig.folder / "builtins")
+    rig.file("genswap.toml", "plugins.own.exclusive = true", rig.folder / "builtins")
+    client = serve(rig, "", "", "--builtins", "builtins")
     rig.config("plugins.app.exclusive = true")
-    serve(rig)
-    write(rig, "plugins.app.replicas = 2")
-    with pytest.raises(BundleInvalidError, match=r"prod\.toml: app is `exclusive`"):
-        rig.deploy()
+    live = rig.deploy().generation
+    write(rig, f"[plugins.{name}]\nreplicas = 2")
+    with pytest.raises(BundleInvalidError, match=rf"prod\.toml, line 2: {name} is `exclusive`"):
+        rig.deploy(app=APP + "# edited")
+    assert client.call("app.key") is None
+    rig.stop()
+    assert rig.launch(*FILES, "--builtins", "builtins", bundle=False).wait(PATIENCE) == 1
+    assert rig.start(bundle=False).status().generation == live
+
+
+def test_a_variable_that_is_missing_has_the_flag_as_its_remedy(rig):
+    rig.serve(app=APP)
+    with pytest.raises(DeployFailedError, match="--env-file"):
+        rig.deploy(app="os.environ['NO_SUCH_KEY']")
 
 
 def test_a_supervisor_in_a_program_takes_them_too(rig):
@@ -159,13 +175,20 @@ B = "two\\nlines # of text"
 C='it"s'
 D="first
 second"
-E=
-F=${{C}}!"""
+E='${{C}}'
+F=${{C}}${{UNSET:-!}}"""
     overlay = f"[plugins.app.config] # {line_end!r}\nname = 'größe {encoding}'\n"
     for name, text in ((".env", env), ("prod.toml", overlay)):
         (served.folder / name).write_bytes(text.replace("\n", line_end).encode(encoding))
     served.deploy()
-    expected = [f"größe {encoding}", "two\nlines # of text", 'it"s', "first\nsecond", "", 'it"s!']
+    expected = [
+        f"größe {encoding}",
+        "two\nlines # of text",
+        'it"s',
+        "first\nsecond",
+        "${C}",
+        'it"s!',
+    ]
     assert served.client.call("app.env", {"names": [*"ABCDEF"]}) == expected
     assert served.client.call("app.config") == {"name": f"größe {encoding}"}
 
@@ -175,6 +198,7 @@ F=${{C}}!"""
     [
         (".env", 'A=1\n\n\nB="hunter2\nC=1', 4, "quote"),
         (".env", "A=1\nhunter2\n", 2, "NAME=VALUE"),
+        (".env", "\nA=a${hunter2}b", 2, "single quotes"),
         (".env", "A: hunter2", 1, "NAME=VALUE"),
         (".env", "A=hunter2\0", 1, "NAME=VALUE"),
         (".env", "A=1\nB=hunter2\udce9", 2, "UTF-8"),

@@ -8,18 +8,20 @@ from genswap import DeployFailedError, GenswapError, ToolError
 OVERLAY = '''
 [plugins.app]
 config.db.passwords = ["SECRET-in\\\\config"]
+config.pin = 7391055528
 env.PEM = """SECRET-first-line
 SECRET-second-line"""
 '''
 APP = """
-import logging
+import logging, urllib.parse
 from genswap import ToolError
 def values(ctx): return f"{ctx.config} {os.environ['KEY']} {os.environ['PEM']}"
 @plugin.setup
 def slip(ctx: Context):
     print(values(ctx))
-    logging.error(values(ctx))
-    ctx.log.info(values(ctx), also=values(ctx))
+    print(urllib.parse.urlencode({"key": os.environ["KEY"]}))
+    logging.getLogger(os.environ["KEY"]).error(values(ctx))
+    ctx.log.info(values(ctx), pin=ctx.config["pin"], **{os.environ["KEY"]: values(ctx)})
 @plugin.cleanup
 def close(ctx: Context): raise ValueError(values(ctx))
 @plugin.hook("before_call")
@@ -39,7 +41,7 @@ def fail(how: str, ctx: Context):
 def test_no_file_log_receipt_or_status_has_one(rig, place):
     folder = rig.bundle if place == "in the bundle" else rig.folder
     overlay = rig.file("prod.toml", OVERLAY, folder)
-    env_file = rig.file(".env", "KEY=SECRET-of-the-file", folder)
+    env_file = rig.file(".env", "KEY=SECRET+of/the=file", folder)
     rig.plugin("app", APP)
     client = rig.start("--overlay", overlay, "--env-file", env_file)
     assert client.call("app.count") == 4
@@ -58,8 +60,9 @@ def test_no_file_log_receipt_or_status_has_one(rig, place):
     stored = [path.read_bytes() for path in rig.state.rglob("*") if path.is_file()]
     rig.stop()
     assert "[hidden: passwords]" in rig.stderr() and "[hidden: PEM]" in rig.stderr()
-    assert "SECRET" not in f"{seen} {rig.stderr()}"
-    assert len(stored) > 5 and not any(b"SECRET" in each for each in stored)
+    for secret in ("SECRET", "7391055528"):
+        assert secret not in f"{seen} {rig.stderr()}"
+        assert len(stored) > 5 and not any(secret.encode() in each for each in stored)
 
 
 def test_what_a_tool_gives_on_purpose_is_left_alone(rig):
