@@ -8,6 +8,7 @@ def test_greet(serve_bundle):
 from __future__ import annotations
 
 import os
+import shlex
 import signal
 import sys
 import time
@@ -29,7 +30,7 @@ class ServedBundle:
     """A bundle under a supervisor of its own, with a state folder that lasts for one test."""
 
     def __init__(
-        self, bundle: _StrPath, builtins: _StrPath | None, folder: Path, **files: Any
+        self, bundle: _StrPath, builtins: _StrPath | None, folder: Path, **options: Any
     ) -> None:
         from . import Supervisor
 
@@ -37,8 +38,8 @@ class ServedBundle:
         self._log_path = folder / "log"
         self._log_file = log = self._log_path.open("ab")
         state = folder / "state"
-        self._supervisor = Supervisor(bundle, state=state, builtins=builtins, log=log, **files)
-        self._resuming = Supervisor(state=state, builtins=builtins, log=log, **files)
+        self._supervisor = Supervisor(bundle, state=state, builtins=builtins, log=log, **options)
+        self._resuming = Supervisor(state=state, builtins=builtins, log=log, **options)
         self.client = self._supervisor.client()
         self._covering = None
         if running := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current():
@@ -107,6 +108,7 @@ class ServeBundle(Protocol):
         builtins: _StrPath | None = None,
         overlay: _StrPath | None = None,
         env_file: _StrPath | None = None,
+        debug: bool = False,
     ) -> ServedBundle: ...
 
 
@@ -121,9 +123,15 @@ def serve_bundle(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ServeBund
         builtins: _StrPath | None = None,
         overlay: _StrPath | None = None,
         env_file: _StrPath | None = None,
+        debug: bool = False,
     ) -> ServedBundle:
         folder = tmp_path_factory.mktemp("genswap")
-        served.append(ServedBundle(bundle, builtins, folder, overlay=overlay, env_file=env_file))
+        served.append(
+            ServedBundle(bundle, builtins, folder, overlay=overlay, env_file=env_file, debug=debug)
+        )
+        if debug:
+            state = shlex.quote(served[-1]._supervisor.state)
+            print(f"\nAt a breakpoint, run: genswap debug --state {state}", flush=True)
         served[-1]._supervisor.__enter__()
         return served[-1]
 

@@ -55,6 +55,7 @@ class Worker:
     # These come with `Load`, which is always the first message.
     _load: messages.Load
     _home: Home
+    _start: Activity
     _failures: Failures
     _event_loop: EventLoop
     # And this with the import.
@@ -132,6 +133,7 @@ class Worker:
                     load.replica,
                     bool(load.debug_folder),
                 )
+                self._start = Activity(self._home, load.generation, values.EMPTY_MAP, None)
                 self._failures = Failures(load)
                 self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
                 self._main.submit(self._import)
@@ -162,7 +164,7 @@ class Worker:
         self._importer.check(load)
         if load.generation:  # A rehearsal has none.
             set_title(f"worker {load.plugin} {load.generation}")
-            breakpoints.take_over(load, self._link.send, self._failures)
+            breakpoints.take_over(load, self._start, self._failures)
         try:
             plugin = self._importer.load_plugin(load)
             handlers, signatures = examine(plugin)
@@ -218,6 +220,7 @@ class Worker:
 
     def _become_ready(self, runner: Runner) -> None:
         self._is_set_up = True
+        self._start.end()
         runner.context = self._lifetime.context
         if not any(each.coroutine for each in self._cleanups):
             self._lifetime.end_task()

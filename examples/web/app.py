@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-from fastapi import Depends, FastAPI, Header, Request
+from fastapi import Depends, FastAPI, Header, Path, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from genswap import AsyncClient, GenswapError, ToolError
@@ -39,6 +39,7 @@ async def caller(x_user: Annotated[str, Header(max_length=100)]) -> dict[str, st
 
 
 Meta = Annotated[dict[str, str], Depends(caller)]
+NoteId = Annotated[int, Path(ge=0, lt=2**63)]
 
 
 @app.exception_handler(ToolError)
@@ -49,12 +50,12 @@ async def answer_expected_failure(request: Request, error: ToolError) -> JSONRes
 
 
 @app.get("/notes/{id}")
-async def read_note(id: int, meta: Meta) -> JSONResponse:
+async def read_note(id: NoteId, meta: Meta) -> JSONResponse:
     return JSONResponse(await client.call("notes.read", {"id": id}, meta=meta, timeout=30))
 
 
 @app.get("/notes/{id}/words")
-async def read_aloud(id: int, meta: Meta) -> StreamingResponse:
+async def read_aloud(id: NoteId, meta: Meta) -> StreamingResponse:
     words = client.stream("notes.words", {"id": id}, meta=meta, timeout=300)
     # The status goes out before the body, so wait for the first item to know that it is 200.
     first = await anext(words, None)

@@ -36,6 +36,8 @@ def debug(client: Client, id: str | None, as_json: bool) -> None:
         with socket.socket(socket.AF_UNIX) as connection:
             if connection.connect_ex(f"{folder}/{places.DEBUGGER_PREFIX}{each.id}") == 0:
                 output.say(f"{each.plugin} is paused at {each.place}.", err=True)
+                if len(paused) > 1:
+                    output.say(f"`genswap status` shows all {len(paused)} that wait.", err=True)
                 _converse(connection)
                 return
     raise _nothing_to_attach_to(id, paused)
@@ -53,10 +55,18 @@ def _converse(connection: socket.socket) -> None:
     ):
         while character := said.read(1):
             if character == "\0":
-                connection.sendall(f"{input(printable(line))}\n".encode(errors="replace"))
+                connection.sendall(f"{_ask(line)}\n".encode(errors="replace"))
             elif character == "\n":
                 output.result(line)
             line = "" if character in "\0\n" else line + character
+
+
+def _ask(prompt: str) -> str:
+    while True:
+        try:
+            return input(printable(prompt))
+        except KeyboardInterrupt:  # As in pdb, this only clears the line.
+            output.say()
 
 
 def _nothing_to_attach_to(id: str | None, paused: list[Breakpoint]) -> errors.GenswapError:

@@ -20,6 +20,7 @@ import zmq
 
 from ..protocol import errors, send_buffers, wire
 from ..protocol.errors import GenswapError
+from ..protocol.text import printable
 from ..protocol.values import LARGE, NIL, Packed
 from .address import Address
 
@@ -95,7 +96,10 @@ class Exchange:
             assert self.failure is not None
             raise self.failure
         if self.header.error is not None:
-            raise errors.from_wire(self.header.error)
+            error = errors.from_wire(self.header.error)
+            if traceback := error.details.get("traceback"):  # pytest and `logging` show a note.
+                error.add_note(printable(f"In the plugin:\n{traceback}".rstrip()))
+            raise error
         return self.payload
 
 

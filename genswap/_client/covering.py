@@ -18,6 +18,10 @@ class Covering:
         """Workers save into `folder`. All paths are settled now, since a test may call chdir."""
         self._folder = folder
         option: Any = running.get_option
+        # The test run itself may well import none of the files that it measures.
+        running.set_option(
+            "run:disable_warnings", [*{*option("run:disable_warnings"), "no-data-collected"}]
+        )
         self._data_file = os.path.abspath(option("run:data_file"))
         self._sources = [os.path.realpath(each) for each in option("run:source") or ()]
         self._include, self._omit = (_patterns(option(f"run:{it}")) for it in ("include", "omit"))

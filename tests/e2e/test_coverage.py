@@ -46,6 +46,7 @@ def report(rig, *options, table="", env=None):
     pytest = [sys.executable, "-m", "pytest", "-Werror", "--cov-report=json", *options]
     done = subprocess.run(["env", *(env or ()), *pytest], cwd=rig.folder, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
+    assert b"Warning" not in done.stdout + done.stderr
     assert not list(rig.folder.glob(".coverage.*"))
     return json.loads((rig.folder / "coverage.json").read_text())["files"]
 

@@ -1,6 +1,7 @@
 """`breakpoint()` and `genswap debug`. `core/test_breakpoints.py` has the clocks."""
 
 import os
+import signal
 import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,40 @@ def test_however_the_user_leaves_the_call_ends_and_no_tracing_is_left(served, ty
     assert not any(served.client.call("app.traced") for _ in range(10))
 
 
+@pytest.mark.parametrize("folder", ["absolute", "relative"])
+def test_break_takes_the_users_own_path(served, folder):
+    path = served.bundle / "app.py"
+    line = path.read_text().splitlines().index('    note("went on")') + 1
+    call = served.client.start("app.plain")
+    paused(served)
+    name = path if folder == "absolute" else "plugins/app.py"
+    assert "'one!'" in served.cli("debug", input=f"break {name}:{line}\nc\np word\n").stdout
+    assert call.result(PATIENCE) == "one!"
+
+
+def test_ctrl_c_gives_a_new_prompt_or_else_leaves_and_ends_the_pause(served):
+    call = served.client.start("app.plain")
+    paused(served)
+    debugger = served.begin("debug", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def await_prompt():
+        said = ""
+        while not said.endswith("(Pdb) "):
+            said += debugger.stdout.read(1) or pytest.fail(said)
+
+    await_prompt()
+    debugger.send_signal(signal.SIGINT)
+    await_prompt()
+    assert call.info().state == "running"
+    print("note('busy'); gate('idle')", file=debugger.stdin, flush=True)
+    served.noted("busy")
+    debugger.send_signal(signal.SIGINT)
+    debugger.communicate(timeout=PATIENCE)
+    until(lambda: not served.client.status().breakpoints)
+    served.open("idle")
+    assert call.result(PATIENCE) == "one!"
+
+
 def test_quit_fails_the_call_as_it_would_a_script(served):
     call = served.client.start("app.plain")
     paused(served)
@@ -137,8 +172,9 @@ def test_an_import_and_a_setup_can_be_debugged(rig, source):
     deploy = rig.begin("deploy", rig.bundle)
     paused(rig)
     assert client.call("app.version") == 1
-    assert "'here'" in rig.cli("debug", input="p word\nc\n").stdout
+    assert "'here'" in rig.cli("debug", input="p word\nbreak version\nc\n").stdout
     assert deploy.wait(PATIENCE) == 0 and client.call("app.version") == 2
+    assert not client.status().breakpoints
 
 
 def test_no_socket_outlives_its_worker_or_a_restart(rig):

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import traceback
 
 import pytest
 from rig import until
@@ -269,6 +270,9 @@ def test_a_traceback_shows_the_users_own_file(client, shared_rig):
     assert details["type"] == "KeyError"
     assert f'"{shared_rig.bundle.resolve()}/app.py"' in details["traceback"]
     assert "runner.py" not in details["traceback"]
+    assert f"{shared_rig.bundle.resolve()}/app.py" in "".join(
+        traceback.format_exception(caught.value)
+    )
 
 
 def test_stdin_is_empty_and_output_goes_to_the_log_as_text(client, shared_rig):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from contextvars import ContextVar
 
 from ...protocol import messages
@@ -14,10 +13,11 @@ from ..failures import Failures
 current_activity: ContextVar[Activity] = ContextVar("activity")  # Only under `--debug` is it set.
 
 
-def take_over(
-    load: messages.Load, send: Callable[[messages.FromWorker], None], failures: Failures
-) -> None:
-    """A debugger that the user has chosen, or `PYTHONBREAKPOINT=0`, is left in charge."""
+def take_over(load: messages.Load, start: Activity, failures: Failures) -> None:
+    """A debugger that the user has chosen, or `PYTHONBREAKPOINT=0`, is left in charge.
+
+    A pause outside any call belongs to `start`, which ends when the worker is ready.
+    """
     pid, warned = os.getpid(), set[str]()
 
     def hook(*args: object, **options: object) -> None:
@@ -31,11 +31,13 @@ def take_over(
         elif load.debug_folder is not None:
             from .debugger import pause  # This loads pdb, which nobody else should wait for.
 
-            pause(frame, place, current_activity.get(None), load, send)
+            pause(frame, place, current_activity.get(start), load)
         elif place not in warned:
             warned.add(place)
             remedy = "To pause there, start the supervisor with `genswap run --debug`."
-            send(messages.Log("warning", "breakpoint_ignored", {"place": place, "remedy": remedy}))
+            start.home.send(
+                messages.Log("warning", "breakpoint_ignored", {"place": place, "remedy": remedy})
+            )
 
     if sys.breakpointhook is sys.__breakpointhook__:
         sys.breakpointhook = hook

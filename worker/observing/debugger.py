@@ -7,39 +7,42 @@ the user continues, quits or leaves, or when its attempt is stopped or returns.
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import os
 import pdb
 import socket
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable
+from queue import SimpleQueue
 from types import FrameType
 from typing import Any
 
-from ...protocol import messages, places
+from ...protocol import messages
+from ...protocol.places import DEBUGGER_PREFIX
 from ...protocol.text import printable
 from ..activity import Activity
+from ..threads.real import start_bare_thread
 
 _OURS = os.path.dirname(os.path.dirname(__file__))
 _LOOK_FOR_STOP = 0.05  # macOS has no way to wake a thread that waits for a connection.
 
-Send = Callable[[messages.FromWorker], None]
 
-
-def pause(
-    frame: FrameType, place: str, activity: Activity | None, load: messages.Load, send: Send
-) -> None:
-    debugger = getattr(sys.gettrace(), "__self__", None)  # The user may have stepped to here.
-    if not isinstance(debugger, _Debugger) or debugger.terminal.is_closed:
-        terminal = _Terminal(activity, load, send)
-        if not terminal.wait_for_user(place):
-            terminal.heed_stop()
-            return
-        debugger = _Debugger(terminal, load.folder)
+def pause(frame: FrameType, place: str, activity: Activity, load: messages.Load) -> None:
+    activity.check()
+    debugger = _debugger_of_this_thread()  # The user may have stepped to here.
+    if debugger is None or debugger.terminal.is_closed:
+        terminal = _Terminal(activity, load)
+        terminal.wait_for_user(place)
+        activity.check()
+        debugger = _Debugger(terminal, activity, load)
     debugger.set_trace(frame)
+
+
+def _debugger_of_this_thread() -> _Debugger | None:
+    tracer = getattr(sys.gettrace(), "__self__", None)
+    return tracer if isinstance(tracer, _Debugger) else None
 
 
 class _Terminal:
@@ -47,39 +50,34 @@ class _Terminal:
 
     encoding = "utf-8"
 
-    def __init__(self, activity: Activity | None, load: messages.Load, send: Send) -> None:
-        self._activity, self._load, self._send = activity, load, send
+    def __init__(self, activity: Activity, load: messages.Load) -> None:
+        self._activity, self._load = activity, load
         self._id = os.urandom(3).hex()
-        self._thread, self._began = threading.get_ident(), time.monotonic()
-        self._connection: socket.socket | None = None
-        self._unread = b""
+        self._began = time.monotonic()
+        self._connection: _socket.socket | None = None
+        self._lines: SimpleQueue[str] = SimpleQueue()
         self.is_closed = False
 
-    def wait_for_user(self, place: str) -> bool:
-        self.heed_stop()
-        path = f"{self._load.debug_folder}/{places.DEBUGGER_PREFIX}{self._id}"
-        run = self._activity.run if self._activity else None
+    def wait_for_user(self, place: str) -> None:
+        activity, path = self._activity, f"{self._load.debug_folder}/{DEBUGGER_PREFIX}{self._id}"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(path)
             listener.listen()
             listener.settimeout(_LOOK_FOR_STOP)
-            self._send(messages.Paused(self._id, run.attempt if run else None, place))
-            if self._activity is not None:
-                self._activity.waiters[id(self)] = self._on_stop
-            while not (self._connection or self.is_closed):
+            attempt = activity.run.attempt if activity.run else None
+            activity.home.send(messages.Paused(self._id, attempt, place))
+            while not (self._connection or activity.halted):
                 with contextlib.suppress(TimeoutError):
-                    self._connection = listener.accept()[0]
-                    self._connection.settimeout(None)
-                if self._activity is not None and self._activity.halted:
-                    self._on_stop(None)
+                    # Two threads share it, which a socket that gevent has patched would not allow.
+                    self._connection = _socket.socket(fileno=listener.accept()[0].detach())
+                    self._connection.setblocking(True)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-        return not self.is_closed
-
-    def heed_stop(self) -> None:
-        """A call that was cancelled during its pause must not go on to have its effect."""
-        if self._activity is not None:
-            self._activity.check()
+        activity.waiters[id(self)] = self._on_end
+        if activity.halted:
+            self._on_end(None)
+        if self._connection is not None:
+            start_bare_thread(self._listen, (self._connection,))
 
     def write(self, text: str) -> int:
         """pdb shows the files of the generation's copy under the user's own paths."""
@@ -91,47 +89,49 @@ class _Terminal:
 
     def readline(self) -> str:
         self._say("\0")
-        with contextlib.suppress(OSError):
-            while b"\n" not in self._unread and self._connection:
-                if not (received := self._connection.recv(4096)):
-                    break
-                self._unread += received
-        line, end, self._unread = self._unread.partition(b"\n")
-        return (line + end).decode(errors="replace")
+        return "" if self.is_closed else self._lines.get()
 
     def close(self) -> None:
         """Safe on any thread, and more than once."""
+        if (debugger := _debugger_of_this_thread()) and debugger.terminal is self:
+            sys.settrace(None)  # Or the next call on this thread would run under pdb.
         was_closed, self.is_closed = self.is_closed, True
         if was_closed:
             return
-        if (activity := self._activity) is not None:
-            activity.waiters.pop(id(self), None)
-            if activity.deadline is not None:
-                activity.deadline += time.monotonic() - self._began
+        self._lines.put("")
+        if self._activity.deadline is not None:
+            self._activity.deadline += time.monotonic() - self._began
+        self._activity.home.send(messages.Resumed(self._id))
         if self._connection is not None:
-            with self._connection, contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)
-            if threading.get_ident() == self._thread:
-                sys.settrace(None)  # Or the next call on this thread would run under pdb.
-        self._send(messages.Resumed(self._id))
 
-    def _on_stop(self, _: object) -> None:
-        if self._activity is not None and self._activity.halted:
+    def _listen(self, connection: _socket.socket) -> None:
+        """This has a thread of its own, since the user may leave while the plugin is running."""
+        with contextlib.suppress(OSError), open(connection.fileno(), "rb", closefd=False) as typed:
+            for line in typed:
+                self._lines.put(line.decode(errors="replace"))
+        self.close()
+        connection.close()
+
+    def _on_end(self, _: object) -> None:
+        if self._activity.halted:
             self._say(f"\nThe call was stopped, for the reason `{self._activity.reason}`.\n")
         self.close()
 
     def _say(self, text: str) -> None:
         if self._connection is not None:
-            with contextlib.suppress(OSError):  # If the user has left, the next read shows it.
+            with contextlib.suppress(OSError):  # If the user has left, `_listen` sees to that.
                 self._connection.sendall(text.encode())
 
 
 class _Debugger(pdb.Pdb):
-    def __init__(self, terminal: _Terminal, folder: str) -> None:
+    def __init__(self, terminal: _Terminal, activity: Activity, load: messages.Load) -> None:
         stream: Any = terminal
         super().__init__(stdin=stream, stdout=stream, nosigint=True)
         self.terminal = terminal
-        self._folder = folder
+        self._activity = activity
+        self._folder, self._source = load.folder, load.source
         self._forget_breaks()  # pdb keeps those of an earlier pause for the whole process.
 
     def interaction(self, frame: FrameType | None, failure: Any) -> None:
@@ -141,7 +141,14 @@ class _Debugger(pdb.Pdb):
             super().interaction(frame, failure)
         if sys.gettrace() is None:  # Nothing can stop the thread any more.
             self.terminal.close()
-            self.terminal.heed_stop()
+            self._activity.check()  # A call that was stopped meanwhile must not have its effect.
+
+    def lookupmodule(self, filename: str) -> str | None:
+        """`break` is given the user's own paths, but what runs is the generation's copy."""
+        path = os.path.realpath(filename)
+        if path.startswith(f"{self._source}/") and os.path.isfile(path):
+            filename = self._folder + path.removeprefix(self._source)
+        return super().lookupmodule(filename)
 
     def do_EOF(self, arg: str) -> bool:
         """A user who leaves lets the call go on, where pdb would fail it."""
