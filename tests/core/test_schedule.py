@@ -1,6 +1,8 @@
 """When an `every` function runs. The simulation's has an interval of 10 s."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from simulation import TICK, World
 
 from genswap.protocol.outcomes import Reason
@@ -135,3 +137,51 @@ def test_none_begins_during_a_stop():
     world.core.stop.begin(Reason.SHUTDOWN)
     world.pass_time(5)
     assert world.core.stop.done.done and not world.began and not world.logged("every_failed")
+
+
+BUNDLES = st.builds(
+    "{} {} {}".format,
+    st.sampled_from(["a1t", "a2t/1", "a3t*2", "a4", "x1t", "x2t/1", "x3"]),
+    st.sampled_from(["b1", "b2"]),
+    st.sampled_from(["", "+warm"]),
+)
+STEPS = st.one_of(
+    st.tuples(st.sampled_from(["deploy", "canary"]), BUNDLES),
+    st.tuples(st.just("wait"), st.sampled_from([0.5, 3, 10, 120])),
+    st.tuples(st.sampled_from(["promote", "end", "crash", "call", "nest"]), st.none()),
+)
+
+
+class TickingPerPlugin(Ticking):
+    def _note(self, worker, run):
+        if run.key == TICK.key:
+            assert worker.seat.name not in [each.seat.name for each, _ in self.ticks()]
+            assert worker.seat is self.core.routing.live.seats[worker.seat.name]
+            self.began.append(worker.seat.spec.revision)
+
+
+@given(st.lists(STEPS, min_size=5, max_size=25))
+def test_in_any_order_of_events_only_live_code_runs_never_twice_at_once_and_never_stops(steps):
+    world = TickingPerPlugin("a1t b1")
+    for step, value in steps:
+        if step in ("deploy", "canary"):
+            world.deploy(value, canary=1 if step == "canary" else None)
+        elif step == "wait":
+            world.pass_time(value)
+        elif step == "promote":
+            world.promote()
+        elif step == "call":
+            world.call("a.work"), world.call("x.work")
+        elif step == "crash" and world.processes:
+            world.exit(next(iter(world.processes)), -9)
+        elif world.running():
+            running = world.running()[0]
+            world.finish(*running) if step == "end" else world.request(*running, "call", "b.work")
+        world.settle()
+    for _ in range(60):
+        for running in world.running():
+            world.finish(*running)
+        world.pass_time(1)
+    world.swap("a9t b9")
+    world.pass_time(20)
+    assert world.began[-1] == "a9t"
