@@ -24,7 +24,6 @@ from .failures import Failures, summary
 from .importer import Importer
 from .libraries import bytecode
 from .lifetime import Lifetime
-from .observing import breakpoints
 from .runner import Runner, examine
 from .signatures.binding import Signature
 from .signatures.setups import AfterYield, setups_and_cleanups
@@ -53,9 +52,9 @@ def set_title(title: str) -> None:
 
 class Worker:
     # These come with `Load`, which is always the first message.
-    _load: messages.Load
+    load: messages.Load
     _home: Home
-    _start: Activity
+    start: Activity
     _failures: Failures
     _event_loop: EventLoop
     # And this with the import.
@@ -76,10 +75,6 @@ class Worker:
         self._is_stopping = False
         self._will_flush = False
         self._runs_taken = 0
-
-    @property
-    def load(self) -> messages.Load:
-        return self._load
 
     def serve(self) -> None:
         """Run on the main thread until the worker should exit."""
@@ -123,7 +118,7 @@ class Worker:
             case messages.Check():
                 self._main.submit(self._importer.get_ready)
             case messages.Load():
-                self._load = load = message
+                self.load = load = message
                 config = values.unpack(load.config)
                 self._home = Home(
                     load.plugin,
@@ -133,7 +128,7 @@ class Worker:
                     load.replica,
                     bool(load.debug_folder),
                 )
-                self._start = Activity(self._home, load.generation, values.EMPTY_MAP, None)
+                self.start = Activity(self._home, load.generation, values.EMPTY_MAP, None)
                 self._failures = Failures(load)
                 self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
                 self._main.submit(self._import)
@@ -153,18 +148,17 @@ class Worker:
             case messages.Echo():
                 self._link.hear_echo()
             case messages.Trace():
-                text = stacks.describe(self._load.folder, self._event_loop.tasks())
+                text = stacks.describe(self.load.folder, self._event_loop.tasks())
                 self._link.send(messages.Stacks(self._failures.relocate(text)))
             case messages.Stop():
                 deadline = time.monotonic() + message.budget
                 self._pool.submit_or_run(lambda: self._stop(message, deadline))
 
     def _import(self) -> None:
-        load = self._load
+        load = self.load
         self._importer.check(load)
         if load.generation:  # A rehearsal has none.
             set_title(f"worker {load.plugin} {load.generation}")
-            breakpoints.take_over(load, self._start, self._failures)
         try:
             plugin = self._importer.load_plugin(load)
             handlers, signatures = examine(plugin)
@@ -188,7 +182,7 @@ class Worker:
     def _set_up(self, order: messages.SetUp) -> None:
         if (runner := self._runner) is None:
             return
-        activity = Activity(self._home, self._load.generation, order.settings, order.timeout)
+        activity = Activity(self._home, self.load.generation, order.settings, order.timeout)
         remaining = iter(self._setups)
 
         def step(error: BaseException | None) -> None:
@@ -206,7 +200,7 @@ class Worker:
         owed: list[Signature] = [
             it for it in self._cleanups if isinstance(it, AfterYield) and it.is_owed
         ]
-        activity = Activity(self._home, self._load.generation, order.settings, _FOR_UNDOING)
+        activity = Activity(self._home, self.load.generation, order.settings, _FOR_UNDOING)
         activity.reason = CleanupReason.REJECTED.value
         undone: SimpleQueue[None] = SimpleQueue()
 
@@ -220,7 +214,7 @@ class Worker:
 
     def _become_ready(self, runner: Runner) -> None:
         self._is_set_up = True
-        self._start.end()
+        self.start.end()
         runner.context = self._lifetime.context
         if not any(each.coroutine for each in self._cleanups):
             self._lifetime.end_task()
@@ -286,7 +280,7 @@ class Worker:
     async def _unwind(self, deadline: float) -> None:
         try:
             if left := await self._event_loop.unwind((deadline - time.monotonic()) * _FOR_TASKS):
-                stack = self._failures.relocate(stacks.describe(self._load.folder, left))
+                stack = self._failures.relocate(stacks.describe(self.load.folder, left))
                 self._link.send(messages.Log("warning", "task_abandoned", {"stack": stack}))
         finally:
             self._main.submit(None)

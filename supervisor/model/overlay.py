@@ -60,6 +60,8 @@ class Overlay(Struct, frozen=True):
         return self.over(seat.copy.bundle.plugins[seat.name]).overlaid == seat.spec.overlaid
 
     def warnings(self, plugins: Mapping[str, PluginSpec], builtins: Collection[Seat]) -> list[str]:
+        if self is NO_OVERLAY:
+            return []
         known = [*plugins, *(seat.name for seat in builtins)]
         absent = [
             f"{self.path} has a table for {name!r}, and there is no such plugin."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextvars import ContextVar
+from typing import Protocol
 
 from ...protocol import messages
 from ..activity import Activity
@@ -13,19 +14,23 @@ from ..failures import Failures
 current_activity: ContextVar[Activity] = ContextVar("activity")  # Only under `--debug` is it set.
 
 
-def take_over(load: messages.Load, start: Activity, failures: Failures) -> None:
-    """A debugger that the user has chosen, or `PYTHONBREAKPOINT=0`, is left in charge.
+class _Worker(Protocol):
+    """These are set once its plugin is known, and so before any breakpoint can be reached."""
 
-    A pause outside any call belongs to `start`, which ends when the worker is ready.
-    """
+    load: messages.Load
+    start: Activity  # A pause outside any call belongs to this, which ends with the setups.
+
+
+def take_over(worker: _Worker) -> None:
+    """A debugger that the user has chosen, or `PYTHONBREAKPOINT=0`, is left in charge."""
     pid, warned = os.getpid(), set[str]()
 
     def hook(*args: object, **options: object) -> None:
         if os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace"):
             sys.__breakpointhook__(*args, **options)
             return
-        frame = sys._getframe(1)
-        place = failures.relocate(f"{frame.f_code.co_filename}, line {frame.f_lineno}")
+        frame, load, start = sys._getframe(1), worker.load, worker.start
+        place = Failures(load).relocate(f"{frame.f_code.co_filename}, line {frame.f_lineno}")
         if os.getpid() != pid:  # A plugin's own fork has no way to reach the supervisor.
             print(f"The breakpoint at {place} is ignored, in a child process.", file=sys.stderr)
         elif load.debug_folder is not None:

@@ -14,6 +14,7 @@ from ..importer import Importer
 from ..libraries.preloading import Libraries
 from ..lifecycle import Worker, set_title
 from ..link import Link
+from ..observing import breakpoints
 from ..observing.line_counts import LineCounts
 from ..threads.listening import ListeningPool
 from ..threads.real import start_bare_thread, wake_gevent
@@ -37,6 +38,7 @@ def serve(
     pool = ListeningPool(link)
     black_box = mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size)
     worker = Worker(link, pool, black_box, Importer(libraries, link.send))
+    breakpoints.take_over(worker)
     rehearsal = Rehearsal(pool, libraries)
 
     def listen() -> None:
