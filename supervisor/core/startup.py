@@ -28,7 +28,8 @@ async def start_up(
 
     With `exactly`, the bundle is served even if another was deployed after it.
     """
-    await ports.overlay_files.read()  # If this fails, no generation could be served.
+    if ports.overlay_files.paths:
+        await ports.overlay_files.read()  # If this fails, no generation could be served.
     if builtins is not None:
         await deployer.perform(Order(builtins, kind="builtins"))
     failure: GenswapError | None = None

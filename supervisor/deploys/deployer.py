@@ -129,7 +129,8 @@ class Deployer:
         id = order.generation
         with self.queue.scope() as scope:
             try:
-                order.overlay = await scope.run(self._read_overlay())
+                if self._ports.overlay_files.paths:
+                    order.overlay = await scope.run(self._read_overlay())
                 if id is not None and (running := await scope.run(self._still_running(order))):
                     copy, seats = running
                 else:

@@ -90,6 +90,8 @@ class Store(Protocol):
 
 
 class OverlayFiles(Protocol):
+    paths: list[str]  # Those of the two that were given.
+
     def read(self) -> Promise[Overlay]:
         """The overlay and the env file as they are now. Either may fail with `BUNDLE_INVALID`."""
 

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 from ...protocol import text
 from ...protocol.bundle.config import MOST_REPLICAS, plugin_table
 from ...protocol.errors import did_you_mean
-from ..model.overlay import NO_OVERLAY, Overlay, OverlayError, malformed
+from ..model.overlay import Overlay, OverlayError, malformed
 from ..system.secrets import Secrets
 from ..system.side_thread import SideThread
-from ..tasks.promises import Promise, kept
+from ..tasks.promises import Promise
 
 _MOST_BYTES = 128 * 1024  # Linux starts no process that has a longer variable.
 # The keys that a plugin's table may have here, and what each takes.
@@ -51,7 +51,7 @@ class OverlayFiles:
         self.paths = [path for path in (overlay, env_file) if path]
 
     def read(self) -> Promise[Overlay]:
-        return self._thread.submit(self._read) if self.paths else kept(NO_OVERLAY)
+        return self._thread.submit(self._read)
 
     def _read(self) -> Overlay:
         path = self._overlay or ""

@@ -6,6 +6,7 @@ import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from rig import PATIENCE, until, version
 
@@ -116,13 +117,18 @@ def test_ctrl_c_gives_a_new_prompt_or_else_leaves_and_ends_the_pause(served):
         while not said.endswith("(Pdb) "):
             said += debugger.stdout.read(1) or pytest.fail(said)
 
+    def press_ctrl_c():
+        # Python notices a signal late if it comes just before a blocking read.
+        until(lambda: psutil.Process(debugger.pid).status() == psutil.STATUS_SLEEPING)
+        debugger.send_signal(signal.SIGINT)
+
     await_prompt()
-    debugger.send_signal(signal.SIGINT)
+    press_ctrl_c()
     await_prompt()
     assert call.info().state == "running"
     print("note('busy'); gate('idle')", file=debugger.stdin, flush=True)
     served.noted("busy")
-    debugger.send_signal(signal.SIGINT)
+    press_ctrl_c()
     debugger.communicate(timeout=PATIENCE)
     until(lambda: not served.client.status().breakpoints)
     served.open("idle")

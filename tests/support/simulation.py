@@ -22,7 +22,7 @@ from genswap.supervisor.model.events import CallEnded, Events, Report
 from genswap.supervisor.model.history import History
 from genswap.supervisor.model.items import Items
 from genswap.supervisor.model.orders import Order
-from genswap.supervisor.model.overlay import NO_OVERLAY
+from genswap.supervisor.model.overlay import Overlay
 from genswap.supervisor.model.ports import Ports
 from genswap.supervisor.tables import deploy_tables, migrations
 from genswap.supervisor.tasks.promises import Promise
@@ -128,7 +128,9 @@ class World:
         events = Events(self.timers.wall)
         events.subscribe(Report, self.log)
         events.subscribe(CallEnded, lambda ended: self.on_call_end(ended.call))
-        overlay_files = SimpleNamespace(read=lambda: self._port_call("overlay", lambda: NO_OVERLAY))
+        overlay_files = SimpleNamespace(
+            paths=["overlay"], read=lambda: self._port_call("overlay", Overlay)
+        )
         ports = Ports(self.timers, events, *[self] * 6, overlay_files, lambda: 0, self.ids.__next__)
         self.scope = Scope("supervisor", self.task_failed)
         self.core = Core(ports, self.scope, History(deploy_tables.entries(self.db)))
