@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 
 import pytest
 from opentelemetry import baggage, context
@@ -124,6 +125,17 @@ def test_baggage_travels_unless_it_is_too_long_for_a_header(client, size, arrive
     finally:
         context.detach(token)
     assert got == ({"note": "x" * size} if arrives else {})
+
+
+def test_a_call_has_the_baggage_of_the_plugins_start_but_not_its_span(rig):
+    start = """
+    from opentelemetry import context
+    context.attach(baggage.set_baggage("region", "north"))
+    context.attach(trace.set_span_in_context(tracer.start_span("left open")))
+    """
+    client = rig.serve(app=TRACED + textwrap.dedent(start))
+    assert client.call("app.leaf") == {"region": "north"}
+    assert client.call("app.spans")["app.leaf"]["parent"] is None
 
 
 def test_a_host_that_has_not_imported_it_does_not_load_it(rig):

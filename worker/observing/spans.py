@@ -17,7 +17,8 @@ def begin_span(name: str, run: messages.Run) -> Span | None:
 
     if not run.generation:  # This is a spare's rehearsal, which must leave no trace.
         return None
-    parent = context.Context()  # A span that a setup has left open must not become the parent.
+    # Baggage that the import or a setup has set stays. A span that one has left open is no parent.
+    parent = trace.set_span_in_context(trace.INVALID_SPAN)
     if run.trace is not None:
         from opentelemetry import propagate  # This is slow, since it reads all entry points.
 
