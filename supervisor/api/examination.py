@@ -10,10 +10,11 @@ from sqlite3 import Connection
 import psutil
 
 from ...protocol import shortages
-from ...protocol.errors import BundleInvalidError, StorageFailedError
+from ...protocol.errors import StorageFailedError
 from ...protocol.results import Finding
 from ...protocol.threads import can_start_threads
 from ..core.core import Core
+from ..model.overlay import OverlayError
 from ..model.seat import Seat
 from ..processes import booting
 from ..processes.environments import Environments
@@ -104,7 +105,7 @@ class Examination:
                 for seat in seats
                 if not overlay.is_in(seat)
             ] or [Finding("overlay", True, "Each worker has the values that are on disk.")]
-        except BundleInvalidError as error:
+        except OverlayError as error:
             return [Finding("overlay", False, error.message, error.remedy)]
 
     def _examine_candidate(self) -> list[Finding]:

@@ -159,9 +159,7 @@ class Worker:
         self.handlers: list[Handler] = []
         self.slow_import: SlowImport | None = None
         self.has_cleanups = True
-        self.breakpoints: dict[
-            str, Breakpoint
-        ] = {}  # Its threads that wait at a breakpoint, by ID.
+        self.breakpoints: dict[str, Breakpoint] = {}  # Where its threads are paused, by ID.
 
         # The rest is the dispatcher's account of what it has given to this worker.
         self.active = 0  # The number of attempts that have not been told to stop.

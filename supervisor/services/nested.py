@@ -124,7 +124,9 @@ class Nested:
             call.generation.find(name)  # An unknown tool is refused now, and not when it is run.
             grants.note_spawn()
             note = partial(grant_note, position, request)
-            id = await self._jobs.start(name, args, call.session, None, origin, call, note)
+            id = await self._jobs.start(
+                name, args, call.session, origin=origin, parent=call, remember=note
+            )
             grants.remember(position, request, id)
         return values.pack(id)
 
