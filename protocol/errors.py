@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-_BY_CODE: dict[str, type[GenswapError]] = {}
+BY_CODE: dict[str, type[GenswapError]] = {}
 
 
 class GenswapError(Exception):
@@ -27,7 +27,7 @@ class GenswapError(Exception):
         self.details = details or {}
 
     def __init_subclass__(cls) -> None:
-        _BY_CODE.setdefault(cls.code, cls)
+        BY_CODE.setdefault(cls.code, cls)
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message} {self.remedy}"
@@ -214,7 +214,7 @@ def to_wire(error: GenswapError) -> dict[str, Any]:
 
 
 def from_wire(fields: dict[str, Any]) -> GenswapError:
-    details, error_type = fields["details"], _BY_CODE.get(fields["code"], GenswapError)
+    details, error_type = fields["details"], BY_CODE.get(fields["code"], GenswapError)
     if error_type is PluginError and "kind" in details:
         expected = ToolError(fields["message"], kind=details["kind"], data=details.get("data"))
         expected.remedy, expected.details = fields["remedy"], details
@@ -224,7 +224,7 @@ def from_wire(fields: dict[str, Any]) -> GenswapError:
     return error
 
 
-def amended(error: GenswapError, **details: object) -> GenswapError:
+def amended(error: GenswapError, /, **details: object) -> GenswapError:
     """A copy of `error` with more details."""
     return from_wire({**to_wire(error), "details": {**error.details, **details}})
 

@@ -3,6 +3,9 @@
 A token is a number. A process carries it in a variable and, on Linux, as its limit on file locks.
 The kernel ignores that limit, and every descendant inherits it, whatever it does to its session,
 its title or its environment.
+
+A confined process could set that limit to something else. So it also carries its supervisor's first
+token as its limit on resident memory, which the kernel ignores too, and which it may not change.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import sys
 
 VARIABLE = "GENSWAP_WORKER"
 RLIMIT_LOCKS = 10  # Python has no name for it.
+RLIMIT_CONFINED = resource.RLIMIT_RSS
 _SERIAL_BITS = 28
 
 

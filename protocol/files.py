@@ -1,4 +1,4 @@
-"""Replaces a file in one step, and tells whether somebody else has changed one."""
+"""Small jobs with files, such as replacing one in one step or telling whether it has changed."""
 
 from __future__ import annotations
 
@@ -34,6 +34,26 @@ def replacing(path: str | os.PathLike[str], sync: bool = False) -> Iterator[Bina
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
         raise
+
+
+def nameless_file(content: bytes) -> int:
+    """A file for passing to a child. The caller must close it."""
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("genswap")
+    else:
+        import tempfile  # A worker would pay for this import at each start.
+
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    os.write(fd, content)
+    return fd
+
+
+def head_of(path: str) -> bytes:
+    """The first bytes of a file, or none if it cannot be read. A FIFO does not hold this up."""
+    with contextlib.suppress(OSError), open(os.open(path, os.O_NONBLOCK), "rb") as file:
+        return file.read(4096) or b""
+    return b""
 
 
 class Mark(Struct, frozen=True, array_like=True, gc=False):

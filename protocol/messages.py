@@ -127,10 +127,12 @@ class Birth(Struct):
     token: str  # See `families.py`.
     is_template: bool
     measuring: Measuring | None = None
+    confined: tuple[int, ...] = ()  # A confined worker's link, and any ruleset of its own.
+    narrows_at_load: bool = False  # See `worker/sandbox/narrowing.py`.
 
 
 class Fork(Struct, tag=True):
-    """To a template, with the new worker's output pipe and black box attached."""
+    """To a template, with the new worker's output pipe, black box and `confined` attached."""
 
     token: str
 
@@ -168,6 +170,7 @@ class Load(_Message):
     replica: int = 0
     replicas: int = 1
     debug_folder: str | None = None  # Under `--debug`, a breakpoint puts its socket here.
+    sandbox: str | None = None  # If the worker is confined, this says where its table is.
 
 
 class Ahead(Struct):
@@ -422,7 +425,7 @@ FromWorker = (
 )
 
 Ending = Returned | Exhausted | Raised
-_CARRIERS = (Run, Returned, Yielded)
+CARRIERS = (Run, Returned, Yielded)  # A large payload of theirs is passed on as a view.
 
 encode = msgspec.msgpack.Encoder().encode
 _decode_to_worker = msgspec.msgpack.Decoder[list[ToWorker]](list[ToWorker]).decode
@@ -433,7 +436,7 @@ def to_frames(batch: Sequence[Any]) -> Iterator[list[Packed]]:
     """The ZeroMQ messages for a batch. A large payload ends one, in a frame of its own."""
     start = 0
     for index, message in enumerate(batch):
-        if type(message) in _CARRIERS and len(message.payload) >= LARGE:
+        if type(message) in CARRIERS and len(message.payload) >= LARGE:
             emptied = msgspec.structs.replace(message, payload=b"")
             yield [encode([*batch[start:index], emptied]), message.payload]
             start = index + 1

@@ -17,6 +17,14 @@ DEBUGGER_PREFIX = "pdb-"  # With a pause's ID, this names its socket, beside the
 LOG = os.path.join("logs", "genswap.log")
 
 
+def beyond_project() -> str:
+    """A confined server may write in the working directory, so its state folder is kept here."""
+    import hashlib  # The command's start-up time counts.
+
+    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return f"{base}/genswap/{hashlib.sha256(os.getcwdb()).hexdigest()[:16]}"
+
+
 def owner(state: str) -> int | None:
     """The process that last took this folder, if it still exists. This does not touch the lock."""
     try:

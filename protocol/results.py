@@ -55,6 +55,15 @@ class HistoryEntry(Struct, frozen=True):
     available: bool
 
 
+class SandboxStatus(Struct, frozen=True):
+    """What confines a plugin: its `table`, the kernel's Landlock ABI, and what that leaves open."""
+
+    table: dict[str, Any]
+    from_overlay: bool
+    landlock_abi: int
+    not_enforced: list[str]
+
+
 class PluginStatus(Struct, frozen=True):
     """One plugin. `state` is `starting`, `ready`, `restarting`, `backoff` or `stopping`.
 
@@ -73,6 +82,7 @@ class PluginStatus(Struct, frozen=True):
     cpu_percent: float | None = None
     pids: list[int] = []
     replicas: int = 1
+    sandbox: SandboxStatus | None = None
 
 
 class Draining(Struct, frozen=True):

@@ -40,7 +40,8 @@ _REMEDY = (
     "datetime, or a dataclass, enum or pydantic model made of those."
 )
 _VIEW_OWNS_PACKER = msgpack.version >= (1, 1)  # Before that, its memory was freed under it.
-_skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+# This raises unless its input is exactly one packed value, and it allocates nothing.
+skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
 class Image(msgspec.Struct, frozen=True, tag_field="type", tag="image"):
@@ -115,9 +116,8 @@ def _pack(value: object, may_be_view: bool) -> Packed:
 
 def unpack(data: Packed) -> Any:
     try:
-        # msgpack allocates what a container's header claims. Skimming allocates nothing and
-        # proves the claims true.
-        _skim(data)
+        # msgpack allocates what a container's header claims. Skimming proves the claims true.
+        skim(data)
         return plain(msgpack.unpackb(data, timestamp=3, strict_map_key=False, ext_hook=_no_ext))
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
         cause = str(error) or "it is nested too deeply"

@@ -28,6 +28,7 @@ from .processes.children import Children
 from .processes.environments import Environments
 from .processes.freshness import Freshness
 from .processes.launcher import Launcher
+from .processes.sandbox.sandboxes import Sandboxes
 from .processes.usage import Meter
 from .storage.journal import Journal
 from .storage.overlay_files import OverlayFiles
@@ -89,6 +90,8 @@ class Assembly:
         self.environments = environments = Environments(
             state, children, deploy_thread, timers, events, scope.child("environments")
         )
+        private = [*overlay_files.paths, *filter(None, [options.keys])]
+        sandboxes = Sandboxes(state, deploy_thread, private, options.measuring)
         launcher = Launcher(
             context,
             state,
@@ -109,6 +112,7 @@ class Assembly:
             events=events,
             launcher=launcher,
             environments=environments,
+            sandboxes=sandboxes,
             freshness=freshness,
             journal=journal,
             store=store,
@@ -119,7 +123,9 @@ class Assembly:
         )
         self.core = launcher.core = core = Core(ports, scope.child("core"), history)
         bundle = options.bundle
-        self.housekeeping = Housekeeping(core, store, journal, launcher, environments, bundle)
+        self.housekeeping = Housekeeping(
+            core, store, journal, launcher, environments, sandboxes, bundle
+        )
         launcher.on_change = self.housekeeping.soon
 
         meter = Meter(core.workers.alive, self._chores)

@@ -10,6 +10,7 @@ from .model.events import DeployBegan, DeployEnded, DeployWarning, GenerationRet
 from .model.seat import Seat
 from .processes.environments import Environments
 from .processes.launcher import Launcher
+from .processes.sandbox.sandboxes import Sandboxes
 from .storage.journal import Journal
 from .storage.store import Store
 from .tables import deploy_tables
@@ -30,6 +31,7 @@ class Housekeeping:
         journal: Journal,
         launcher: Launcher,
         environments: Environments,
+        sandboxes: Sandboxes,
         bundle: str | None,
     ) -> None:
         self._core = core
@@ -37,6 +39,7 @@ class Housekeeping:
         self._journal = journal
         self._spares = launcher.spares
         self._environments = environments
+        self._sandboxes = sandboxes
         self._bundle = bundle
         self._timer: Timer | None = None
         self._skipped = 0
@@ -78,8 +81,12 @@ class Housekeeping:
         live = routing.live.copy if routing.live else None
         launches = {seat.launch for each in routing.generations for seat in each.seats.values()}
         launches |= {worker.seat.launch for worker in core.workers.alive}
-        prune_environments = partial(self._environments.prune, launches)
-        tidied = self._store.tidy(core.history.kept(), used, live, prune_environments)
+
+        def prune_others(environment_keys: set[str]) -> None:
+            self._environments.prune(launches, environment_keys)
+            self._sandboxes.prune(launches)
+
+        tidied = self._store.tidy(core.history.kept(), used, live, prune_others)
         tidied.then(self._report)
 
     def finish(self) -> Promise[list[str]]:

@@ -76,6 +76,8 @@ class _Finder:
     def __init__(self, load: Load) -> None:
         self._load = load
         self.signposts = f"{load.folder}/__pycache__/{load.plugin}"
+        if load.sandbox:  # It cannot write in its copy.
+            self.signposts = f"{load.bytecode_dir}/{os.path.basename(load.folder)}"
 
     def is_library(self, name: str) -> bool:
         if name in sys.modules or name in sys.stdlib_module_names:

@@ -29,10 +29,20 @@ _ONLY_BUNDLE = "A worker runs from a copy of the bundle, and what lies above tha
 
 def remedy_for(error: BaseException, load: Load, phase: str, said: str) -> str | None:
     """`phase` is `import`, `setup`, `call` or `cleanup`. `said` is the text of all its causes."""
+    if load.sandbox and (remedy := _for_sandbox(error, load.sandbox, said)):
+        return remedy
     if not load.has_uses:
         return _remedy(error, load, phase, said)
     guesses = (_for_unknown_file(causes(error), said, load), _remedy(error, load, phase, said))
     return _for_hidden_file(causes(error), said, load) or " ".join(filter(None, guesses)) or None
+
+
+def _for_sandbox(error: BaseException, place: str, said: str) -> str | None:
+    from .sandbox.refusals import remedy_for_refusal  # Other plugins' workers never need it.
+
+    if isinstance(error, KeyError) and _is_raised_by_environ(error):
+        return f"If the supervisor has that variable, add its name to `env` in {place}."
+    return remedy_for_refusal(causes(error), said, place)
 
 
 def _remedy(error: BaseException, load: Load, phase: str, said: str) -> str | None:

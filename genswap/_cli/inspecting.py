@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from .._client.blocking import Client
-from ..protocol.results import PluginStatus, Status, Tool
+from ..protocol.results import PluginStatus, SandboxStatus, Status, Tool
 from . import output
 from .fleet import report as fleet
 from .options import HOLD_VARIABLE, with_client, with_fleet
@@ -96,6 +96,9 @@ def _show(status: Status) -> None:
     if rows:
         headings = "PLUGIN STATE PID REVISION RESTARTS RUNNING QUEUED MEMORY CPU"
         output.table(headings.split(), rows)
+    for name, each in status.plugins.items():
+        if each.sandbox is not None:
+            _show_sandbox(name, each.sandbox)
     if status.jobs or status.sessions:
         output.say(f"Unfinished jobs: {status.jobs}. Open sessions: {status.sessions}.")
     if status.streams or status.holds:
@@ -120,6 +123,21 @@ def _show(status: Status) -> None:
     if status.undeployed:
         waiting = f"Generation {status.undeployed} is built but undeployed. Run `genswap deploy`."
         output.say(waiting, color="yellow")
+
+
+def _show_sandbox(name: str, sandbox: SandboxStatus) -> None:
+    grants = [
+        f"{key} {', '.join(map(str, values))}"
+        for key, values in sandbox.table.items()
+        if key != "best_effort"
+    ]
+    whose = "the overlay's" if sandbox.from_overlay else "its own"
+    allowed = "; ".join(grants) or "only the defaults"
+    output.say(
+        f"{name} is in {whose} sandbox (Landlock ABI {sandbox.landlock_abi}), with {allowed}."
+    )
+    if sandbox.not_enforced:
+        output.say(f"It does not restrict {'; '.join(sandbox.not_enforced)}.", color="yellow")
 
 
 def _pids(plugin: PluginStatus) -> str | int | None:

@@ -44,6 +44,7 @@ class _Command(TakesCommand):
 @click.option("--state", metavar="DIR", help="Alone: attach to the supervisor that runs there.")
 @click.option("--http", metavar="HOST:PORT", help="Serve Streamable HTTP at /mcp, not stdio.")
 @click.option("--exclusive", is_flag=True, help="End the old COMMAND before the new one starts.")
+@click.option("--sandbox", metavar="FILE", help="Confine COMMAND by the table in this file.")
 @click.option(
     "--start-timeout",
     type=click.FloatRange(0, 1e9, min_open=True),
@@ -64,6 +65,7 @@ def mcp(
     state: str | None,
     http: str | None,
     exclusive: bool,
+    sandbox: str | None,
     start_timeout: float,
     no_admin_tools: bool,
     command: list[str],
@@ -79,6 +81,7 @@ def mcp(
     from .._mcp.saves.build import Build
     from .._mcp.saves.sources import BundleSource, CommandSource, Source
     from .._mcp.serve import serve
+    from .._mcp.wrapping.sandbox_file import read_table
 
     door = None if http is None else Door(http)
     source: Source | None = None
@@ -90,9 +93,11 @@ def mcp(
         for path in watch:
             if not os.path.exists(path):
                 click.echo(f"genswap: {path!r} does not exist yet. It is watched for.", err=True)
-        source = CommandSource(command, list(watch), ignore, exclusive, start_timeout)
-    elif exclusive:
-        raise click.UsageError("--exclusive is for a COMMAND. In a bundle, use genswap.toml.")
+        table = None if sandbox is None else read_table(sandbox, command)
+        source = CommandSource(command, list(watch), ignore, exclusive, start_timeout, table)
+    elif exclusive or sandbox is not None:
+        option = "--exclusive" if exclusive else "--sandbox"
+        raise click.UsageError(f"{option} is for a COMMAND. In a bundle, use genswap.toml.")
     elif bundle:
         source = BundleSource(bundle, bool(watch), ignore)
     elif watch or build:

@@ -90,8 +90,12 @@ def _mcp_state() -> str | None:
     default = places.DEFAULT_STATE
     if os.environ.keys() & {"GENSWAP_ENDPOINT", "GENSWAP_STATE"} or places.owner(default):
         return None
-    names = os.listdir(default) if os.path.isdir(default) else []
-    folders = [f"{default}/{name}" for name in sorted(names) if name.startswith(places.MCP_PREFIX)]
+    folders = [
+        f"{parent}/{name}"
+        for parent in filter(os.path.isdir, (default, places.beyond_project()))
+        for name in sorted(os.listdir(parent))
+        if name.startswith(places.MCP_PREFIX)
+    ]
     running = [folder for folder in folders if places.owner(folder)]
     if len(running) > 1:
         choices = "".join(f"\n  --state {folder}" for folder in running)

@@ -31,7 +31,9 @@ class PrivateSupervisor:
     ) -> None:
         """Without `state`, the same `identity` gets the same folder, and its data, again."""
         self._claim: BinaryIO | None = None
-        self.state = os.path.abspath(state) if state else self._choose_folder(identity)
+        is_confined = isinstance(source, CommandSource) and source.sandbox is not None
+        parent = places.beyond_project() if is_confined else places.DEFAULT_STATE
+        self.state = os.path.abspath(state) if state else self._choose_folder(parent, identity)
         self.client = AsyncClient(self.state)
         self.is_wrapped = isinstance(source, CommandSource)
         self.swaps = Swaps(source, self, build, wait)
@@ -67,18 +69,18 @@ class PrivateSupervisor:
         reply = await self.client._driver.run(control(self.client._driver, "deploy", order))
         return msgspec.msgpack.decode(reply, type=Receipt)
 
-    def _choose_folder(self, identity: str) -> str:
+    def _choose_folder(self, parent: str, identity: str) -> str:
         name = f"{places.MCP_PREFIX}{hashlib.sha256(os.fsencode(identity)).hexdigest()[:6]}"
         with contextlib.suppress(OSError):  # Some agents start their servers in `/`.
             for number in itertools.count(1):
-                if self._take(folder := os.path.abspath(f"{places.DEFAULT_STATE}/{name}-{number}")):
+                if self._take(folder := os.path.abspath(f"{parent}/{name}-{number}")):
                     return folder
         return tempfile.mkdtemp(prefix=f"genswap-{name}-")
 
     def _take(self, folder: str) -> bool:
         """Make the folder, and hold it until we exit. False if another copy has it."""
         if not (parent := Path(folder).parent).is_dir():
-            parent.mkdir(mode=0o700, exist_ok=True)
+            parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             (parent / ".gitignore").write_text("*\n")
         os.makedirs(folder, mode=0o700, exist_ok=True)
         claim = Path(folder, "front.lock").open("ab")  # noqa: SIM115

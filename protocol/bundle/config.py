@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -23,6 +23,28 @@ Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Table = TypeVar("_Table", bound=Struct)
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+_Words = Annotated[tuple[Annotated[str, Meta(min_length=1)], ...], Meta(max_length=256)]
+_Ports = Annotated[tuple[Annotated[int, Meta(ge=1, le=65535)], ...], Meta(max_length=256)]
+
+
+class Sandbox(Struct, frozen=True, omit_defaults=True):
+    """A `[plugins.NAME.sandbox]` table. Each key allows something, so an empty one is strictest."""
+
+    read: _Words = ()
+    write: _Words = ()
+    connect: _Ports = ()
+    run: _Words = ()
+    env: _Words = ()
+    call: _Words = ()
+    hooks: _Words = ()
+    best_effort: bool = False
+
+    def passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Those of the machine's variables that the plugin gets."""
+        names = ("PATH", "LANG", "TZ", *self.env)
+        return {name: variables[name] for name in names if name in variables}
 
 
 class PluginConfig(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +64,7 @@ class PluginConfig(Struct, frozen=True, omit_defaults=True):
     max_memory: int | str | None = None
     python: str | None = None
     command: Annotated[list[str], Meta(min_length=1)] | None = None
+    sandbox: Sandbox | None = None
 
 
 class Config(Struct, frozen=True):
@@ -127,6 +150,8 @@ def replica_count(config: PluginConfig) -> int:
 
 def plugin_table(name: str, table: object) -> PluginConfig:
     where = f"plugins.{name}"
+    if isinstance(table, dict) and "sandbox" in table:
+        table = table | {"sandbox": sandbox_table(table["sandbox"], f"{where}.sandbox.")}
     config = _convert(table, PluginConfig, f"{where}.")
     _check_sendable(config.config, f"{where}.config")
     try:
@@ -144,6 +169,20 @@ def plugin_table(name: str, table: object) -> PluginConfig:
     if any("\0" in word for word in words) or any("=" in key or not key for key in config.env):
         raise ValueError(f"{where} has a variable or command that no process can be given")
     return config
+
+
+def sandbox_table(table: object, prefix: str) -> Sandbox:
+    """`prefix` comes before each key that an error names."""
+    sandbox = _convert(table, Sandbox, prefix)
+    for key in ("read", "write", "run"):
+        if any("\0" in path for path in getattr(sandbox, key)):
+            raise ValueError(f"`{prefix}{key}` has a path that no file can have")
+    if any(re.search("[=*\0]", name) for name in sandbox.env):
+        raise ValueError(f"`{prefix}env` takes the whole names of variables, and no values")
+    for pattern in sandbox.call:
+        if "." not in pattern and "*" not in pattern:
+            raise ValueError(f'`{prefix}call` names tools. For a whole plugin, write "{pattern}.*"')
+    return sandbox
 
 
 def _convert(table: object, kind: type[_Table], prefix: str) -> _Table:

@@ -47,6 +47,16 @@ class PluginSpec(Struct, frozen=True):
     requires_python: str | None = None
     uv: dict[str, Any] = {}  # The `[tool.uv]` of its `# /// script` block.
     overlaid: str = ""  # This stands for the values that an overlay has put into `config`.
+    sandbox_from: str = ""  # The overlay's path, if the sandbox in `config` is the overlay's.
+
+    @property
+    def sandbox_place(self) -> str:
+        """Where its sandbox is set, in words for a remedy."""
+        if self.sandbox_from:
+            return f"the sandbox of {self.name} in the overlay {self.sandbox_from}"
+        if configs.WRAPPED in self.config.config:
+            return "the file of --sandbox"
+        return f"[plugins.{self.name}.sandbox] in {configs.FILE}"
 
 
 class Bundle(Struct, frozen=True):

@@ -9,6 +9,7 @@ import itertools
 import operator
 import os
 import stat
+import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
@@ -54,6 +55,7 @@ class Tree(Struct):
     files: Files
     contents: dict[str, bytes]
     left_out: list[str] = []  # The `.env` files that it has, and of which `exclude` says nothing.
+    from_outside: frozenset[str] = frozenset()  # The files that a link has brought from elsewhere.
 
 
 def watched(tree: Tree, ignore: tuple[str, ...]) -> Files:
@@ -117,8 +119,13 @@ class Scanner:
     """Reads folders. A file that is as it was at the last read costs a stat and no more."""
 
     def __init__(self, private: Sequence[str] = ()) -> None:
-        """The `private` files are left out of any folder, and so are links to them."""
+        """The `private` files are left out of any folder, and so are links to them.
+
+        Only with those does a tree have `from_outside`, since only an overlay cares about that.
+        """
         self._private = private
+        self._outside: frozenset[str] = frozenset()
+        self._root = ""
         self._files = Listing()
         self._seen: _Seen = {}
         self._seen_under: Exclusion | None = None
@@ -131,6 +138,11 @@ class Scanner:
             if not stat.S_ISDIR(os.stat(root).st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
             exclusion = self._read_exclusion(root)
+            if self._private and root != self._root:  # What lay in the last may lie outside this.
+                self._root, self._seen = (
+                    root,
+                    {at: dict.fromkeys(names, _UNSETTLED) for at, names in self._seen.items()},
+                )
             # What counted under other patterns must be judged again.
             found = _find(root, exclusion, self._seen if exclusion is self._seen_under else {})
             if self._private:
@@ -160,6 +172,7 @@ class Scanner:
         written: Files = {}
         contents: dict[str, bytes] = {}
         news: _Seen = {}
+        origins: dict[str, str] = {}
         room = MOST_IN_MEMORY
         for relative, status in found.others.items():
             name = relative.rpartition("/")[2]
@@ -167,7 +180,7 @@ class Scanner:
             news.setdefault(prefix, {})[name] = signature(status)
             if self._seen.get(prefix, {}).get(name) == news[prefix][name]:
                 continue
-            file, data = _hash_file(root, relative, status)
+            file, data, origins[relative] = _hash_file(root, relative, status, bool(self._private))
             written[relative] = file
             if data is not None and len(data) <= room:
                 contents[file.digest] = data
@@ -183,7 +196,13 @@ class Scanner:
         ]
         files = self._files.updated(written, removed)
         self._files, self._seen = files, seen
-        return Tree(root, files.hash(), files, contents, sorted(found.settings_files))
+        self._outside -= {*removed, *written}
+        self._outside |= {
+            path for path, origin in origins.items() if origin and not origin.startswith(f"{root}/")
+        }
+        return Tree(
+            root, files.hash(), files, contents, sorted(found.settings_files), self._outside
+        )
 
 
 def check_manifest(tree: Tree) -> None:
@@ -302,20 +321,25 @@ def _entries(
 _BROKEN_LINK = os.stat_result((stat.S_IFREG, *[0] * 9))
 
 
-def _hash_file(root: str, relative: str, status: os.stat_result) -> tuple[File, bytes | None]:
-    """The file and, if it is small, its contents."""
+def _hash_file(
+    root: str, relative: str, status: os.stat_result, with_origin: bool
+) -> tuple[File, bytes | None, str]:
+    """The file, its contents if it is small, and `with_origin` the real path that was read."""
     data = None
     try:
         relative.encode()
     except UnicodeEncodeError:
         raise OSError(errno.EILSEQ, "its name is not UTF-8", f"{root}/{relative!a}") from None
     with open(f"{root}/{relative}", "rb", buffering=0) as file:
+        # Linux can say what is open, which no link that is swapped meanwhile can change.
+        opened = f"/proc/self/fd/{file.fileno()}" if sys.platform == "linux" else file.name
+        origin = os.path.realpath(opened) if with_origin else ""
         if status.st_size > SMALL_BYTES:
             digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
         else:
             data = file.readall()
             digest, size = hashlib.sha256(data).hexdigest(), len(data)
-    return File(digest, size, bool(status.st_mode & stat.S_IXUSR)), data
+    return File(digest, size, bool(status.st_mode & stat.S_IXUSR)), data, origin
 
 
 def exclusion_of(settings: config.Config, path: str) -> Exclusion | None:

@@ -19,6 +19,7 @@ from ..model.seat import Seat
 from ..processes import booting
 from ..processes.environments import Environments
 from ..processes.freshness import Freshness
+from ..processes.sandbox.kernel import this_kernel
 from ..storage import database
 from ..storage.journal import Journal
 from ..storage.overlay_files import OverlayFiles
@@ -60,6 +61,7 @@ class Examination:
         found += await self._examine_libraries(seats)
         found += await self._examine_overlay(seats) if self._overlay_files.paths else []
         found += self._examine_candidate()
+        found += await self._thread.submit(partial(list, _examine_sandboxes(seats)))
         pids = {it.pid: seat.name for seat in seats for it in seat.serving if it.pid}
         found += await self._thread.submit(partial(list, _examine_processes(pids)))
         found.append(self._examine_descriptors())
@@ -137,6 +139,20 @@ def _outdated(check: str, seat: Seat, cause: str) -> Finding:
     if seat.builtin:
         remedy = "Restart the supervisor, since it is a built-in plugin."
     return Finding(check, False, f"The worker of {seat.name} is outdated: {cause}.", remedy)
+
+
+def _examine_sandboxes(seats: list[Seat]) -> Iterator[Finding]:
+    confined = {seat.name: it for seat in seats if (it := seat.launch.confinement)}
+    for name, each in confined.items():
+        gaps = "; ".join((*each.missing, *each.left_open))
+        said = f"does not restrict {gaps}" if gaps else "is enforced in full"
+        message = f"The sandbox of {name} {said}, with Landlock ABI {each.landlock_abi}."
+        remedy = "Move to a machine that can, since `best_effort` only goes without."
+        yield Finding("sandbox", not each.missing, message, remedy if each.missing else None)
+    if not confined:
+        gaps = "; ".join(this_kernel().missing())
+        said = f"would not restrict {gaps}" if gaps else "would be enforced"
+        yield Finding("sandbox", True, f"No plugin has a sandbox. On this machine one {said}.")
 
 
 def _examine_processes(workers: dict[int, str]) -> Iterator[Finding]:

@@ -7,9 +7,11 @@ import itertools
 import os
 from functools import partial
 
+import msgspec
+
 from ...protocol.bundle import manifest
 from ...protocol.errors import GenswapError
-from ...protocol.results import Draining, PluginStatus, Retrying, Status
+from ...protocol.results import Draining, PluginStatus, Retrying, SandboxStatus, Status
 from ..core.core import Core
 from ..model.generation import Generation
 from ..model.seat import Seat, Worker
@@ -84,6 +86,7 @@ class StatusReporter:
             cpu_percent=sum(each.cpu_percent for each in used) if used else None,
             pids=pids,
             replicas=len(seat.replicas),
+            sandbox=_sandbox_of(seat),
         )
 
     def _is_known(self, generation: str | None) -> bool:
@@ -108,6 +111,13 @@ class StatusReporter:
                     )
                 return stated
         return None
+
+
+def _sandbox_of(seat: Seat) -> SandboxStatus | None:
+    if (it := seat.launch.confinement) is None:
+        return None
+    table, from_overlay = msgspec.to_builtins(it.table), bool(seat.spec.sandbox_from)
+    return SandboxStatus(table, from_overlay, it.landlock_abi, [*it.missing, *it.left_open])
 
 
 def _manifests(sources: list[str]) -> list[tuple[str, str]]:

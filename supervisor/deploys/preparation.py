@@ -171,6 +171,8 @@ class Preparer:
             copy = _copy_for(name, generation)
             python = await self._ports.environments.interpreter(spec, copy, order.report)
             launches[name] = launch_of(spec, bundle, python)
+            if spec.config.sandbox is not None:
+                launches[name] = await self._ports.sandboxes.confine(launches[name], spec, copy)
         return launches
 
     def _add_seats(

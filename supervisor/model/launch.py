@@ -11,10 +11,12 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...protocol.bundle.config import Sandbox
 from ...protocol.bundle.reader import Bundle, PluginSpec
 
 # These would lead a plugin's own interpreter to the supervisor's libraries.
 _SUPERVISORS_OWN = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+WHEELS_ONLY = "wheels_"  # The key of a confined plugin's environment begins with this.
 
 
 class Copy(Protocol):
@@ -55,6 +57,33 @@ class Invocation(Struct, frozen=True):
         return os.environ | dict(self.env)
 
 
+class Grant(Struct, frozen=True):
+    """What a confined process may do with a file, or with all that is below a folder."""
+
+    path: str  # It has no links in it.
+    access: str  # `list`, `read`, `run` or `write`.
+    # Landlock holds on to the file and not to its name, so one that is replaced needs a new launch.
+    inode: int
+
+
+class Confinement(Struct, frozen=True, cache_hash=True):
+    """A plugin's sandbox, as it is worked out for this machine."""
+
+    table: Sandbox
+    grants: tuple[Grant, ...]  # All but those for the generations' copies.
+    home: str
+    bytecode: str  # It has a cache of its own, since what it writes there is run.
+    user_base: str | None  # Where the supervisor's `pip install --user` has put libraries.
+    landlock_abi: int
+    missing: tuple[str, ...]  # What only `best_effort` lets it go without.
+    left_open: tuple[str, ...]  # What a newer kernel would refuse too.
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        own = {"HOME": self.home, "TMPDIR": self.home}
+        libraries = {"PYTHONUSERBASE": self.user_base} if self.user_base else {}
+        return own | libraries | self.table.passed_on(inherited)
+
+
 class Launch(Struct, frozen=True):
     """All that is settled about a process before it is told which plugin it runs.
 
@@ -75,6 +104,7 @@ class Launch(Struct, frozen=True):
     folder: str | None = None  # The working directory, if it is not the supervisor's.
     held: str = ""  # This names the run of uv that provides its environment, and must stay alive.
     loans: str = ""  # Where it borrows what a worker needs, if not from the supervisor.
+    confinement: Confinement | None = None
 
     @property
     def interpreter(self) -> str:
@@ -85,6 +115,8 @@ class Launch(Struct, frozen=True):
 
         `programs` is the `bin` of its virtual environment, if it has one of its own.
         """
+        if self.confinement is not None:
+            inherited = self.confinement.environment(inherited)
         # A command is promised the environment unchanged, whichever interpreter it names.
         hidden = _SUPERVISORS_OWN if self.python and not self.forked_command else ()
         variables = {key: inherited[key] for key in inherited if key not in hidden}
@@ -125,4 +157,5 @@ def environment_key(spec: PluginSpec) -> str | None:
     variables = sorted(item for item in spec.config.env.items() if item[0].startswith("UV_"))
     if spec.uv or variables:
         described += repr((spec.uv, variables))
-    return hashlib.sha256(described.encode()).hexdigest()[:16]
+    kind = "" if spec.config.sandbox is None else WHEELS_ONLY
+    return kind + hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -14,11 +14,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.bundle.config import merged
+from ...protocol.bundle.config import Sandbox, merged
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.errors import BundleInvalidError, did_you_mean
 from ...protocol.text import sendable
 from .seat import Seat
+
+EVERY_PLUGIN = "*"  # This table's sandbox is for each plugin that the overlay gives no other.
 
 
 class OverlayError(BundleInvalidError):
@@ -40,12 +42,14 @@ class Overlay(Struct, frozen=True):
 
     def over(self, spec: PluginSpec) -> PluginSpec:
         """Raises if the two do not go together."""
-        table = self.tables.get(spec.name, {})
+        table = self.tables.get(EVERY_PLUGIN, {}) | self.tables.get(spec.name, {})
         if not (table or self.variables):
             return spec
         own = spec.config
         config = merged(own.config, table.get("config", {}))
-        env = self.variables | own.env | table.get("env", {})
+        sandbox: Sandbox | None = table.get("sandbox", own.sandbox)
+        variables = self.variables if sandbox is None else sandbox.passed_on(self.variables)
+        env = variables | own.env | table.get("env", {})
         both = replace(own, **table | {"config": config, "env": env})
         if both.exclusive and both.replicas != 1:
             line = self.line_of(("plugins", spec.name, "replicas"))
@@ -53,7 +57,12 @@ class Overlay(Struct, frozen=True):
             raise malformed(self.path, line, problem)
         described = msgspec.msgpack.encode(both, order="sorted")
         digest = hashlib.blake2s(described, digest_size=8, key=self.salt).hexdigest()
-        return replace(spec, config=both, overlaid=digest)
+        sandbox_from = sendable(self.path) if "sandbox" in table else ""
+        return replace(spec, config=both, overlaid=digest, sandbox_from=sandbox_from)
+
+    @property
+    def has_sandbox(self) -> bool:
+        return any("sandbox" in table for table in self.tables.values())
 
     def is_in(self, seat: Seat) -> bool:
         """Whether the seat's workers were started under these very values."""
@@ -67,7 +76,7 @@ class Overlay(Struct, frozen=True):
             f"{self.path} has a table for {name!r}, and there is no such plugin."
             + did_you_mean(name, known)
             for name in self.tables
-            if name not in known
+            if name not in (*known, EVERY_PLUGIN)
         ]
         overruled = [
             f"{name} gets {variable!r} from `env` in genswap.toml, and not from the env file. "

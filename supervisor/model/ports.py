@@ -55,6 +55,11 @@ class Environments(Protocol):
         """
 
 
+class Sandboxes(Protocol):
+    def confine(self, launch: Launch, spec: PluginSpec, copy: Copy) -> Promise[Launch]:
+        """The launch with the plugin's sandbox. It fails if that cannot be enforced."""
+
+
 class Freshness(Protocol):
     def outdated(self, seats: Collection[Seat]) -> Promise[dict[Seat, str]]:
         """Those whose libraries or environment have changed under them, each with the cause."""
@@ -106,6 +111,7 @@ class Ports(Struct, frozen=True):
     events: Events
     launcher: Launcher
     environments: Environments
+    sandboxes: Sandboxes
     freshness: Freshness
     journal: Journal
     store: Store

@@ -160,6 +160,7 @@ class Worker:
         self.slow_import: SlowImport | None = None
         self.has_cleanups = True
         self.breakpoints: dict[str, Breakpoint] = {}  # Where its threads are paused, by ID.
+        self.storing = 0  # What its jobs and checkpoints count for, until they are on disk.
 
         # The rest is the dispatcher's account of what it has given to this worker.
         self.active = 0  # The number of attempts that have not been told to stop.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...protocol.bundle.imports import module_of, top_of
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.messages import SlowImport
-from .seat import Worker
+from .seat import Seat, Worker
 
 _MOST_NAMED = 5
 
@@ -29,6 +29,15 @@ def written(files: Sequence[str]) -> list[str]:
     return [
         f"A plugin wrote {_listed(files)} beside its source, and new workers do not get what it "
         "wrote there. Keep such files in `ctx.data_dir`."
+    ]
+
+
+def unenforced(seats: Iterable[Seat]) -> list[str]:
+    return [
+        f"{seat.name} has a sandbox with `best_effort`, and this machine does not restrict "
+        f"{'; '.join(confinement.missing)}."
+        for seat in seats
+        if (confinement := seat.launch.confinement) and confinement.missing
     ]
 
 

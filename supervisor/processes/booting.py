@@ -33,6 +33,12 @@ def boot_command(python: str, birth: str, loans: str = "") -> list[str]:
     return [python, "-u", "-P", script, birth, package, tag, *lent]
 
 
+def own_code() -> list[str]:
+    """The folders that hold what a worker loads of ours, and what it may borrow."""
+    lent = (loan.partition("=")[2] for loan in _loans())
+    return [str(_PACKAGE), f"{_PACKAGE}/protocol", f"{_PACKAGE}/worker", *lent]
+
+
 def programs_beside(python: str | None) -> str | None:
     """The folder that holds an interpreter, if that is a virtual environment's."""
     folder = os.path.dirname(python or "")

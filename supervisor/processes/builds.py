@@ -6,6 +6,7 @@ deploy mostly needs the same one, and joins it. A deploy that needs another ends
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import sys
@@ -15,7 +16,6 @@ from pathlib import Path
 
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.bundle.requirements import suits_us
-from ...protocol.errors import DeployFailedError
 from ...protocol.shortages import shortage_in
 from ..model.orders import unheard
 from ..system.side_thread import SideThread
@@ -24,8 +24,10 @@ from ..tasks.scopes import Scope
 from ..tasks.timers import Timers
 from .children import Children
 from .environment_checks import EnvironmentChecks
+from .failures import failure
 from .local_sources import LocalSources
 from .programs import Program
+from .sandbox import wheels
 
 WORKER_NEEDS = ("pyzmq>=26", "msgpack>=1", "msgspec>=0.19", "setproctitle>=1.3")
 _OURSELVES = re.compile(r"\s*genswap\s*($|[\[<>=!~;@(])", re.IGNORECASE)
@@ -59,7 +61,7 @@ class Builds:
         self._thread = thread
         self._timers = timers
         self._scope = scope
-        self._uv_exited: Promise[int] = kept(0)
+        self._last_exited: Promise[int] = kept(0)
         self.running: Build | None = None
 
     def begin(self, folder: str, spec: PluginSpec, sources: LocalSources) -> Build:
@@ -77,8 +79,12 @@ class Builds:
         return build
 
     async def _create(self, build: Build) -> None:
-        await self._uv_exited  # The last build may have been killed, and still be writing.
+        await self._last_exited  # The last build may have been killed, and still be writing.
         spec, folder = build.spec, build.folder
+        is_confined = spec.config.sandbox is not None
+        for obstacle in wheels.obstacles(spec) if is_confined else ():
+            cause = f"a sandbox takes only wheels, and no choice of how uv runs. It has {obstacle}."
+            raise failure(spec, cause, "Name a wheel, or set uv up for the supervisor instead.")
         await self._thread.submit(partial(self._checks.remove, folder))
         # A worker always runs the supervisor's genswap. On an index the name is not ours.
         wanted = [each for each in spec.requires if not _OURSELVES.match(each)]
@@ -86,8 +92,13 @@ class Builds:
         if base != sys.executable:
             wanted += WORKER_NEEDS  # Ours cannot be lent to another version of Python.
         await self._uv(build, ["venv", "--no-project", folder, f"--python={base}"])
+        python = os.path.realpath(f"{folder}/bin/python")  # A wheel could replace that link.
         # Files that were linked to uv's cache would share any damage with it.
-        options = ["--compile-bytecode", "--link-mode=copy", f"--python={folder}/bin/python"]
+        options = ["--link-mode=copy", f"--python={folder}/bin/python"]
+        # To compile, uv starts the environment's Python, which runs the packages' `.pth` files.
+        options += (
+            ["--no-build", "--no-compile-bytecode"] if is_confined else ["--compile-bytecode"]
+        )
         # uv would take a local package from its cache unless that package's metadata had changed.
         options += [f"--reinstall-package={name}" for name in build.sources.packages]
         if wanted and spec.uv:
@@ -97,31 +108,35 @@ class Builds:
             await self._uv(build, ["sync", f"--script={script}", "--active", *options])
         elif wanted:
             await self._uv(build, ["pip", "install", *options, "--", *wanted])
+        if is_confined:  # A file that does not compile fails only when it is imported.
+            await self._run(
+                build, [python, "-I", "-S", "-m", "compileall", "-qq", "-j0", folder], {}
+            )
         await self._thread.submit(partial(self._checks.seal, folder))
 
     async def _uv(self, build: Build, words: list[str]) -> None:
         spec = build.spec
         command = [find_uv(spec), "--color=never", "--no-progress", *words]
-        env = spec.config.env | {"VIRTUAL_ENV": build.folder}
-        uv = Program(command, env, self._children, lambda line: build.report(line))
-        self._uv_exited = uv.exited
-        code, said = await uv.finish(self._timers)
+        env = spec.config.env if spec.config.sandbox is None else wheels.variables_of(spec)
+        code, said = await self._run(build, command, env | {"VIRTUAL_ENV": build.folder})
         if code:
             said = said or f"uv ended with code {code}."
             cause = f"it cannot be built with its [tool.uv]: {said}" if spec.uv else said
-            raise failure(spec, cause, _remedy_for(said), said)
+            raise failure(spec, cause, _remedy_for(said, spec), said)
+
+    async def _run(self, build: Build, command: list[str], env: dict[str, str]) -> tuple[int, str]:
+        program = Program(command, env, self._children, lambda line: build.report(line))
+        self._last_exited = program.exited
+        return await program.finish(self._timers)
 
 
-def failure(spec: PluginSpec, cause: str, remedy: str, output: str = "") -> DeployFailedError:
-    details = {"plugin": spec.name, "phase": "environment", "traceback": output}
-    return DeployFailedError(f"{spec.name} failed in environment: {cause}", remedy, details)
-
-
-def _remedy_for(said: str) -> str:
+def _remedy_for(said: str, spec: PluginSpec) -> str:
     if shortage := shortage_in(said):
         return shortage.remedy
     if "Failed to initialize cache" in said:
         return "Set UV_CACHE_DIR for the supervisor to a folder that it may write in."
+    if spec.config.sandbox is not None:
+        return "Correct the plugin's requirements. In a sandbox, each must have a wheel."
     return "Correct the plugin's requirements and deploy again."
 
 

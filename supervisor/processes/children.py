@@ -101,6 +101,8 @@ class Children:
     def kill(self, pid: int) -> None:
         if pid in self._leaders:  # It is not reaped yet, so no other process has its number.
             _kill_group(pid)
+            with contextlib.suppress(OSError):  # A confined fork may never have made its group.
+                os.kill(pid, signal.SIGKILL)
 
     def reap(self) -> None:
         while True:
@@ -138,7 +140,8 @@ class Children:
         self._tell_warden(f"+ {pid} {token}")
 
     def _start_warden(self) -> None:
-        marks = (families.VARIABLE, families.RLIMIT_LOCKS, self.tokens.start, self.tokens.stop)
+        limits = (families.RLIMIT_LOCKS, families.RLIMIT_CONFINED)
+        marks = (families.VARIABLE, self.tokens.start, self.tokens.stop, *limits)
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         if self._warden_pipe >= 0:

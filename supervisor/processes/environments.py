@@ -16,7 +16,7 @@ from functools import partial
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.files import Marks
 from ..model.events import Events
-from ..model.launch import Copy, Invocation, Launch, environment_key, launch_of
+from ..model.launch import WHEELS_ONLY, Copy, Invocation, Launch, environment_key, launch_of
 from ..model.orders import unheard
 from ..model.seat import Seat
 from ..system.side_thread import SideThread
@@ -25,11 +25,12 @@ from ..tasks.promises import Promise, first, kept
 from ..tasks.scopes import Scope
 from ..tasks.timers import Timers
 from .booting import Upgraded
-from .builds import Builds, failure
+from .builds import Builds
 from .children import Children
 from .commands.interpreters import Interpreters
 from .commands.resolver import Resolver
 from .environment_checks import EnvironmentChecks
+from .failures import failure
 from .local_sources import local_sources
 
 Report = Callable[[str], None]
@@ -116,7 +117,9 @@ class Environments:
         busy = {*map(self._folder_of, in_use), build and build.folder}
         for name in os.listdir(self._state.folder("environments")):
             folder, key = f"{self._root}/{name}", re.split("[-.]", name)[0]
-            is_needed = key in keys and self._latest.get(key, folder) == folder
+            # A generation's keys are worked out before an overlay can give it a sandbox.
+            is_listed = key in keys or key.removeprefix(WHEELS_ONLY) in keys
+            is_needed = is_listed and self._latest.get(key, folder) == folder
             if not is_needed and folder not in busy:
                 self._checks.remove(folder)
 

@@ -44,7 +44,8 @@ class Freshness:
                 for path, mark in marks.items()
                 if has_changed(mark, now[path])
             ]
-            for path in changed:
+            # A confined worker may have named any path. It passes over stale bytecode by itself.
+            for path in changed if seat.launch.confinement is None else ():
                 forget_bytecode(path)
             if changed:
                 causes[seat] = f"the library file {changed[0]} has changed"

@@ -7,12 +7,14 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 
 import zmq
 from msgspec.structs import replace
 
 from ...protocol import messages, places, values
 from ...protocol.files import Marks
+from ...protocol.sandbox.records import Breach
 from ...protocol.shortages import shortage_in
 from ..core.core import Core
 from ..model.events import Events, LibrariesChanged
@@ -29,6 +31,7 @@ from .booting import Upgraded
 from .children import Children
 from .environments import Environments
 from .pools import Process
+from .sandbox.channel import Channel
 from .spares import Spares
 
 _LAST_REPLIES = 0.25  # If a fork of a dead worker holds its socket open, we stop waiting.
@@ -65,7 +68,7 @@ class Launcher:
         self._traces: dict[Worker, list[Promise[str]]] = {}
         self._farewells: dict[bytes, Promise[None]] = {}
         self.spares = Spares(
-            children, descriptors, state.workers_endpoint, events, self._exited, measuring
+            children, descriptors, state, events, self._open_channel, self._exited, measuring
         )
         self.on_change: Callable[[], None] = lambda: None
         socket = context.socket(zmq.ROUTER)
@@ -104,6 +107,10 @@ class Launcher:
             replicas=len(seat.replicas),
             debug_folder=self._debug_folder,
         )
+        if (confinement := seat.launch.confinement) is not None:
+            # A debugger would have to listen.
+            load.bytecode_dir, load.debug_folder = confinement.bytecode, None
+            load.sandbox = spec.sandbox_place
         self._give_process(worker, load, [])
 
     def expect_deploy(self, seats: list[Seat]) -> None:
@@ -136,7 +143,7 @@ class Launcher:
     def trace(self, worker: Worker) -> Promise[str]:
         promise: Promise[str] = Promise()
         process = self._processes.get(worker)
-        if process is None or process.peer is None:
+        if process is None or not process.has_greeted:
             promise.keep("")
             return promise
         self._traces.setdefault(worker, []).append(promise)
@@ -162,6 +169,8 @@ class Launcher:
         process.worker, worker.pid = worker, process.pid
         process.load, process.refusals = load, refusals
         self._processes[worker] = process
+        if process.ruleset is not None:
+            process.ruleset.allow_copy(load.folder)
         process.output.log_to(self._events, **worker.origin())
         may_fork = process.pool.survives_fork and bool(seat.launch.forked_command)
         self.send(worker, replace(load, may_fork=may_fork))
@@ -173,10 +182,13 @@ class Launcher:
     def _flush(self) -> None:
         due, self._due = self._due, {}
         for process in due:
-            if process.peer is not None and process.unsent:
+            if process.has_greeted and process.unsent:
                 batch, process.unsent = process.unsent, []
-                for frames in messages.to_frames(batch):
-                    self._router.send(process.peer, frames)
+                if process.peer is not None:
+                    for frames in messages.to_frames(batch):
+                        self._router.send(process.peer, frames)
+                elif process.channel is not None:
+                    process.channel.send(batch)
         self._router.flush()
 
     def _trace_by_signal(self, worker: Worker, process: Process, promise: Promise[str]) -> None:
@@ -203,14 +215,35 @@ class Launcher:
         # This goes first, so that the workers have their next calls while clients are answered.
         self._bursts.after(self._flush)
         for message in messages.from_worker(frames):
-            self._handle(peer, message)
+            if peer.data is not None:
+                self._handle(peer.data, message)
+            elif isinstance(message, messages.Hello):
+                self._meet(peer, message.pid)
 
-    def _handle(self, peer: Peer, message: messages.FromWorker) -> None:
-        process: Process | None = peer.data
-        if process is None:
-            if isinstance(message, messages.Hello):
-                self._greet(peer, message.pid)
-        elif type(message) is messages.LibrariesLoaded:
+    def _open_channel(self, process: Process) -> Channel:
+        def receive(message: messages.FromWorker) -> None:
+            self._bursts.after(self._flush)
+            if type(message) is messages.Hello:
+                self._greet(process, message.pid)
+            # A wrapped server's notifications go to its agent, and no other plugin has that right.
+            elif type(message) is not messages.McpNotification or _is_wrapped(process.worker):
+                self._handle(process, message)
+
+        return Channel(self._bursts, receive, partial(self._expel, process))
+
+    def _expel(self, process: Process, breach: Breach) -> None:
+        """Its calls fail as after any crash. If it was still starting, so does its deploy."""
+        worker, was_wanted = process.worker, not process.unwanted
+        self.spares.kill(process)
+        if was_wanted:
+            origin = worker.origin() if worker else {}
+            self._events.note("error", "sandbox_breach", **origin, cause=str(breach))
+        if was_wanted and worker is not None:
+            cause = f"its worker was ended, since {breach}"
+            self.core.workers.start_failed(worker, messages.StartFailed("sandbox", cause, ""))
+
+    def _handle(self, process: Process, message: messages.FromWorker) -> None:
+        if type(message) is messages.LibrariesLoaded:
             process.libraries |= message.marks
             self._environments.note_loaded(process.pool.launch, message.marks)
         elif type(message) is messages.TooEarly:
@@ -240,7 +273,7 @@ class Launcher:
                 self._secrets.hide_in(message)
             self.core.receive(worker, message)
 
-    def _greet(self, peer: Peer, pid: int) -> None:
+    def _meet(self, peer: Peer, pid: int) -> None:
         token = peer.route.removesuffix(messages.OUTBOUND).decode()
         process = peer.data = self.spares.processes.get(token)
         if peer.route.endswith(messages.OUTBOUND):
@@ -250,9 +283,13 @@ class Launcher:
             self.spares.disown(pid)
             return
         process.peer = peer
+        self._greet(process, pid)
+
+    def _greet(self, process: Process, pid: int) -> None:
+        process.has_greeted = True
         self.spares.greeted(process, pid)
         if process.worker is not None:
-            process.worker.pid = pid
+            process.worker.pid = process.pid
         self._flush_soon(process)
 
     def _start_over(self, worker: Worker, process: Process, refusal: messages.Outdated) -> None:
@@ -283,7 +320,7 @@ class Launcher:
     def _exited(self, process: Process, code: int) -> None:
         if process.worker is not None:
             self.core.reconciler.worker_dying(process.worker)
-        self._router.drain()
+        (process.channel or self._router).drain()
         route = process.token.encode() + messages.OUTBOUND
         if process.worker is None or route not in self._router.peers:
             self._bury(process, code)
@@ -308,13 +345,13 @@ class Launcher:
             last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())
             if process.start_error is not None:
                 self._never_started(worker, _why_not_started(process.start_error))
-            elif process.peer is None and (shortage := shortage_in(last_words)):
+            elif not process.has_greeted and (shortage := shortage_in(last_words)):
                 cause, remedy = shortage
                 self._never_started(worker, messages.StartFailed("start", cause, "", remedy))
             else:
                 self.core.reconciler.worker_exited(worker, code, runs_taken, last_words)
         # A spare that died before its hello is not replaced now, since the next might do the same.
-        if worker is not None or process.peer is not None:
+        if worker is not None or process.has_greeted:
             self.on_change()
 
     def _never_started(self, worker: Worker, failure: messages.StartFailed) -> None:
@@ -330,6 +367,10 @@ def _why_not_started(error: OSError) -> messages.StartFailed:
             "start", f"{shortage.cause} ({error.strerror})", "", shortage.remedy
         )
     return messages.StartFailed("environment", f"No process can be started: {error}", "")
+
+
+def _is_wrapped(worker: Worker | None) -> bool:
+    return worker is not None and worker.seat.is_wrapped
 
 
 def _relocated(worker: Worker, text: str) -> str:

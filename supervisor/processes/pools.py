@@ -8,21 +8,25 @@ from __future__ import annotations
 
 import os
 import socket
-import tempfile
 import time
 from collections.abc import Iterable
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ...protocol import messages
 from ...protocol.bundle.imports import is_standard
-from ...protocol.files import Marks
+from ...protocol.files import Marks, nameless_file
 from ...protocol.messages import Ahead, Step, TooEarly
 from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.router_socket import Peer
 from .output import Output
+
+if TYPE_CHECKING:
+    from .sandbox.channel import Channel
+    from .sandbox.starting import OwnRuleset
 
 _MOST_LEARNED = 2000
 
@@ -35,11 +39,15 @@ class Process:
         self.pool = pool
         self.steps = pool.steps  # What it was told to load.
         self.output = output
-        self.black_box = _nameless_file(messages.RUNS_TAKEN.pack(-1))
+        self.black_box = nameless_file(messages.RUNS_TAKEN.pack(-1))
         self.ordered_at = time.monotonic()
         self.start_error: OSError | None = None
         self.pid: int | None = None
-        self.peer: Peer | None = None  # This is set once it has said hello.
+        self.has_greeted = False
+        self.peer: Peer | None = None
+        # A confined process has these two in place of a peer.
+        self.channel: Channel | None = None
+        self.ruleset: OwnRuleset | None = None
         self.worker: Worker | None = None
         self.unsent: list[messages.ToWorker] = []
         # These are kept to be sent to another process, should this one's libraries not fit.
@@ -54,7 +62,8 @@ class Process:
         """The number of runs that it has taken, and the last of the stacks that it has dumped."""
         size = messages.RUNS_TAKEN.size
         end = os.fstat(self.black_box).st_size
-        (taken,) = messages.RUNS_TAKEN.unpack(os.pread(self.black_box, size, 0))
+        # A plugin may have cut the file short.
+        (taken,) = messages.RUNS_TAKEN.unpack(os.pread(self.black_box, size, 0).ljust(size, b"\1"))
         return taken, os.pread(self.black_box, 16_000, max(size, end - 16_000)).decode(
             errors="replace"
         )
@@ -62,6 +71,12 @@ class Process:
     def close(self) -> None:
         self.output.close()
         os.close(self.black_box)
+        self.close_confined()
+
+    def close_confined(self) -> None:
+        for each in (self.channel, self.ruleset):
+            if each is not None:
+                each.close()
 
 
 class Pool:
@@ -98,7 +113,7 @@ class Pool:
         """A file that says what to load. The caller must close it."""
         bundle = self.bundle and replace(self.bundle, code=None, config=b"")
         ahead = Ahead(self.steps, list(self.extras), bundle, bool(self.launch.forked_command))
-        return _nameless_file(messages.encode(ahead))
+        return nameless_file(messages.encode(ahead))
 
     def allowed(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
         """Those before the first lasting finding.
@@ -142,13 +157,3 @@ class Pool:
 def libraries_among(imports: Iterable[str]) -> list[str]:
     """Only a worker can tell whether a `module:name` loads anything, so those are left out."""
     return [each for each in imports if ":" not in each and not is_standard(each)]
-
-
-def _nameless_file(content: bytes) -> int:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("genswap")
-    else:
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
-    os.write(fd, content)
-    return fd

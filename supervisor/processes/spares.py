@@ -11,7 +11,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -20,11 +20,14 @@ from ..model.events import Events
 from ..model.launch import Launch
 from ..model.seat import Seat
 from ..system.descriptors import Descriptors
+from ..system.state_folder import StateFolder
 from .booting import boot_command, check_version, programs_beside
 from .children import Children
 from .output import Output
 from .pool_choice import Pools
 from .pools import Pool, Process
+from .sandbox import starting
+from .sandbox.channel import Channel
 
 # Each pool has one spare. Those that several plugins or replicas share have so many more between
 # them, since one edit may change them all.
@@ -36,15 +39,18 @@ class Spares:
         self,
         children: Children,
         descriptors: Descriptors,
-        endpoint: str,
+        state: StateFolder,
         events: Events,
+        open_channel: Callable[[Process], Channel],
         on_exit: Callable[[Process, int], None],
         measuring: messages.Measuring | None,
     ) -> None:
         self._children = children
         self._measuring = measuring
         self._descriptors = descriptors
-        self._endpoint = endpoint
+        self._endpoint = state.workers_endpoint
+        self._copies = f"{state.path}/generations"
+        self._open_channel = open_channel
         self._events = events
         self._on_exit = on_exit
         self._began_ns = time.time_ns()
@@ -172,17 +178,36 @@ class Spares:
             self._descriptors.take_for_process(process)
             if pool.uses_template and pool.template is None:
                 self._start_template(pool)
-            fds = [process.output.writer, process.black_box]
-            if self._tell_template(pool, messages.Fork(process.token), fds):
-                process.output.handed_over()
-                process.output.on_end = lambda: self._never_forked(process)
-            else:
+            if not (pool.template and self._fork(process)):
                 self._start_fresh(process)
         except OSError:
             self.forget(process)
             raise
         self.processes[process.token] = process
         return process
+
+    def _fork(self, process: Process) -> bool:
+        with self._confined_fds(process) as confined:
+            fds = [process.output.writer, process.black_box, *confined]
+            if not self._tell_template(process.pool, messages.Fork(process.token), fds):
+                return False
+        process.output.handed_over()
+        process.output.on_end = lambda: self._never_forked(process)
+        return True
+
+    @contextlib.contextmanager
+    def _confined_fds(self, process: Process) -> Iterator[tuple[int, ...]]:
+        """Its `Birth.confined`. Each try gets new ones, since a lost fork may have the last."""
+        if (confinement := process.pool.launch.confinement) is None:
+            yield ()
+            return
+        process.close_confined()
+        process.channel = channel = self._open_channel(process)
+        process.ruleset = starting.OwnRuleset(confinement, self._copies)
+        if process.load is not None:
+            process.ruleset.allow_copy(process.load.folder)
+        yield channel.theirs.fileno(), *process.ruleset.fds
+        channel.handed_over()
 
     def _never_forked(self, process: Process) -> None:
         """The pipe closed before any hello, so the template exited or the fork died."""
@@ -204,13 +229,14 @@ class Spares:
 
     def _start_fresh(self, process: Process) -> None:
         process.steps = process.pool.steps
-        process.pid = self._boot(
-            process.pool,
-            process.token,
-            process.black_box,
-            process.output,
-            lambda code: self._exited(process, code),
-        )
+        with self._confined_fds(process) as confined:
+            process.pid = self._boot(
+                process.pool,
+                process.token,
+                (process.black_box, *confined),
+                process.output,
+                lambda code: self._exited(process, code),
+            )
 
     def _start_template(self, pool: Pool) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -231,7 +257,7 @@ class Spares:
         with theirs:
             try:
                 self._descriptors.take_for_process(ours)
-                pool.template = (self._boot(pool, None, theirs.fileno(), output, exited), ours)
+                pool.template = (self._boot(pool, None, (theirs.fileno(),), output, exited), ours)
             except OSError:
                 exited(0)
                 raise
@@ -248,30 +274,55 @@ class Spares:
         return True
 
     def _boot(
-        self, pool: Pool, token: str | None, fd: int, output: Output, on_exit: Callable[[int], None]
+        self,
+        pool: Pool,
+        token: str | None,
+        fds: tuple[int, ...],
+        output: Output,
+        on_exit: Callable[[int], None],
     ) -> int:
-        """Start a fresh interpreter: a worker's process or, with no `token`, a template."""
-        launch = pool.launch
-        family = token or str(self._children.tokens[0])
+        """Start a fresh interpreter: a worker's process or, with no `token`, a template.
+
+        `fds` are its `Birth.channel`, and then its `Birth.confined`.
+        """
+        launch, confinement, first_token = (
+            pool.launch,
+            pool.launch.confinement,
+            self._children.tokens[0],
+        )
+        family = token or str(first_token)
         environment = launch.environment(os.environ, programs_beside(launch.python))
         # Other processes can read only the variables that a process was started with.
         environment[families.VARIABLE] = family
-        with open(pool.ahead(), "rb") as file:
-            fds = (file.fileno(), fd)
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, ahead := pool.ahead())
             birth = messages.Birth(
                 os.getpid(),
                 self._began_ns,
                 self._endpoint,
-                *fds,
+                ahead,
+                fds[0],
                 family,
                 token is None,
                 self._measuring,
+                fds[1:],
+                confinement is not None and starting.narrows_at_load(confinement),
             )
             command = boot_command(
                 launch.interpreter, msgspec.json.encode(birth).decode(), launch.loans
             )
+            start = starting.Start(command, environment, (ahead, *fds))
+            if confinement is not None:
+                confined = starting.confined(start, confinement, self._copies, first_token)
+                start = opened.enter_context(confined)
             return self._children.spawn(
-                command, environment, output, on_exit, token or "", fds, launch.folder
+                start.command,
+                start.variables,
+                output,
+                on_exit,
+                token or "",
+                start.fds,
+                launch.folder,
             )
 
     def _capture(self) -> Output:

@@ -26,14 +26,14 @@ _GATHER = 0.05  # Deaths are swept together, and well after the swap that caused
 
 class Marks(NamedTuple):
     variable: str
-    rlimit: int
+    rlimits: list[int]
 
-    def of(self, process: psutil.Process) -> tuple[int, int]:
-        """The tokens that a process carries, with 0 for one that it lacks."""
-        limit = process.rlimit(self.rlimit)[0] if sys.platform == "linux" else 0
+    def of(self, process: psutil.Process) -> list[int]:
+        """What a process has in each place where a token may be."""
+        found = [process.rlimit(it)[0] for it in self.rlimits] if sys.platform == "linux" else []
         with contextlib.suppress(Exception):  # A process may hide or garble its environment.
-            return limit, int(process.environ()[self.variable])
-        return limit, 0
+            found.append(int(process.environ()[self.variable]))
+        return found
 
 
 def main(marks: Marks, all_tokens: range) -> None:
@@ -100,4 +100,5 @@ def _sweep(
 
 
 if __name__ == "__main__":
-    main(Marks(sys.argv[1], int(sys.argv[2])), range(*map(int, sys.argv[3:])))
+    first, stop, *rlimits = map(int, sys.argv[2:])
+    main(Marks(sys.argv[1], rlimits), range(first, stop))

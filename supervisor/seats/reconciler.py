@@ -48,6 +48,7 @@ class Reconciler:
         self._events = ports.events
         self._store = ports.store
         self._environments = ports.environments
+        self._sandboxes = ports.sandboxes
         self._routing = routing
         self._workers = workers
         self._calls = calls
@@ -238,7 +239,10 @@ class Reconciler:
         if replica.quick_deaths > 1 and not replica.serving:
             await self._back_off(replica)
         await self._store.repair(seat.copy)
-        seat.launch = await self._environments.mend(seat)
+        launch = await self._environments.mend(seat)
+        if seat.spec.config.sandbox is not None:
+            launch = await self._sandboxes.confine(launch, seat.spec, seat.copy)
+        seat.launch = launch
 
     async def _back_off(self, replica: Replica) -> None:
         seat, replica.is_backing_off = replica.seat, True

@@ -6,6 +6,7 @@ When each of these happens is for `reconciler.py` to say. `model/states.py` has 
 from __future__ import annotations
 
 from ...protocol import errors, messages, shortages
+from ...protocol.bundle.reader import PluginSpec
 from ...protocol.outcomes import CleanupReason
 from ..calls.verdicts import describe_exit
 from ..model.events import CleanupDied, WorkerCrashed
@@ -55,6 +56,9 @@ class Workers:
             self._run_start_clock(worker)
 
     def loaded(self, worker: Worker, message: messages.Loaded) -> None:
+        if failure := _unlisted_hook(worker.seat.spec, message.handlers):
+            self.start_failed(worker, failure)
+            return
         worker.handlers, worker.slow_import = message.handlers, message.slow_import
         if worker.state is WorkerState.IMPORTING:
             # The import and the setup share one `start_timeout`, whatever lies between them.
@@ -189,6 +193,11 @@ class Workers:
             if code == messages.UNUSABLE and last_words and not worker.loaded.done:
                 phase, cause = "environment", last_words.splitlines()[-1]
             remedy = _AFTER_SIGKILL if code == -9 else None
+            if worker.seat.spec.config.sandbox is not None and remedy is None:
+                remedy = (
+                    "Its output says why. If the sandbox is the cause, `read`, `write`, `run`, "
+                    f"`connect` or `env` lifts it, in {worker.seat.spec.sandbox_place}."
+                )
             self.start_failed(worker, messages.StartFailed(phase, cause, last_words, remedy))
         elif worker.state is WorkerState.CRASHED or worker.active:
             self._events.publish(WorkerCrashed(*origin, code, last_words, worker.replica.index))
@@ -200,3 +209,16 @@ class Workers:
         worker.replica.workers.remove(worker)
         worker.seat.workers.remove(worker)
         del self.alive[worker]
+
+
+def _unlisted_hook(
+    spec: PluginSpec, handlers: list[messages.Handler]
+) -> messages.StartFailed | None:
+    """A hook sees other people's data, so a confined plugin has only those that it was given."""
+    if (sandbox := spec.config.sandbox) is None:
+        return None
+    for name in (each.name for each in handlers if each.hook and each.name not in sandbox.hooks):
+        remedy = "If it may see and change what passes there, add that to `hooks` in"
+        cause = f"it has the hook {name!r}, which its sandbox does not list"
+        return messages.StartFailed("sandbox", cause, "", f"{remedy} {spec.sandbox_place}.")
+    return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -17,6 +18,7 @@ from ..model.ports import Ports
 from ..model.seat import Worker
 from ..tasks.promises import Promise
 from ..tasks.scopes import Scope
+from . import permissions
 from .asks import Asker
 from .job import grant_note
 from .jobs import Jobs
@@ -56,9 +58,17 @@ class Nested:
     def _serve(self, attempt: Attempt, request: messages.Request) -> None:
         call, answer = attempt.call, partial(self._answer, attempt, request.request)
         requests = attempt.requests = attempt.requests or {}
+        if request.request in requests:
+            return  # Only a confined worker would repeat a number, to lose track of the first.
         requests[request.request] = _nothing
+        worker, size = attempt.worker, permissions.size_of(request.payload)
+
+        def store(work: Coroutine[Any, Any, bytes]) -> None:
+            worker.storing += size
+            self._scope.run(work).then(settled)
 
         def settled(promise: Promise[bytes]) -> None:
+            worker.storing -= size
             go_on, root = partial(answer, promise.value or values.NIL, promise.error), call.root
             # As for any job, a nested call's checkpoint is not stored.
             if root.client_job and not promise.error and (call is root or request.kind == "spawn"):
@@ -74,10 +84,13 @@ class Nested:
         def allowed(value: bytes | None) -> None:
             answer(values.pack(value or True), None)
 
-        if request.kind == "checkpoint":
-            self._scope.run(self._checkpoint(call, request.payload)).then(settled)
+        sandbox = worker.seat.spec.config.sandbox
+        if sandbox is not None and (refusal := permissions.refusal(attempt, request, sandbox)):
+            answer(values.NIL, refusal)
+        elif request.kind == "checkpoint":
+            store(self._checkpoint(call, request.payload))
         elif request.kind == "spawn":
-            self._scope.run(self._spawn(call, request)).then(settled)
+            store(self._spawn(call, request))
         elif request.kind == "room":
             self._calls.streams.ask_for_room(attempt, lambda room: answer(room, None))
         else:

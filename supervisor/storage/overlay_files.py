@@ -14,9 +14,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...protocol import text
-from ...protocol.bundle.config import MOST_REPLICAS, plugin_table
+from ...protocol.bundle.config import MOST_REPLICAS, plugin_table, sandbox_table
 from ...protocol.errors import did_you_mean
-from ..model.overlay import Overlay, OverlayError, malformed
+from ..model.overlay import EVERY_PLUGIN, Overlay, OverlayError, malformed
 from ..system.secrets import Secrets
 from ..system.side_thread import SideThread
 from ..tasks.promises import Promise
@@ -29,6 +29,7 @@ _KEYS = {
     "threads": "a whole number from 1 to 1024",
     "replicas": f'a whole number from 1 to {MOST_REPLICAS}, or "cpus"',
     "max_memory": 'a size such as "512MiB"',
+    "sandbox": "a table",
 }
 _Fault = tuple[tuple[str, ...], str]  # The keys that lead to it, and what is wrong there.
 T = TypeVar("T")
@@ -57,7 +58,9 @@ class OverlayFiles:
         path = self._overlay or ""
         tables, lines = _load(path, "overlay", _parse_overlay) if path else ({}, [])
         variables = _load(self._env_file, "env file", _parse_env) if self._env_file else {}
-        self._secrets.learn({**tables, "": variables})
+        # A sandbox holds no secret, and the remedy for a refusal must be free to name its paths.
+        secret = {name: table | {"sandbox": None} for name, table in tables.items()}
+        self._secrets.learn({**secret, "": variables})
         return Overlay(tables, variables, path, partial(_line_of, lines), self._salt)
 
 
@@ -121,7 +124,11 @@ def _parse_overlay(source: str) -> tuple[dict[str, dict[str, Any]], list[str]]:
         raise _Malformed(line, problem) from None
     for keys, problem in _faults(document):
         raise _Malformed(_line_of(lines, keys), problem)
-    return document.get("plugins", {}), lines
+    tables = document.get("plugins", {})
+    for table in tables.values():
+        if "sandbox" in table:
+            table["sandbox"] = sandbox_table(table["sandbox"], "")
+    return tables, lines
 
 
 def _faults(document: dict[str, Any]) -> Iterator[_Fault]:
@@ -144,6 +151,8 @@ def _faults_in_table(name: str, table: dict[str, Any]) -> Iterator[_Fault]:
             hint = did_you_mean(key, _KEYS) or f" It can set {', '.join(_KEYS)}."
             yield keys, f"an overlay cannot set {where}.{hint}"
             continue
+        if name == EVERY_PLUGIN and key != "sandbox":
+            yield keys, f'[plugins."*"] can have only a `sandbox`, and not `{key}`.'
         # Each entry is judged alone, so that the error has its own line.
         parts: dict[tuple[str, ...], object] = {keys: value}
         if isinstance(value, dict) and value:
@@ -151,8 +160,10 @@ def _faults_in_table(name: str, table: dict[str, Any]) -> Iterator[_Fault]:
         for at, part in parts.items():
             try:
                 plugin_table(name, {key: part})
-            except ValueError:
-                yield at, f"{where} must be {_KEYS[key]}."
+            except ValueError as error:
+                is_public = key == "sandbox"  # The error for any other key may quote a secret.
+                said = str(error) if str(error).endswith((".", "?")) else f"{error}."
+                yield at, said if is_public else f"{where} must be {_KEYS[key]}."
 
 
 def _line_of(lines: list[str], keys: tuple[str, ...]) -> int:

@@ -18,7 +18,7 @@ from ...protocol.bundle import tree as trees
 from ...protocol.bundle.listing import Files, Listing, as_listing, changes
 from ...protocol.bundle.reader import Bundle, BundleReader
 from ...protocol.bundle.tree import Scanner, Tree
-from ...protocol.errors import GenswapError, StorageFailedError
+from ...protocol.errors import BundleInvalidError, GenswapError, StorageFailedError
 from ...protocol.results import Finding
 from ...protocol.text import sendable
 from ..model.history import Entry
@@ -125,13 +125,13 @@ class Store:
         keep: list[str],
         used: Collection[Copy],
         live: Copy | None,
-        prune_environments: Callable[[set[str]], None],
+        prune_others: Callable[[set[str]], None],
     ) -> Promise[list[str]]:
         """Prune all but the generations to `keep` and the copies in use, and make the spare folder.
 
-        No deploy may be under way. `prune_environments` is called on the store's thread, with the
-        keys of those that are still needed. The result has the files that plugins wrote in the
-        pruned copies, apart from those that a receipt has named.
+        No deploy may be under way. `prune_others` is called on the store's thread, with the keys
+        of the environments that are still needed. The result has the files that plugins wrote in
+        the pruned copies, apart from those that a receipt has named.
         """
 
         def work() -> list[str]:
@@ -140,7 +140,7 @@ class Store:
             lost = self._prune_copies(used, live)
             # A promotion does not wait for this thread, so a copy in use may be stored meanwhile.
             running = {copy.bundle.generation for copy in self._copies if not copy.plugin}
-            prune_environments(self._prune_contents({*keep, *running}))
+            prune_others(self._prune_contents({*keep, *running}))
             return lost
 
         return self._thread.submit(work)
@@ -149,6 +149,8 @@ class Store:
         self, order: Order, live: Copy | None, homes: Mapping[str, Copy], used: Collection[Copy]
     ) -> Copy:
         tree = self._read(order)
+        if tree.from_outside and order.overlay.has_sandbox:
+            raise _link_out(f"{tree.root}/{min(tree.from_outside)}")
         order.left_out = order.left_out or tree.left_out
         drafts = self._uploads.paths if order.files is not None else None
         before = live.contents.files if isinstance(live, StoredCopy) else Listing()
@@ -339,6 +341,16 @@ class Store:
             if name.partition(".")[0] not in digests:
                 os.unlink(f"{bytecode}/{name}")
         return {key for each in needed for key in each.environments}
+
+
+def _link_out(path: str) -> BundleInvalidError:
+    """The copy would give a confined plugin a file that its sandbox hides."""
+    return BundleInvalidError(
+        sendable(f"{path} is reached by a link that leads out of the bundle."),
+        "An overlay's sandbox allows no such link. Put the file itself in the bundle, or leave "
+        "the link out with `exclude`.",
+        {"path": sendable(path)},
+    )
 
 
 def _written_in(copy: StoredCopy) -> set[str]:

@@ -131,7 +131,7 @@ class World:
         overlay_files = SimpleNamespace(
             paths=["overlay"], read=lambda: self._port_call("overlay", Overlay)
         )
-        ports = Ports(self.timers, events, *[self] * 6, overlay_files, lambda: 0, self.ids.__next__)
+        ports = Ports(self.timers, events, *[self] * 7, overlay_files, lambda: 0, self.ids.__next__)
         self.scope = Scope("supervisor", self.task_failed)
         self.core = Core(ports, self.scope, History(deploy_tables.entries(self.db)))
         self.core.start(bundle, None)

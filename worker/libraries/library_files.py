@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
-from types import ModuleType
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
 
 from ...protocol import messages
 from ...protocol.files import REFUSED, Mark, Marks, changed_files, forget_bytecode, mark_of
@@ -114,7 +114,7 @@ class LibraryFiles:
                     self._refuse_if_damaged(path, None)
                     self._record({file: None})
         if spec is not None and isinstance(origin, str) and not is_standard_file(origin):
-            self._note_file(os.path.abspath(origin), spec.cached)
+            self._note_file(os.path.abspath(origin), spec)
         return overlooked
 
     def _tried_before(
@@ -131,7 +131,7 @@ class LibraryFiles:
                 if path.startswith(self._places) and not is_standard_file(path):
                     yield place, path
 
-    def _note_file(self, path: str, bytecode: str | None) -> None:
+    def _note_file(self, path: str, spec: ModuleSpec) -> None:
         file = os.fsencode(path)
         mark = None if self._is_noted(file) else mark_of(file)
         if mark is None or self._is_generated(path, mark):
@@ -139,11 +139,14 @@ class LibraryFiles:
         self._refuse_if_damaged(path, mark)
         self._record({file: mark} | self._path_files)
         self._path_files = {}
-        cached = mark_of(os.fsencode(bytecode)) if bytecode else None
+        cached = mark_of(os.fsencode(spec.cached)) if spec.cached else None
         if cached and (
             self._may_be_stale(cached, mark) or self._installed.is_newer_than_build(path, cached)
         ):
             forget_bytecode(path)
+            # A sandbox or a read-only disk keeps it from being removed.
+            if type(spec.loader) is SourceFileLoader and os.path.exists(spec.cached or ""):
+                spec.loader = _SourceOnlyLoader(spec.name, spec.loader.path)
 
     def _is_noted(self, file: bytes) -> bool:
         """A file that was refused must be refused again, so it does not count."""
@@ -173,6 +176,11 @@ class LibraryFiles:
         """Some libraries write a module only to import it, and each process writes it again."""
         recently = max(self._began_ns - _CLOCK_TICK_NS, time.time_ns() - 5 * _SECOND_NS)
         return mark.modified_ns >= recently and not path.startswith(self._places)
+
+
+class _SourceOnlyLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def is_standard_file(path: str) -> bool:

@@ -149,7 +149,7 @@ def _described(description: bytes) -> list[tuple[Key, Any]]:
 def _describe_path(places: tuple[object, ...], bundle: str) -> Iterator[tuple[object, ...]]:
     """A folder that the plugin adds is listed, since a new module in it may hide a library."""
     for place in places:
-        if not isinstance(place, str) or place.startswith(f"{bundle}/__pycache__/"):
+        if not isinstance(place, str) or "/__pycache__/" in place:
             continue  # Python ignores the first kind, and the second is the worker's own.
         inside = os.path.normpath(place).removeprefix(bundle)
         names = []

@@ -40,6 +40,8 @@ def take_over(worker: _Worker) -> None:
         elif place not in warned:
             warned.add(place)
             remedy = "To pause there, start the supervisor with `genswap run --debug`."
+            if load.sandbox:
+                remedy = "A plugin cannot be paused in a sandbox. Debug it without one."
             start.home.send(
                 messages.Log("warning", "breakpoint_ignored", {"place": place, "remedy": remedy})
             )

@@ -11,11 +11,15 @@ import contextlib
 import select
 from collections.abc import Callable
 from threading import Lock
+from typing import TYPE_CHECKING
 
 from ...protocol import messages
 from ..link import Link
 from .lanes import Pool
 from .real import threads_are_green
+
+if TYPE_CHECKING:
+    from ..sandbox.link import PairLink
 
 _FIRST_CALLS = 2  # A swap waits for these, so they take the path that needs no preparing.
 
@@ -26,7 +30,7 @@ class ListeningPool(Pool):
     _cover: select.epoll
     _fd: int
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link | PairLink) -> None:
         self._link = link
         self._socket = Lock()  # Its holder may receive. At first that is the receiving thread.
         self._socket.acquire()

@@ -7,6 +7,7 @@ import mmap
 import os
 import signal
 import traceback
+from typing import TYPE_CHECKING
 
 from ...protocol import messages
 from ..ending import wind_up
@@ -20,24 +21,22 @@ from ..threads.listening import ListeningPool
 from ..threads.real import start_bare_thread, wake_gevent
 from .rehearsal import Rehearsal
 
+if TYPE_CHECKING:
+    from ..sandbox.link import PairLink
 
-def serve(
-    endpoint: str,
-    token: str,
-    black_box_fd: int,
-    libraries: Libraries,
-    line_counts: LineCounts | None,
-) -> None:
+
+def serve(birth: messages.Birth, libraries: Libraries, line_counts: LineCounts | None) -> None:
     set_title("spare")
+    black_box_fd = birth.channel
     os.set_inheritable(black_box_fd, False)
     # These two work even while the plugin holds the GIL.
     faulthandler.enable(black_box_fd)
     faulthandler.register(signal.SIGUSR2, black_box_fd)
     wake_gevent()
-    link = Link(endpoint, token)
+    link, importer = _connect(birth, libraries)
     pool = ListeningPool(link)
     black_box = mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size)
-    worker = Worker(link, pool, black_box, Importer(libraries, link.send))
+    worker = Worker(link, pool, black_box, importer)
     breakpoints.take_over(worker)
     rehearsal = Rehearsal(pool, libraries)
 
@@ -66,3 +65,17 @@ def serve(
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+def _connect(birth: messages.Birth, libraries: Libraries) -> tuple[Link | PairLink, Importer]:
+    if not birth.confined:
+        link = Link(birth.endpoint, birth.token)
+        return link, Importer(libraries, link.send)
+    from ..sandbox.link import PairLink  # Other plugins' workers never need these.
+    from ..sandbox.narrowing import Narrowing
+
+    pair = PairLink(birth.confined[0])
+    importer = Importer(libraries, pair.send)
+    for ruleset in birth.confined[1:]:
+        importer.before_import = Narrowing(ruleset, birth.narrows_at_load).before_import
+    return pair, importer

@@ -17,6 +17,7 @@ import time
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from ...protocol import allocator, families, messages
 from ...protocol.messages import Ahead, Birth, Fork, Learn
@@ -49,19 +50,18 @@ def main(argument: str) -> None:
     libraries = Libraries(birth.supervisor_began_ns, loader.opened)
     standard_logging.capture()
     if birth.is_template:
-        token, black_box = _serve_forks(birth, libraries)
-        families.mark(token)
+        birth = _serve_forks(birth, libraries)
+        families.mark(birth.token)
         die_with_supervisor()
         libraries.randomness.renew()
         standard_logging.capture()
     else:
-        token, black_box = birth.token, birth.channel
         libraries.preload(_read_ahead(birth.ahead))
-    spare.serve(birth.endpoint, token, black_box, libraries, line_counts)
+    spare.serve(birth, libraries, line_counts)
 
 
-def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
-    """Returns only in a new spare, with its token and its black box."""
+def _serve_forks(birth: Birth, libraries: Libraries) -> Birth:
+    """Returns only in a new spare, with the birth that it would have had as a fresh one."""
     set_title("template")
     rehearsal.read_through(libraries)
     gc.collect()
@@ -70,21 +70,21 @@ def _serve_forks(birth: Birth, libraries: Libraries) -> tuple[str, int]:
     _learn(libraries, birth.ahead)
     while True:
         gc.freeze()  # The collector would otherwise write to, and so copy, every shared page.
-        data, fds, _, _ = socket.recv_fds(channel, 1024, 2)
+        data, fds, _, _ = socket.recv_fds(channel, 1024, 4)
         if not data:
             os._exit(0)
         if isinstance(request := _decode(data), Learn):
             _learn(libraries, *fds)
             continue
-        output, black_box = fds
+        output, black_box, *confined = fds
         if _fork_twice():
             channel.close()
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.close(output)
-            return request.token, black_box
-        os.close(output)
-        os.close(black_box)
+            return replace(birth, token=request.token, channel=black_box, confined=(*confined,))
+        for fd in fds:
+            os.close(fd)
 
 
 def _learn(libraries: Libraries, fd: int) -> None:

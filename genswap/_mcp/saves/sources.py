@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import tomli_w
 
@@ -54,8 +54,10 @@ class CommandSource:
         ignore: list[str],
         exclusive: bool,
         start_timeout: float,
+        sandbox: dict[str, Any] | None = None,
     ) -> None:
         self.doubt: str | None = None
+        self.sandbox = sandbox
         self._command = command
         self._exclusive = exclusive
         self._start_timeout = start_timeout
@@ -85,6 +87,8 @@ class CommandSource:
             "exclusive": self._exclusive,
             "config": {config.WRAPPED: content.hexdigest()},
         }
+        if self.sandbox is not None:
+            server["sandbox"] = self.sandbox
         settings = {
             "start_timeout": self._start_timeout,
             "handover_timeout": self._start_timeout,

@@ -53,6 +53,10 @@ class Interpreters:
 
     async def fit(self, found: Invocation, spec: PluginSpec) -> Invocation | None:
         """None if the command must start cold."""
+        if spec.config.sandbox is not None:
+            # A trial would run outside the sandbox. Any link to our own Python needs none.
+            is_ours = os.path.realpath(found.words[0]) == os.path.realpath(sys.executable)
+            return found if is_ours else None
         problem = "" if found.words[0] == sys.executable else await self._try(found)
         run = uv_run.parse(spec.config.command or [""])
         # Only a command that installs packages by itself is taken to allow that.

@@ -18,13 +18,14 @@ from msgspec.structs import replace
 from ....protocol.bundle.config import python_command
 from ....protocol.bundle.reader import PluginSpec
 from ....protocol.bundle.requirements import block_of
+from ....protocol.files import head_of
 from ...model.events import Events
 from ...model.launch import Copy, Invocation
 from ...tasks.promises import Promise, every
 from ...tasks.timers import Timers
 from ..booting import check_version
-from ..builds import failure
 from ..children import Children
+from ..failures import failure
 from . import uv_run
 from .asking import HOOK, NoAnswerError, Question
 
@@ -58,8 +59,7 @@ class Resolver:
             for _ in range(_MOST_STEPS):
                 if found is None or (path := _which(found)) is None or ":" in HOOK:
                     break
-                with open(os.path.join(found.folder or "", path), "rb") as file:
-                    head = file.read(4096)
+                head = head_of(os.path.join(found.folder or "", path))
                 if python_command(found.words) and not head.startswith(b"#!"):
                     python = os.path.abspath(os.path.join(found.folder or "", path))
                     # The next generation has another copy, and must have the same launch.
@@ -101,6 +101,8 @@ class _Search:
 
     async def step(self, at: Invocation, path: str, head: bytes) -> Invocation | None:
         """What it starts in turn. Its program is the file `path`, which begins with `head`."""
+        if self._spec.config.sandbox is not None:
+            return _through_shebang(at, path, head)  # Asking would run it outside its sandbox.
         if (run := uv_run.parse(at.words)) is not None:
             return await self._through_uv(at, run) if self._may_ask(at, run) else None
         if python_command(at.words):
@@ -111,10 +113,7 @@ class _Search:
             return replace(answer, words=(answer.words[0], *at.words[1:]))
         if _TRAMPOLINE.match(head):
             return await self._ask_once(at)
-        if shebang := _SHEBANG.match(head):
-            interpreter = os.fsdecode(b"".join(shebang.groups(b""))).split()
-            return replace(at, words=(*interpreter, path, *at.words[1:]))
-        return None
+        return _through_shebang(at, path, head)
 
     def _may_ask(self, at: Invocation, run: uv_run.UvRun) -> bool:
         """An environment that belongs to a generation's copy could never be used twice."""
@@ -163,6 +162,13 @@ class _Search:
         with contextlib.closing(question), contextlib.suppress(NoAnswerError):
             return await question.answer(self._timers, self._copy.bundle.config.start_timeout)
         return None
+
+
+def _through_shebang(at: Invocation, path: str, head: bytes) -> Invocation | None:
+    if shebang := _SHEBANG.match(head):
+        interpreter = os.fsdecode(b"".join(shebang.groups(b""))).split()
+        return replace(at, words=(*interpreter, path, *at.words[1:]))
+    return None
 
 
 def _which(at: Invocation) -> str | None:

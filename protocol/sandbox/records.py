@@ -1,0 +1,86 @@
+"""The messages of a confined worker, as records on a socket pair.
+
+Other workers connect through ZeroMQ, which is no place for a stranger: a peer may open any number
+of connections, take any name, and send a message of endless frames. A pair that the supervisor
+has made is one connection, has no name, and is read only as far as the supervisor chooses.
+
+A record is two lengths, one encoded message, and that message's payload if it is large.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from itertools import islice
+from os import writev
+from typing import Any
+
+from msgspec.structs import replace
+
+from .. import messages
+from ..values import LARGE, MAX_BYTES, Packed
+
+Record = tuple[Packed, Packed]  # The encoded message, and its large payload or nothing.
+LENGTHS = struct.Struct("<II")
+_BUFFER = 16 * 1024  # One read takes no more small messages than this, so a flood starves nobody.
+_MOST_PIECES = 1024  # The kernel writes no more in one call.
+
+
+class Breach(Exception):
+    """A confined worker has done what no worker does. The text is a clause that says what."""
+
+
+def pieces_of(message: Any) -> tuple[Packed, ...]:
+    payload = getattr(message, "payload", b"")
+    if len(payload) < LARGE:
+        head = messages.encode(message)
+        return (LENGTHS.pack(len(head), 0) + head,)
+    head = messages.encode(replace(message, payload=b""))
+    return LENGTHS.pack(len(head), len(payload)) + head, payload
+
+
+def rejoin(message: Any, payload: Packed) -> None:
+    message.payload = payload if type(message) in messages.CARRIERS else bytes(payload)
+
+
+def write_some(fd: int, pieces: deque[Packed]) -> int:
+    """Write as much as the socket takes, and take that off `pieces`. Returns its size."""
+    left = written = writev(fd, list(islice(pieces, _MOST_PIECES)))
+    while left:
+        first = pieces.popleft()
+        if left < len(first):
+            pieces.appendleft(memoryview(first)[left:])
+            break
+        left -= len(first)
+    return written
+
+
+class Reader:
+    """Read from the socket into `space`, and then call `took`."""
+
+    def __init__(self, longest_head: int = 2**32) -> None:
+        self._longest_head = longest_head
+        self._small = self._buffer = self.space = memoryview(bytearray(_BUFFER))
+
+    def took(self, count: int) -> list[Record]:
+        """The records that are whole now. Raises `Breach` before it makes room for a long one."""
+        buffer, records, start = self._buffer, list[Record](), 0
+        filled, wanted = len(buffer) - len(self.space) + count, 0
+        while filled - start >= LENGTHS.size:
+            head_size, payload_size = LENGTHS.unpack_from(buffer, start)
+            if head_size > self._longest_head or payload_size > MAX_BYTES:
+                raise Breach("it sent a message that is too large")
+            middle = start + LENGTHS.size + head_size
+            if (end := middle + payload_size) > filled:
+                wanted = end - start
+                break
+            payload = buffer[middle:end]
+            # The small buffer is used again, so a payload must not stay in it.
+            kept = bytes(payload) if buffer is self._small else payload
+            records.append((bytes(buffer[start + LENGTHS.size : middle]), kept))
+            start = end
+        if start or wanted > len(buffer):
+            self._buffer = memoryview(bytearray(wanted)) if wanted > _BUFFER else self._small
+            self._buffer[: filled - start] = buffer[start:filled]
+        self.space = self._buffer[filled - start :]
+        return records

@@ -1,0 +1,146 @@
+"""The supervisor's end of a confined worker's socket pair. It never blocks, and believes nothing.
+
+Each turn of the loop takes one read from it, so a worker that floods it only waits for itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from ....protocol import messages, send_buffers
+from ....protocol.sandbox import records
+from ....protocol.sandbox.inspection import LONGEST_HEAD, Inspector
+from ....protocol.sandbox.records import Breach
+from ....protocol.values import Packed
+from ...system.bursts import Bursts
+
+_CREDENTIALS = struct.Struct("3i")  # A pid, a user and a group.
+_MOST_UNREAD_ANSWERS = 512 * 1024 * 1024
+_PER_ANSWER = 1024  # What each counts for at least, which bounds their number too.
+
+
+class Channel:
+    """Give `theirs` to the process, then call `handed_over`."""
+
+    def __init__(
+        self,
+        bursts: Bursts,
+        on_message: Callable[[messages.FromWorker], None],
+        on_breach: Callable[[Breach], None],
+    ) -> None:
+        self._bursts = bursts
+        self._on_message = on_message
+        self._on_breach = on_breach
+        self._socket, self.theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        self._fd = self._socket.fileno()
+        for each in (self._socket, self.theirs):
+            send_buffers.widen(each.fileno())
+        self._reader, self._inspector = records.Reader(LONGEST_HEAD), Inspector()
+        self._sender: int | None = None
+        self._unwritten: deque[Packed] = deque()
+        self._is_full = False
+        self._written = self._queued = 0  # These two count the bytes of all time.
+        self._answers: deque[tuple[int, int]] = deque()  # Where each unwritten one ends; its size.
+        self._answer_bytes = 0
+        if sys.platform == "linux":
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
+        bursts.loop.add_reader(self._fd, self._read)
+
+    def handed_over(self) -> None:
+        self.theirs.close()
+
+    def send(self, batch: Iterable[messages.ToWorker]) -> None:
+        if self._fd < 0:
+            return
+        for message in batch:
+            self._inspector.note_sent(message)
+            pieces = records.pieces_of(message)
+            self._unwritten += pieces
+            self._queued += (size := sum(map(len, pieces)))
+            # Its slots bound its calls, but it could ask for ever and read nothing.
+            if type(message) is messages.Answer:
+                self._answers.append((self._queued, size + _PER_ANSWER))
+                self._answer_bytes += size + _PER_ANSWER
+        if not self._is_full:
+            self._write()
+        if self._answer_bytes > _MOST_UNREAD_ANSWERS:
+            self._end(Breach("it left more than 512 MiB of answers unread"))
+
+    def drain(self) -> None:
+        """The process has died. What it sent counts, but its children may add nothing."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+        while self._fd >= 0 and self._read():
+            pass
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            self._bursts.loop.remove_reader(self._fd)
+            self._bursts.loop.remove_writer(self._fd)
+            self._fd = -1
+            self._unwritten.clear()
+            self._socket.close()
+            self.theirs.close()
+
+    def _read(self) -> bool:
+        """False if nothing more is waiting."""
+        try:
+            count = self._receive()
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            count = 0
+        if not count:
+            self.close()
+            return False
+        with self._bursts:
+            try:
+                for record in self._reader.took(count):
+                    message = self._inspector.check(record)
+                    if type(message) is messages.Hello and self._sender:
+                        message.pid = self._sender
+                    if self._fd >= 0:
+                        self._on_message(message)
+            except Breach as breach:
+                self._end(breach)
+            except Exception:  # The checks have missed something, and it must not happen twice.
+                self._end(Breach("it sent a message that could not be handled"))
+                raise
+        return True
+
+    def _receive(self) -> int:
+        if self._sender is not None or sys.platform != "linux":
+            return self._socket.recv_into(self._reader.space)
+        # The supervisor will signal this process, so it takes the kernel's word for which it is.
+        room = socket.CMSG_LEN(_CREDENTIALS.size)
+        count, notes, _, _ = self._socket.recvmsg_into([self._reader.space], room)
+        for _, _, credentials in notes:
+            self._sender = _CREDENTIALS.unpack(credentials)[0]
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, False)
+        return count
+
+    def _write(self) -> None:
+        try:
+            self._written += records.write_some(self._fd, self._unwritten)
+        except BlockingIOError:
+            pass
+        except OSError:  # It has died, and its exit will see to its calls.
+            self._unwritten.clear()
+            self._written = self._queued
+        while self._answers and self._answers[0][0] <= self._written:
+            self._answer_bytes -= self._answers.popleft()[1]
+        if self._is_full != bool(self._unwritten):
+            self._is_full, loop = not self._is_full, self._bursts.loop
+            loop.add_writer(self._fd, self._write) if self._is_full else loop.remove_writer(
+                self._fd
+            )
+
+    def _end(self, breach: Breach) -> None:
+        self.close()
+        self._on_breach(breach)

@@ -1,0 +1,89 @@
+"""What a program needs in order to start: its own file, its interpreter, and Python's libraries.
+
+A bundle names its `python` or its `command`, and may have made what is there. So nothing is run to
+find out, and a path is believed only as far as it leads into a real installation. Otherwise a link
+or a `pyvenv.cfg` could loosen an overlay's sandbox.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shutil
+import site
+import sys
+from collections.abc import Iterator
+from os.path import dirname, isfile, realpath
+
+from ....protocol.files import head_of
+from ..booting import own_code
+
+_PARTS = ("pyvenv.cfg", "lib", "lib64", "share", "ssl")
+_SHEBANG = re.compile(rb"#![ \t]*(/\S+)(?:[ \t]+(?:-S[ \t]+)?([\w.+-]+))?")
+_HOME = re.compile(rb"(?m)^home *= *(/.*?)\s*$")
+_MOST_STEPS = 4
+Needs = Iterator[tuple[str, str]]  # Each path, and what may be done with it.
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def of_supervisor() -> Needs:
+    """Every worker runs genswap's code, and may borrow the supervisor's libraries."""
+    yield from of_program(sys.executable, is_allowed=True)
+    yield from ((path, "read") for path in (*own_code(), *site.getsitepackages()))
+    if user_base():
+        yield site.getusersitepackages(), "read"
+
+
+def user_base() -> str | None:
+    return site.getuserbase() if site.USER_SITE in sys.path else None
+
+
+def of_program(path: str, is_allowed: bool = False, steps: int = _MOST_STEPS) -> Needs:
+    """Unless it `is_allowed`, it must be on the supervisor's `PATH`, or be of a Python's own."""
+    real = realpath(path)
+    if not (steps and isfile(real)):
+        return
+    prefixes = [it for it in {_prefix_of(path), _prefix_of(real)} if _is_installation(it)]
+    for prefix in prefixes:
+        yield from _of_installation(prefix, steps)
+    is_installed = _prefix_of(real) in prefixes and dirname(real).endswith("/bin")
+    if is_allowed or is_installed or dirname(os.path.abspath(path)) in _program_folders():
+        yield real, "run"
+        yield from of_shebang(real, steps - 1)
+
+
+def of_shebang(script: str, steps: int = _MOST_STEPS) -> Needs:
+    if found := _SHEBANG.match(head_of(script)):
+        program, word = map(os.fsdecode, found.groups(b""))
+        yield from of_program(program, steps=steps)
+        if program.endswith("/env") and (named := shutil.which(word)):
+            yield from of_program(named, steps=steps)
+
+
+def _of_installation(prefix: str, steps: int) -> Needs:
+    parts = (realpath(f"{prefix}/{part}") for part in _PARTS)
+    yield from ((path, "read") for path in parts if is_within(path, prefix))
+    if found := _HOME.search(head_of(f"{prefix}/pyvenv.cfg")):
+        # A virtual environment has only a link to its interpreter, or a copy of it.
+        python = realpath(f"{prefix}/bin/python")
+        for base in {_prefix_of(f"{os.fsdecode(found[1])}/python"), _prefix_of(python)} - {prefix}:
+            if steps > 1 and _is_installation(base):
+                yield from _of_installation(base, steps=1)
+                yield from [(python, "run")] if dirname(python) == f"{base}/bin" else []
+
+
+def _prefix_of(program: str) -> str:
+    return realpath(dirname(dirname(os.path.abspath(program))))
+
+
+def _is_installation(prefix: str) -> bool:
+    landmarks = glob.iglob("lib*/python3*/os.py", root_dir=prefix)
+    return isfile(f"{prefix}/pyvenv.cfg") or any(landmarks)
+
+
+def _program_folders() -> list[str]:
+    return [os.path.normpath(each) for each in (*os.get_exec_path(), "/bin", "/usr/bin")]

@@ -1,0 +1,85 @@
+"""Starts a process in its sandbox, and gives each worker's process what is its alone."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ....protocol import families
+from ....protocol.files import nameless_file
+from ...model.launch import Confinement
+from .kernel import BINDS_ALL_THREADS, this_kernel
+
+if TYPE_CHECKING:
+    from landlockpy import Ruleset
+
+_CONFINE = os.path.join(os.path.dirname(__file__), "confine.py")
+
+
+class Start(NamedTuple):
+    command: Sequence[str]
+    variables: Mapping[str, str]
+    fds: Sequence[int]
+
+
+@contextlib.contextmanager
+def confined(start: Start, confinement: Confinement, copies: str, token: int) -> Iterator[Start]:
+    """The same start by way of `confine.py`. Spawn it within the block.
+
+    A template's workers run from copies that do not exist yet, so it may read all of `copies`.
+    """
+    if sys.platform != "linux":  # Only `best_effort` comes this far.
+        yield start
+        return
+    with contextlib.ExitStack() as opened:
+        fds, ruleset_fd, program = [*start.fds], None, b""
+        if confinement.landlock_abi:
+            from . import rulesets  # These two need what only Linux has.
+
+            ruleset = opened.enter_context(rulesets.ruleset_of(confinement))
+            rulesets.allow(ruleset, copies, "run")
+            fds.append(ruleset_fd := ruleset.fileno())
+        if this_kernel().has_seccomp:
+            from . import syscalls
+
+            program = syscalls.program(allows_udp=bool(confinement.table.connect))
+        mark = (families.RLIMIT_CONFINED, token)
+        order = (list(start.command), dict(start.variables), mark, ruleset_fd, program)
+        # The variables may be secrets, and any process can read another's command line.
+        opened.callback(os.close, fd := nameless_file(marshal.dumps(order)))
+        yield Start([sys.executable, "-I", "-S", _CONFINE, str(fd)], os.environ, [*fds, fd])
+
+
+def narrows_at_load(confinement: Confinement) -> bool:
+    return confinement.landlock_abi >= BINDS_ALL_THREADS
+
+
+class OwnRuleset:
+    """The supervisor's hold on one worker's second layer. See `worker/sandbox/narrowing.py`."""
+
+    def __init__(self, confinement: Confinement, copies: str) -> None:
+        self._ruleset: Ruleset | None = None
+        if confinement.landlock_abi:
+            from . import rulesets
+
+            self._ruleset = rulesets.ruleset_of(confinement)
+            if not narrows_at_load(confinement):
+                self.allow_copy(copies)
+
+    @property
+    def fds(self) -> list[int]:
+        return [] if self._ruleset is None else [self._ruleset.fileno()]
+
+    def allow_copy(self, folder: str) -> None:
+        if self._ruleset is not None:
+            from . import rulesets
+
+            rulesets.allow(self._ruleset, folder, "run")
+
+    def close(self) -> None:
+        if self._ruleset is not None:
+            self._ruleset.close()

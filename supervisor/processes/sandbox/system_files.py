@@ -1,0 +1,31 @@
+"""What ordinary programs need of the system. None of it is secret, and much of it is absent."""
+
+from __future__ import annotations
+
+import glob
+import mimetypes
+from collections.abc import Iterator
+
+_READ = """
+    /lib /lib64 /usr/lib /usr/lib64 /usr/share /usr/local/lib /usr/local/lib64 /usr/local/share
+    /proc /dev/random /dev/urandom
+    /sys/devices/system/cpu /sys/devices/system/node /sys/fs/cgroup
+    /sys/kernel/mm/transparent_hugepage
+    /etc/ld.so.cache /etc/ld-musl-*.path /etc/localtime /etc/timezone /etc/locale.alias
+    /etc/passwd /etc/group /etc/nsswitch.conf /etc/os-release /etc/debian_version /etc/fonts
+    /etc/python3* /etc/ssl/openssl.cnf /etc/pki/tls/openssl.cnf /etc/crypto-policies
+    /etc/ssl/certs /etc/ssl/cert.pem /etc/ca-certificates /etc/pki/tls/certs /etc/pki/ca-trust
+"""
+_WRITE = "/dev/null /dev/zero"
+_RUN = "/lib*/ld-*.so*"  # The kernel runs the loader, for each program that is linked to libraries.
+# These are looked at for each start, since a new network replaces some of them.
+FOR_LOOK_UPS = """
+    /etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols
+""".split()  # noqa: SIM905
+
+
+def system_files() -> Iterator[tuple[str, str]]:
+    """Each path, and what may be done with it."""
+    for patterns, access in ((_READ, "read"), (_WRITE, "write"), (_RUN, "run")):
+        yield from ((path, access) for each in patterns.split() for path in glob.glob(each))
+    yield from ((str(path), "read") for path in mimetypes.knownfiles)

@@ -1,0 +1,1 @@
+"""A confined worker's own part. It was confined before it started, and cannot undo that."""
