@@ -38,6 +38,7 @@ fuzz: $(VENV)/.test
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python tests/support/fuzz.py wire -max_total_time=$(FUZZ_SECONDS)
 	$(BIN)/python tests/support/fuzz.py bundle -max_total_time=$(FUZZ_SECONDS)
+	$(BIN)/python tests/support/fuzz.py worker -max_total_time=$(FUZZ_SECONDS)
 
 diagrams: $(VENV)/.test
 	$(BIN)/python tests/support/diagrams.py

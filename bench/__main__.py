@@ -9,7 +9,7 @@ from pathlib import Path
 from . import report
 
 SUITES = (
-    *("swap", "calls", "replicas", "streams", "canaries", "jobs", "hooks"),
+    *("swap", "calls", "replicas", "streams", "canaries", "jobs", "hooks", "sandbox"),
     *("mcp", "fleet", "production", "memory", "scale"),
 )
 

@@ -1,8 +1,9 @@
-"""A server on loopback that keeps what is PUT, and answers a POST as a chat model would."""
+"""Servers on loopback. The one for HTTP keeps what is PUT, and answers a POST as a chat model."""
 
 import contextlib
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -42,3 +43,16 @@ def serving():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@contextlib.contextmanager
+def serving_grpc():
+    import grpc  # `make test` collects this file, and lacks the library.
+
+    methods = {"Shout": grpc.unary_unary_rpc_method_handler(lambda text, _: text.upper())}
+    handlers = [grpc.method_handlers_generic_handler("Echo", methods)]
+    server = grpc.server(ThreadPoolExecutor(1), handlers)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield f"127.0.0.1:{port}"
+    server.stop(None).wait()

@@ -2,6 +2,7 @@
 
 Each file in `uses/` is a small program with a function `use`, which may be async. What it returns
 under the key `fresh` is drawn at random, and must differ in every process. All else must be equal.
+Each is run with no sandbox, and under the strictest table with only what it plainly needs.
 """
 
 import json
@@ -11,8 +12,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from mock_server import serving
+from mock_server import serving, serving_grpc
 from rig import alive, until
+from sandboxed import needs_sandbox
 
 pytestmark = pytest.mark.ecosystem
 USES = sorted(Path(__file__).parent.glob("uses/*.py"))
@@ -30,21 +32,39 @@ plugin = Plugin()
 plugin.tool(use)
 # Edit {}
 """
-TROUBLE = ("cleanup_failed", "deploy_warning", "drain_budget_exceeded", "worker_crashed")
+NEEDS = {"with_joblib": 'write = ["/dev/shm"]'}  # For the locks of its worker processes.
+TROUBLE = (
+    "cleanup_failed",
+    "deploy_warning",
+    "sandbox_breach",
+    "drain_budget_exceeded",
+    "worker_crashed",
+)
 
 
 @pytest.fixture(scope="module")
-def mock_url():
-    with serving() as url:
-        yield url
+def mocks():
+    with serving() as url, serving_grpc() as address:
+        yield {"MOCK_URL": url, "MOCK_GRPC": address}
 
 
+def sandbox_for(path, mocks):
+    used = [name for name in mocks if name in path.read_text()]
+    ports = [int(mocks[name].rpartition(":")[2]) for name in used]
+    return f"[plugins.app.sandbox]\nenv = {used}\nconnect = {ports}\n{NEEDS.get(path.stem, '')}"
+
+
+@pytest.mark.parametrize(
+    "is_confined", [False, pytest.param(True, marks=needs_sandbox)], ids=["free", "confined"]
+)
 @pytest.mark.parametrize("path", USES, ids=lambda path: path.stem.removeprefix("with_"))
-def test_a_library_cannot_tell_a_plugin_from_a_script(rig, mock_url, path):
-    source = path.read_text()
+def test_a_library_cannot_tell_a_plugin_from_a_script(rig, mocks, path, is_confined):
+    if is_confined and path.stem == "with_grpcio":
+        pytest.skip("it is a server too, and no sandbox lets a plugin listen")
+    source, sandbox = path.read_text(), sandbox_for(path, mocks) if is_confined else ""
     # Each library begins with no cache, as in a new container, and reaches only the mock.
-    env = {"MOCK_URL": mock_url, "XDG_CACHE_HOME": str(rig.folder / "cache"), "no_proxy": "*"}
-    rig.config("start_timeout = 120\ndrain_budget = 30")
+    env = {**mocks, "XDG_CACHE_HOME": str(rig.folder / "cache"), "no_proxy": "*"}
+    rig.config(f"start_timeout = 120\ndrain_budget = 30\n{sandbox}")
     rig.file("app.py", source + AS_PLUGIN.format(0))
     client = rig.start(env=env)
     results = {"the first worker": client.call("app.use")}
@@ -55,7 +75,7 @@ def test_a_library_cannot_tell_a_plugin_from_a_script(rig, mock_url, path):
         rig.deploy()
         until(lambda pid=pid: not alive(pid), "the old worker has exited")
         results[f"swap {number}"] = client.call("app.use")
-    rig.config("start_timeout = 120\ndrain_budget = 30\n[plugins.app]\npreload = false")
+    rig.config(f"start_timeout = 120\ndrain_budget = 30\n[plugins.app]\npreload = false\n{sandbox}")
     rig.deploy()
     results["a cold start"] = client.call("app.use")
     rig.stop()
