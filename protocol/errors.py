@@ -163,7 +163,7 @@ class DeclinedError(GenswapError):
 
 
 class DeniedError(GenswapError):
-    """A `before_call` hook refused the call."""
+    """A `before_call` hook, or the caller's sandbox, refused the call."""
 
     code = "DENIED"
     _remedy = "Change the call, or the rule of the plugin that denied it."

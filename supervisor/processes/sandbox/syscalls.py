@@ -22,6 +22,7 @@ _INT = 0xFFFFFFFF  # The kernel ignores the other bits of an `int`, and a filter
 
 _NEVER = (
     "listen",  # A socket that is not bound gets a port here, which Landlock does not see.
+    "ptrace",  # A wrapped server could take over its worker.
     # io_uring makes system calls that no filter sees.
     *("io_uring_setup", "io_uring_enter", "io_uring_register"),
     # These reach what other processes of the user hold, by a number or a name that is no path.
