@@ -22,6 +22,7 @@ _FORKED = re.compile(r"(?i)\bforked\b|\bafter (a )?fork|\b(different|another) pr
 _HELD = re.compile(r"(?i)\block(ed|file)?\b|already (in use|open|accessed|held)|by another")
 _HELD_NUMBERS = (errno.EADDRINUSE, errno.EAGAIN, errno.EBUSY)
 _NO_SUCH_NAME = re.compile(r"cannot import name '(\w+)' from")
+_STARTING = ("import", "setup")
 _ONLY_USED = "This plugin sees only the shared files that it uses."
 _TABLE = "in the plugin's table in genswap.toml"
 _ONLY_BUNDLE = "A worker runs from a copy of the bundle, and what lies above that is not copied."
@@ -29,20 +30,23 @@ _ONLY_BUNDLE = "A worker runs from a copy of the bundle, and what lies above tha
 
 def remedy_for(error: BaseException, load: Load, phase: str, said: str) -> str | None:
     """`phase` is `import`, `setup`, `call` or `cleanup`. `said` is the text of all its causes."""
-    if load.sandbox and (remedy := _for_sandbox(error, load.sandbox, said)):
-        return remedy
+    if load.sandbox is None:
+        return _unconfined_remedy(error, load, phase, said)
+    from .sandbox import refusals  # Other plugins' workers never need it.
+
+    if isinstance(error, KeyError) and _is_raised_by_environ(error):
+        return f"If the supervisor has that variable, add its name to `env` in {load.sandbox}."
+    remedy = refusals.remedy_for_refusal(causes(error), said, load.sandbox)
+    # A library may make anything of a file or a variable that it finds missing as it starts.
+    guess = f"Fix the plugin. {refusals.guess(load.sandbox)}" if phase in _STARTING else None
+    return remedy or _unconfined_remedy(error, load, phase, said) or guess
+
+
+def _unconfined_remedy(error: BaseException, load: Load, phase: str, said: str) -> str | None:
     if not load.has_uses:
         return _remedy(error, load, phase, said)
     guesses = (_for_unknown_file(causes(error), said, load), _remedy(error, load, phase, said))
     return _for_hidden_file(causes(error), said, load) or " ".join(filter(None, guesses)) or None
-
-
-def _for_sandbox(error: BaseException, place: str, said: str) -> str | None:
-    from .sandbox.refusals import remedy_for_refusal  # Other plugins' workers never need it.
-
-    if isinstance(error, KeyError) and _is_raised_by_environ(error):
-        return f"If the supervisor has that variable, add its name to `env` in {place}."
-    return remedy_for_refusal(causes(error), said, place)
 
 
 def _remedy(error: BaseException, load: Load, phase: str, said: str) -> str | None:
@@ -72,12 +76,12 @@ def _remedy(error: BaseException, load: Load, phase: str, said: str) -> str | No
             "If the database is in memory, SQLAlchemy gives each thread an empty one. Then set "
             f"`threads = 1` {_TABLE}."
         )
-    if is_held and phase in ("import", "setup") and load.replicas > 1:
+    if is_held and phase in _STARTING and load.replicas > 1:
         return (
             "Another replica or the old worker may hold that port or lock. Share it, or have no "
             f"`replicas` and set `exclusive = true` {_TABLE}. `ctx.replica` tells replicas apart."
         )
-    if is_held and phase in ("import", "setup"):
+    if is_held and phase in _STARTING:
         first = "take it in a setup instead of at import, and " if phase == "import" else ""
         return (
             f"If the old worker holds that port or lock, {first}set `exclusive = true` {_TABLE}, "

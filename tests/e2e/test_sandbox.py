@@ -223,6 +223,10 @@ def test_each_key_lifts_the_refusal_whose_remedy_names_it(rig):
     rig.deploy()
     with pytest.raises(genswap.PluginError, match="add it to `write`"):
         do(client, "boxed", f"open('{docs}/a', 'w')")
+    with pytest.raises(genswap.PluginError, match='add "/dev/shm" to `write`'):
+        do(client, "boxed", "import multiprocessing; multiprocessing.Lock()")
+    with pytest.raises(genswap.PluginError, match="add the port to `connect`"):
+        do(client, "boxed", f"asyncio.run(asyncio.open_connection(*{server!r}))")
     with pytest.raises(genswap.PluginError, match="no key for listening"):
         do(client, "boxed", "socket.socket(socket.AF_UNIX)")
     with pytest.raises(

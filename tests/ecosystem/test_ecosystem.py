@@ -32,7 +32,10 @@ plugin = Plugin()
 plugin.tool(use)
 # Edit {}
 """
-NEEDS = {"with_joblib": 'write = ["/dev/shm"]'}  # For the locks of its worker processes.
+NEEDS = {
+    **dict.fromkeys(["with_joblib", "with_loguru"], 'write = ["/dev/shm"]'),  # For their locks.
+    **dict.fromkeys(["with_anyio", "with_uvloop"], 'run = ["echo"]'),
+}
 TROUBLE = (
     "cleanup_failed",
     "deploy_warning",
@@ -49,8 +52,9 @@ def mocks():
 
 
 def sandbox_for(path, mocks):
-    used = [name for name in mocks if name in path.read_text()]
-    ports = [int(mocks[name].rpartition(":")[2]) for name in used]
+    source = path.read_text()
+    used = [name for name in mocks if name in source.upper()]
+    ports = [int(mocks[name].rpartition(":")[2]) for name in used if name in source]
     return f"[plugins.app.sandbox]\nenv = {used}\nconnect = {ports}\n{NEEDS.get(path.stem, '')}"
 
 
