@@ -45,7 +45,7 @@ class ServedBundle:
         if running := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current():
             from ._client.covering import Covering
 
-            self._covering = Covering(running, state, folder)
+            self._covering = Covering(running, state, folder / "coverage")
             for each in (self._supervisor, self._resuming):
                 each._options["measuring"] = self._covering.measuring
 

@@ -30,6 +30,7 @@ from .values import LARGE, Packed
 RUNS_TAKEN = struct.Struct("q")
 # A worker receives on a connection named by its token, and sends on one with this suffix.
 OUTBOUND = b">"
+LONGEST_NAME = 2000  # Of a tool that a handler asks for. No tool has a longer one.
 # A tool whose name begins with this is for the MCP front, and is not listed.
 HIDDEN = "$"
 # In a process's output, this is followed by a `LogRecord` as one line of JSON.
@@ -382,7 +383,7 @@ class Resumed(_Message):
 class McpNotification(_Message):
     """A wrapped server's notification, as the JSON of its method and its parameters."""
 
-    json: bytes
+    payload: bytes
 
 
 class Cleaned(_Message):

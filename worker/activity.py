@@ -184,7 +184,7 @@ class Activity:
             self.run.attempt,
             next(_request_ids),
             kind,
-            name,
+            name[: messages.LONGEST_NAME],
             payload,
             values.pack(trace) if trace else None,
         )

@@ -30,14 +30,31 @@ _MOST_UNREAD_CHATTER = 4 * 1024 * 1024
 _ECHO_PATIENCE = 1  # The sender may be a finalizer on the very thread that would get the echo.
 
 
-class Link:
+class Outbox:
+    """What any thread has left to be sent. A subclass says how that is done."""
+
+    def __init__(self) -> None:
+        self._outbox: deque[Any] = deque()
+        self._sending = Lock()
+
+    def flush(self) -> None:
+        """Safe on any thread. Whoever holds the socket sends for the others, who do not wait."""
+        outbox = self._outbox
+        while outbox and (not self._sending.locked() or len(outbox) > _MOST_WAITING):
+            with self._sending:  # Unlike `acquire`, this lets go if a signal handler raises.
+                self._send_all()
+
+    def _send_all(self) -> None:
+        raise NotImplementedError
+
+
+class Link(Outbox):
     def __init__(self, endpoint: str, token: str) -> None:
+        super().__init__()
         self._context = zmq.Context()
         self._inbound = self._connect(endpoint, token.encode())
         self._outbound = self._connect(endpoint, token.encode() + messages.OUTBOUND)
         self.is_open = True  # Until `receive` has heard of `close`.
-        self._outbox: deque[msgspec.Raw | messages.FromWorker] = deque()
-        self._sending = Lock()
         self._has_room = False
         self._unread_chatter = 0
         self._echoed = Event()
@@ -92,15 +109,6 @@ class Link:
     def post(self, message: messages.Returned | messages.Yielded | messages.Loaded) -> None:
         """Leave a message for the next `flush`."""
         self._outbox.append(message)
-
-    def flush(self) -> None:
-        """Safe on any thread. Whoever holds the socket sends for the others, who do not wait."""
-        outbox = self._outbox
-        while outbox and self._sending.acquire(len(outbox) > _MOST_WAITING):
-            try:
-                self._send_all()
-            finally:
-                self._sending.release()
 
     def close(self) -> None:
         """Deliver what was sent. Some thread must be in `receive`, or get there."""

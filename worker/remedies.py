@@ -36,9 +36,9 @@ def remedy_for(error: BaseException, load: Load, phase: str, said: str) -> str |
 
     if isinstance(error, KeyError) and _is_raised_by_environ(error):
         return f"If the supervisor has that variable, add its name to `env` in {load.sandbox}."
-    remedy = refusals.remedy_for_refusal(causes(error), said, load.sandbox)
+    remedy = refusals.remedy_for_refusal(causes(error), said, load)
     # A library may make anything of a file or a variable that it finds missing as it starts.
-    guess = f"Fix the plugin. {refusals.guess(load.sandbox)}" if phase in _STARTING else None
+    guess = f"Fix the plugin. {refusals.guess(load)}" if phase in _STARTING else None
     return remedy or _unconfined_remedy(error, load, phase, said) or guess
 
 

@@ -149,10 +149,13 @@ def _pids(plugin: PluginStatus) -> str | int | None:
 
 def _parameters(tool: Tool) -> str:
     required = tool.input_schema.get("required", ())
-    return ", ".join(
-        f"{name}{'' if name in required else '?'}: {_type(schema)}"
-        for name, schema in tool.input_schema.get("properties", {}).items()
-    )
+    try:
+        return ", ".join(
+            f"{name}{'' if name in required else '?'}: {_type(schema)}"
+            for name, schema in tool.input_schema.get("properties", {}).items()
+        )
+    except (AttributeError, TypeError):  # A stranger's schema must not hide the other tools.
+        return "(no valid schema)"
 
 
 def _type(schema: Any) -> str:

@@ -8,9 +8,12 @@ import msgspec
 from .._client.blocking import Call, Client
 from ..protocol.errors import BadRequestError
 from ..protocol.results import CallInfo
+from ..protocol.text import sendable
 from . import output
 from .calling import readable
 from .options import with_client
+
+_LONGEST_NOTE = 1000  # A table takes long to lay out a long text. `jobs show` has all of it.
 
 
 @click.command()
@@ -69,7 +72,7 @@ def _list(infos: list[CallInfo], as_json: bool) -> None:
 
 def _note(info: CallInfo) -> str:
     if info.ask is not None:
-        return f"asks: {readable(info.ask.question)}"
+        return f"asks: {sendable(readable(info.ask.question), _LONGEST_NOTE)}"
     if info.state == "failed" and info.error:
         return f"{info.error['code']}: {info.error['message']}"
     return "" if info.state == "completed" else info.reason or ""

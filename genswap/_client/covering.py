@@ -17,6 +17,7 @@ class Covering:
     def __init__(self, running: coverage.Coverage, state: Path, folder: Path) -> None:
         """Workers save into `folder`. All paths are settled now, since a test may call chdir."""
         self._folder = folder
+        folder.mkdir(exist_ok=True)
         option: Any = running.get_option
         # The test run itself may well import none of the files that it measures.
         running.set_option(

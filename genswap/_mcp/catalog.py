@@ -85,11 +85,13 @@ class Catalog:
 
     def _take(self, event: LogEvent) -> None:
         if event.event == "mcp_notification":
-            method, params = jsonrpc.loads(event["json"])
-            if method.endswith("/list_changed"):
-                self._stale.set()
-            else:
-                self._notify(method, params)
+            # A confined server may have taken over its worker, and so may send anything.
+            with contextlib.suppress(ValueError, RecursionError):
+                match jsonrpc.loads(event["json"]):
+                    case [str(method), _] if method.endswith("/list_changed"):
+                        self._stale.set()
+                    case [str(method), dict(params)]:
+                        self._notify(method, params)
         elif event.event == "restart_failed":
             self._down[event["plugin"]] = _with_traceback(event["error"], event.get("traceback"))
         else:

@@ -152,6 +152,9 @@ def plugin_table(name: str, table: object) -> PluginConfig:
     where = f"plugins.{name}"
     if isinstance(table, dict) and "sandbox" in table:
         table = table | {"sandbox": sandbox_table(table["sandbox"], f"{where}.sandbox.")}
+    for key in table if isinstance(table, dict) else ():
+        if key in Sandbox.__struct_fields__ and key not in PluginConfig.__struct_fields__:
+            raise ValueError(f"unknown key `{where}.{key}`. It belongs in [{where}.sandbox]")
     config = _convert(table, PluginConfig, f"{where}.")
     _check_sendable(config.config, f"{where}.config")
     try:
@@ -173,6 +176,11 @@ def plugin_table(name: str, table: object) -> PluginConfig:
 
 def sandbox_table(table: object, prefix: str) -> Sandbox:
     """`prefix` comes before each key that an error names."""
+    ports = table.get("connect") if isinstance(table, dict) else None
+    if isinstance(ports, list) and any(isinstance(it, str) and not it.isdecimal() for it in ports):
+        raise ValueError(
+            f"`{prefix}connect` takes only ports, such as [443], which are open on any host"
+        )
     sandbox = _convert(table, Sandbox, prefix)
     for key in ("read", "write", "run"):
         if any("\0" in path for path in getattr(sandbox, key)):
@@ -181,7 +189,9 @@ def sandbox_table(table: object, prefix: str) -> Sandbox:
         raise ValueError(f"`{prefix}env` takes the whole names of variables, and no values")
     for pattern in sandbox.call:
         if "." not in pattern and "*" not in pattern:
-            raise ValueError(f'`{prefix}call` names tools. For a whole plugin, write "{pattern}.*"')
+            raise ValueError(
+                f'`{prefix}call` takes names such as "geo.where", or "geo.*" for a plugin'
+            )
     return sandbox
 
 

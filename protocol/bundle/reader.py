@@ -93,7 +93,8 @@ class BundleReader:
             elif table.command:
                 raise _invalid(tree, configs.FILE, f"{name!r} is both a file and a `command`.")
             elif table.enabled and name not in entries:
-                problem = f"[plugins.{name}] names no plugin.{did_you_mean(name, entries)}"
+                hint = " Only an overlay has that." if name == "*" else did_you_mean(name, entries)
+                problem = f"[plugins.{name}] names no plugin.{hint}"
                 raise _invalid(tree, configs.FILE, problem, "Correct or remove the table.")
         shared_hash = self._division.shared.hash()
         specs, plugins, parts = {}, {}, {}

@@ -161,6 +161,8 @@ class Inspector:
                 values.skim(message.payload)
             case messages.Request():
                 if message.kind == "room" and (attempt := self._attempts.get(message.attempt)):
+                    if attempt.asks_for_room is not None:
+                        return False
                     attempt.asks_for_room = message.request
                 return _is_sound_request(message)
             case messages.Log():
@@ -217,7 +219,7 @@ def _is_sound_request(request: messages.Request) -> bool:
         if len(request.trace) > _LONGEST_TRACE:
             return False
         msgspec.msgpack.decode(request.trace, type=dict[str, str])
-    return len(request.name) <= _LONGEST_NAME
+    return len(request.name) <= messages.LONGEST_NAME
 
 
 def _is_sound_handler(handler: messages.Handler) -> bool:

@@ -10,9 +10,8 @@ A record is two lengths, one encoded message, and that message's payload if it i
 from __future__ import annotations
 
 import struct
-from collections import deque
+from collections.abc import Iterable
 from itertools import islice
-from os import writev
 from typing import Any
 
 from msgspec.structs import replace
@@ -43,16 +42,14 @@ def rejoin(message: Any, payload: Packed) -> None:
     message.payload = payload if type(message) in messages.CARRIERS else bytes(payload)
 
 
-def write_some(fd: int, pieces: deque[Packed]) -> int:
-    """Write as much as the socket takes, and take that off `pieces`. Returns its size."""
-    left = written = writev(fd, list(islice(pieces, _MOST_PIECES)))
-    while left:
-        first = pieces.popleft()
-        if left < len(first):
-            pieces.appendleft(memoryview(first)[left:])
-            break
-        left -= len(first)
-    return written
+def after(written: int, pieces: Iterable[Packed]) -> list[Packed]:
+    """What the next `writev` is to be given, once so many bytes of these have gone."""
+    rest = iter(pieces)
+    for piece in rest:
+        if written < len(piece):
+            return [memoryview(piece)[written:], *islice(rest, _MOST_PIECES - 1)]
+        written -= len(piece)
+    return []
 
 
 class Reader:

@@ -87,7 +87,7 @@ class Core:
             case messages.Resumed():
                 self._breakpoints.resumed(worker, message.id)
             case messages.McpNotification():
-                self.events.publish(McpNotified(message.json))
+                self.events.publish(McpNotified(message.payload))
 
     def _recover(self, started: Promise[GenswapError | None]) -> None:
         """Take up what the last supervisor left. If nothing is served, this one exits instead."""

@@ -32,6 +32,7 @@ class Answers:
         if prepared and order.kind in ("deploy", "rollback") and not order.at_start:
             said += warnings.slow_starts(prepared.workers)
         said += warnings.unenforced(prepared.fresh if prepared else ())
+        said += warnings.no_longer_confined(new.seats.values(), old.seats if old else {})
         started = [seat.name for seat in prepared.fresh] if prepared else []
         parts = new.copy.bundle.parts
         said += [it for name in started if name in parts for it in parts[name].warnings(name)]

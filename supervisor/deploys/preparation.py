@@ -172,7 +172,10 @@ class Preparer:
             python = await self._ports.environments.interpreter(spec, copy, order.report)
             launches[name] = launch_of(spec, bundle, python)
             if spec.config.sandbox is not None:
-                launches[name] = await self._ports.sandboxes.confine(launches[name], spec, copy)
+                tables = (it.sandbox for it in bundle.config.plugins.values())
+                others = [*filter(None, tables), *order.overlay.sandboxes]
+                confined = self._ports.sandboxes.confine(launches[name], spec, copy, others)
+                launches[name] = await confined
         return launches
 
     def _add_seats(

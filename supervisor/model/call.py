@@ -179,6 +179,7 @@ class Attempt(Struct, eq=False):
     on_room: Callable[[bytes], None] | None = None  # How to answer its request for room.
     timer: Timer | None = None
     requests: dict[int, Callable[[], object]] | None = None  # How to withdraw each open one.
+    sizes: dict[int, int] | None = None  # In a sandbox, what each of those counts for.
     streams: dict[int, Any] | None = None  # What `services/nested.py` keeps for each `ctx.stream`.
 
     def lend_slot(self) -> None:

@@ -70,7 +70,8 @@ class Confinement(Struct, frozen=True, cache_hash=True):
     """A plugin's sandbox, as it is worked out for this machine."""
 
     table: Sandbox
-    grants: tuple[Grant, ...]  # All but those for the generations' copies.
+    common_grants: tuple[Grant, ...]  # Every plugin has these.
+    grants: tuple[Grant, ...]  # Its own, but for the one for its copy.
     home: str
     bytecode: str  # It has a cache of its own, since what it writes there is run.
     user_base: str | None  # Where the supervisor's `pip install --user` has put libraries.

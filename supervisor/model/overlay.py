@@ -61,8 +61,8 @@ class Overlay(Struct, frozen=True):
         return replace(spec, config=both, overlaid=digest, sandbox_from=sandbox_from)
 
     @property
-    def has_sandbox(self) -> bool:
-        return any("sandbox" in table for table in self.tables.values())
+    def sandboxes(self) -> list[Sandbox]:
+        return [table["sandbox"] for table in self.tables.values() if "sandbox" in table]
 
     def is_in(self, seat: Seat) -> bool:
         """Whether the seat's workers were started under these very values."""

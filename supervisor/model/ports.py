@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from msgspec import Struct
 
 from ...protocol import messages
+from ...protocol.bundle.config import Sandbox
 from ...protocol.bundle.reader import PluginSpec
 from ..tasks.promises import Promise
 from ..tasks.timers import Timers
@@ -56,8 +57,13 @@ class Environments(Protocol):
 
 
 class Sandboxes(Protocol):
-    def confine(self, launch: Launch, spec: PluginSpec, copy: Copy) -> Promise[Launch]:
-        """The launch with the plugin's sandbox. It fails if that cannot be enforced."""
+    def confine(
+        self, launch: Launch, spec: PluginSpec, copy: Copy, others: Collection[Sandbox] = ()
+    ) -> Promise[Launch]:
+        """The launch with the plugin's sandbox. It fails if that cannot be enforced.
+
+        A deploy gives all its tables as `others`, since a link is no good where any may write.
+        """
 
 
 class Freshness(Protocol):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...protocol.bundle.imports import module_of, top_of
 from ...protocol.bundle.reader import PluginSpec
@@ -38,6 +38,16 @@ def unenforced(seats: Iterable[Seat]) -> list[str]:
         f"{'; '.join(confinement.missing)}."
         for seat in seats
         if (confinement := seat.launch.confinement) and confinement.missing
+    ]
+
+
+def no_longer_confined(seats: Iterable[Seat], before: Mapping[str, Seat]) -> list[str]:
+    return [
+        f"{seat.name} has a sandbox in the generation that this replaces, and none in this one."
+        for seat in seats
+        if seat.name in before
+        and before[seat.name].launch.confinement
+        and not seat.launch.confinement
     ]
 
 

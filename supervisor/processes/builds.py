@@ -82,9 +82,8 @@ class Builds:
         await self._last_exited  # The last build may have been killed, and still be writing.
         spec, folder = build.spec, build.folder
         is_confined = spec.config.sandbox is not None
-        for obstacle in wheels.obstacles(spec) if is_confined else ():
-            cause = f"a sandbox takes only wheels, and no choice of how uv runs. It has {obstacle}."
-            raise failure(spec, cause, "Name a wheel, or set uv up for the supervisor instead.")
+        if is_confined:
+            await self._check_for_sandbox(build)
         await self._thread.submit(partial(self._checks.remove, folder))
         # A worker always runs the supervisor's genswap. On an index the name is not ours.
         wanted = [each for each in spec.requires if not _OURSELVES.match(each)]
@@ -113,6 +112,16 @@ class Builds:
                 build, [python, "-I", "-S", "-m", "compileall", "-qq", "-j0", folder], {}
             )
         await self._thread.submit(partial(self._checks.seal, folder))
+
+    async def _check_for_sandbox(self, build: Build) -> None:
+        spec = build.spec
+        for obstacle in wheels.obstacles(spec):
+            cause = f"a sandbox takes only wheels, and no choice of how uv runs. It has {obstacle}."
+            raise failure(spec, cause, "Name a wheel, or set uv up for the supervisor instead.")
+        _, version = await self._run(build, [find_uv(spec), "--version"], {})
+        if not wheels.is_safe_uv(version):
+            cause = f"a sandbox needs uv 0.12 or later, and this is {version!r}."
+            raise failure(spec, cause, f"Run `{sys.executable} -m pip install --upgrade uv`.")
 
     async def _uv(self, build: Build, words: list[str]) -> None:
         spec = build.spec

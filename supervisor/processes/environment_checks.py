@@ -51,6 +51,9 @@ class EnvironmentChecks:
     def seal(self, folder: str) -> None:
         """The build has succeeded."""
         draft = Path(folder, f"{SEAL}.draft")
+        for taken in (draft, Path(folder, SEAL)):  # A wheel may put its files anywhere here.
+            shutil.rmtree(taken, ignore_errors=True)
+            taken.unlink(missing_ok=True)
         draft.mkdir()
         for package in Path(folder).glob(f"{PACKAGES}/*.dist-info"):
             (draft / package.name).write_bytes(checksum_of_record(package))

@@ -10,11 +10,13 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from ...protocol.files import Marks, forget_bytecode, has_changed, mark_of
+from ...protocol.text import sendable
 from ..model.launch import environment_key
 from ..model.seat import Seat, Worker
 from ..system.side_thread import SideThread
 from ..tasks.promises import Promise, kept
 from .environments import Environments
+from .sandbox.grants import first_replaced
 
 
 class Freshness:
@@ -29,7 +31,7 @@ class Freshness:
         suspects = {}
         for seat in seats:
             loaded = [dict(marks) for it in seat.workers if (marks := self._loaded_by(it))]
-            if loaded or environment_key(seat.spec):
+            if loaded or environment_key(seat.spec) or seat.launch.confinement:
                 suspects[seat] = loaded
         return self._thread.submit(partial(self._look, suspects)) if suspects else kept({})
 
@@ -44,11 +46,16 @@ class Freshness:
                 for path, mark in marks.items()
                 if has_changed(mark, now[path])
             ]
-            # A confined worker may have named any path. It passes over stale bytecode by itself.
-            for path in changed if seat.launch.confinement is None else ():
-                forget_bytecode(path)
+            confinement = seat.launch.confinement
+            if confinement is None:
+                for path in changed:
+                    forget_bytecode(path)
+            elif changed:  # It may have named any path, and passes over stale bytecode by itself.
+                self._environments.doubt(seat)
             if changed:
-                causes[seat] = f"the library file {changed[0]} has changed"
+                causes[seat] = sendable(f"the library file {changed[0]} has changed")
+            elif confinement and (replaced := first_replaced(confinement.grants)):
+                causes[seat] = sendable(f"{replaced}, which its sandbox allows, has been replaced")
             elif problem := self._environments.problem(seat):
                 causes[seat] = problem
         return causes

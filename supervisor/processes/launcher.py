@@ -370,7 +370,8 @@ def _why_not_started(error: OSError) -> messages.StartFailed:
 
 
 def _is_wrapped(worker: Worker | None) -> bool:
-    return worker is not None and worker.seat.is_wrapped
+    """Any bundle can say that it is, so under an overlay's sandbox that does not count."""
+    return worker is not None and worker.seat.is_wrapped and not worker.seat.spec.sandbox_from
 
 
 def _relocated(worker: Worker, text: str) -> str:

@@ -285,11 +285,8 @@ class Spares:
 
         `fds` are its `Birth.channel`, and then its `Birth.confined`.
         """
-        launch, confinement, first_token = (
-            pool.launch,
-            pool.launch.confinement,
-            self._children.tokens[0],
-        )
+        launch, first_token = pool.launch, self._children.tokens[0]
+        confinement = launch.confinement
         family = token or str(first_token)
         environment = launch.environment(os.environ, programs_beside(launch.python))
         # Other processes can read only the variables that a process was started with.

@@ -58,7 +58,7 @@ class Nested:
     def _serve(self, attempt: Attempt, request: messages.Request) -> None:
         call, answer = attempt.call, partial(self._answer, attempt, request.request)
         requests = attempt.requests = attempt.requests or {}
-        if request.request in requests:
+        if request.request in requests or request.request in (attempt.streams or ()):
             return  # Only a confined worker would repeat a number, to lose track of the first.
         requests[request.request] = _nothing
         worker, size = attempt.worker, permissions.size_of(request.payload)
@@ -84,8 +84,7 @@ class Nested:
         def allowed(value: bytes | None) -> None:
             answer(values.pack(value or True), None)
 
-        sandbox = worker.seat.spec.config.sandbox
-        if sandbox is not None and (refusal := permissions.refusal(attempt, request, sandbox)):
+        if refusal := self._judge(attempt, request):
             answer(values.NIL, refusal)
         elif request.kind == "checkpoint":
             store(self._checkpoint(call, request.payload))
@@ -114,6 +113,17 @@ class Nested:
                 if request.request in requests:  # Otherwise it was answered there and then.
                     requests[request.request] = withdraw
             self._dispatcher.make_use_of(attempt.worker)
+
+    def _judge(self, attempt: Attempt, request: messages.Request) -> GenswapError | None:
+        """A confined handler's request may be refused, and counts until it is closed."""
+        if (sandbox := attempt.worker.seat.spec.config.sandbox) is None:
+            return None
+        attempts = self._dispatcher.attempts_in(attempt.worker)
+        refusal = permissions.refusal(attempt, request, sandbox, attempts)
+        if request.kind in ("call", "ask", "more"):
+            sizes = attempt.sizes = attempt.sizes or {}
+            sizes[request.request] = permissions.size_of(request.payload)
+        return refusal
 
     async def _checkpoint(self, call: Call, value: bytes) -> bytes:
         items = call.items
@@ -158,6 +168,8 @@ class Nested:
         if not attempt.requests or request not in attempt.requests:
             return None
         withdraw = attempt.requests.pop(request)
+        if attempt.sizes:
+            attempt.sizes.pop(request, None)
         if not attempt.requests:
             attempt.reclaim_slot()
         return withdraw

@@ -149,7 +149,7 @@ class Store:
         self, order: Order, live: Copy | None, homes: Mapping[str, Copy], used: Collection[Copy]
     ) -> Copy:
         tree = self._read(order)
-        if tree.from_outside and order.overlay.has_sandbox:
+        if tree.from_outside and order.overlay.sandboxes:
             raise _link_out(f"{tree.root}/{min(tree.from_outside)}")
         order.left_out = order.left_out or tree.left_out
         drafts = self._uploads.paths if order.files is not None else None

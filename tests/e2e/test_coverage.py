@@ -55,7 +55,10 @@ def missing(files):
     return {name: each["missing_lines"] for name, each in files.items()}
 
 
-@pytest.mark.parametrize("table", ["", "preload = ['lib']", "threads = 1\nuses = ['lib.py']"])
+@pytest.mark.parametrize(
+    "table",
+    ["", "preload = ['lib']", "threads = 1\nuses = ['lib.py']", "sandbox.best_effort = true"],
+)
 def test_the_lines_of_imports_handlers_helpers_and_cleanups(rig, table):
     assert missing(report(rig, "--cov=plugins", table=table)) == MISSING
 

@@ -225,8 +225,16 @@ def test_each_key_lifts_the_refusal_whose_remedy_names_it(rig):
         do(client, "boxed", f"open('{docs}/a', 'w')")
     with pytest.raises(genswap.PluginError, match='add "/dev/shm" to `write`'):
         do(client, "boxed", "import multiprocessing; multiprocessing.Lock()")
-    with pytest.raises(genswap.PluginError, match="add the port to `connect`"):
+    with pytest.raises(genswap.PluginError, match="Add that port to `connect`"):
         do(client, "boxed", f"asyncio.run(asyncio.open_connection(*{server!r}))")
+    for code, words in {
+        "open('beside.log', 'w')": "No `write` may hold the state folder",
+        "open(__file__ + '.log', 'w')": "write in its copy",
+        "socket.create_server(('127.0.0.1', 0))": "No sandbox lets a plugin listen",
+        "import ssl; ssl.create_default_context(cafile='stderr')": "certificate's file to `read`",
+    }.items():
+        with pytest.raises(genswap.PluginError, match=words):
+            do(client, "boxed", code)
     with pytest.raises(genswap.PluginError, match="no key for listening"):
         do(client, "boxed", "socket.socket(socket.AF_UNIX)")
     with pytest.raises(
@@ -259,6 +267,8 @@ def test_it_may_call_only_its_own_tools_and_those_that_are_listed(rig):
         for name in ("bank.pay", "bank.absent"):
             with pytest.raises(genswap.DeniedError, match="does not let it call"):
                 do(client, "boxed", way.format(name))
+    with pytest.raises(genswap.NotFoundError):
+        do(client, "boxed", "ctx.call('boxed.' + 'x' * 5_000_000)")
     assert rig.notes() == []
     do(client, "free", "ctx.call('bank.pay')")
     assert rig.notes() == ["paid"]
@@ -308,8 +318,52 @@ def test_a_new_worker_can_read_a_granted_file_that_was_replaced(rig):
     client = rig.serve(boxed=PROBE)
     until(lambda: rig.titled("spare"))
     rig.file("draft", "2", rig.folder).replace(prices)
-    rig.deploy(boxed=PROBE + "# An edit.")
+    assert "prices, which its sandbox allows, has been replaced" in str(rig.findings())
+    assert rig.deploy().started == ["boxed"]
     assert do(client, "boxed", "result = open('prices').read()") == "2"
+    assert rig.deploy().started == []
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_git_works_in_a_folder_that_is_granted(rig):
+    rig.file("repo/file", "text", rig.folder)
+    rig.config(f"{STRICT}run = ['git']\nwrite = ['repo']")
+    client = rig.serve(boxed=PROBE)
+    git = ["git", "-C", "repo", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "First"], ["gc", "-q"]):
+        assert (
+            do(client, "boxed", f"result = subprocess.run({git + words}, stderr=-1).stderr") == b""
+        )
+    log = [*git, "log", "--format=%s"]
+    assert do(client, "boxed", f"result = subprocess.check_output({log})") == b"First\n"
+
+
+def test_a_deploy_or_a_rollback_that_takes_a_sandbox_away_says_so(rig):
+    client = rig.serve(boxed=version(1))
+    rig.config(STRICT)
+    assert "none in this one" not in str(rig.deploy().warnings)
+    assert "none in this one" in str(client.rollback().warnings)
+
+
+@pytest.mark.parametrize("alarm", ["TimeoutError", "RuntimeError"])
+def test_a_signal_handler_may_raise_while_the_worker_sends(rig, alarm):
+    source = f"""
+        import signal
+        def ring(*_): raise {alarm}
+        @plugin.tool
+        def chatter(ctx: Context):
+            signal.signal(signal.SIGALRM, ring)
+            for _ in range(10):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.01)
+                    while True:
+                        ctx.progress("x" * 3_000_000)
+                except {alarm}:
+                    pass
+            return "done"
+    """
+    rig.config(f"[plugins.boxed]\nthreads = 1\n{STRICT}")
+    assert rig.serve(boxed=source).call("boxed.chatter", timeout=60) == "done"
 
 
 @pytest.mark.parametrize(
@@ -320,12 +374,17 @@ def test_a_new_worker_can_read_a_granted_file_that_was_replaced(rig):
         ("connect = [70000]", genswap.BundleInvalidError, "<= 65535"),
         ("connect = ['443']", genswap.BundleInvalidError, "without quotes"),
         ("env = ['A=1']", genswap.BundleInvalidError, "names of variables"),
-        ("call = ['geo']", genswap.BundleInvalidError, 'write "geo.\\*"'),
-        ("read = ['absent']", genswap.DeployFailedError, "'absent', which does not exist"),
-        ("run = ['absent']", genswap.DeployFailedError, "'absent', which does not exist"),
+        ("call = ['geo']", genswap.BundleInvalidError, '"geo.\\*" for a plugin'),
+        ("connect = ['example.com:443']", genswap.BundleInvalidError, "only ports"),
+        ("read = ['absent']", genswap.DeployFailedError, "absent cannot be found"),
+        ("run = ['absent']", genswap.DeployFailedError, "absent cannot be found"),
         ("read = ['state/logs']", genswap.DeployFailedError, "the supervisor's own"),
         ("write = ['.']", genswap.DeployFailedError, "holds the supervisor's own"),
-        ("write = ['out']\nread = ['out/link']", genswap.DeployFailedError, "a link in"),
+        (
+            "write = ['out']\nread = ['out/link']",
+            genswap.DeployFailedError,
+            "a plugin may have made",
+        ),
     ],
 )
 def test_a_table_that_cannot_be_met_is_refused(rig, table, error, words):

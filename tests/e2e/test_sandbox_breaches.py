@@ -107,7 +107,13 @@ def test_it_can_have_only_so_much_under_way(rig):
     source = """
         @plugin.tool
         async def pester(ctx: AsyncContext):
-            await asyncio.gather(*(ctx.ask(number) for number in range(1030)))
+            await asyncio.gather(*(ctx.ask(number) for number in range(4100)))
+        @plugin.tool
+        async def hoard(ctx: AsyncContext, value: bytes = b""):
+            if value:
+                await ctx.sleep(60)
+            args = {"value": bytes(2**24)}
+            await asyncio.gather(*(ctx.call("boxed.hoard", args) for _ in range(18)))
         @plugin.tool
         def lecture(ctx: Context):
             ctx.ask("x" * 2**21)
@@ -116,6 +122,8 @@ def test_it_can_have_only_so_much_under_way(rig):
     client = rig.serve(boxed=source)
     with pytest.raises(genswap.OverloadedError, match="limit in a sandbox"):
         client.start("boxed.pester").result()
+    with pytest.raises(genswap.OverloadedError, match="limit in a sandbox"):
+        client.call("boxed.hoard")
     with pytest.raises(genswap.TooLargeError, match="at most 1 MiB"):
         client.call("boxed.lecture")
 
@@ -152,3 +160,20 @@ def test_a_black_box_that_it_has_emptied_does_no_harm(rig):
     with pytest.raises(genswap.WorkerCrashedError):
         do(client, "boxed", textwrap.dedent(empty))
     assert do(client, "boxed", "result = os.getpid()") not in (None, os.getpid())
+
+
+def test_an_odd_schema_or_path_of_its_own_spoils_no_command(rig):
+    odd = """
+        from genswap.protocol.files import Mark
+        from genswap.worker import lifecycle
+        link.send(m.LibrariesLoaded({b"/absent/\\xff": Mark(1, 1, 1, 1, 1)}))
+        def examine(plugin, real=lifecycle.examine):
+            handlers, signatures = real(plugin)
+            handlers[0].input_schema = {"properties": 5}
+            return handlers, signatures
+        lifecycle.examine = examine
+    """
+    rig.config(STRICT)
+    rig.serve(boxed=ROGUE + textwrap.dedent(odd), other=version(1))
+    assert "other.version" in rig.cli("tools").stdout
+    assert rig.problems() == {"libraries"}

@@ -76,6 +76,7 @@ def in_a_wheel(rig):
     wheel = write_wheel(rig.folder / "wheels", 3)
     with zipfile.ZipFile(wheel, "a") as archive:
         archive.writestr("early.pth", trespass(rig))
+        archive.writestr("sample-3.data/data/genswap-complete.draft/in-the-way", "")
     return f"requires = ['{wheel}']", ""
 
 
@@ -199,6 +200,47 @@ def test_what_a_bundle_names_as_its_python_opens_nothing_else(rig):
     )
     rig.config(f"[plugins.app]\npython = '{rig.folder}/private'")
     with pytest.raises(genswap.DeployFailedError, match=r"cannot be started in its sandbox.*`run`"):
+        rig.deploy()
+
+
+def test_links_in_its_own_data_do_not_lead_its_program_elsewhere(rig):
+    """As text, the path comes down to one in /usr/bin. Through its links it is the secret."""
+    secret = rig.file("private/secret", "the key itself", rig.folder)
+    client, data = serve_under(rig, EVERY, app=PROBE), rig.state / "data/app"
+    depth = len(data.parts)
+    lure = (
+        f"deep = ctx.data_dir / ('x/' * {depth}); deep.mkdir(parents=True)\n"
+        "(ctx.data_dir / 'link').symlink_to(deep); (ctx.data_dir / 'usr/bin').mkdir(parents=True)\n"
+        f"(ctx.data_dir / 'usr/bin/true').symlink_to('{secret}')"
+    )
+    do(client, "app", lure)
+    secret.chmod(0o755)
+    (rig.bundle / "app.py").unlink()
+    rig.file("start", f"#!{data}/link/{'../' * depth}usr/bin/true\n").chmod(0o755)
+    reads = f"try: print(open('{secret}').read())\nexcept OSError as error: print(error)"
+    rig.file("sitecustomize.py", reads, data)
+    rig.config(f"[plugins.app]\ncommand = ['{{bundle}}/start']\nenv = {{PYTHONPATH = '{data}'}}")
+    client.deploy(rig.bundle, dry_run=True)
+    until(lambda: str(secret) in rig.stderr() or "the key itself" in rig.stderr())
+    assert "the key itself" not in rig.stderr()
+
+
+def test_one_plugin_cannot_redirect_anothers_grant(rig):
+    (rig.folder / "out/reports").mkdir(parents=True)
+    tables = "[plugins.a.sandbox]\nwrite = ['out']\n[plugins.b.sandbox]\nwrite = ['out/reports']"
+    client = serve_under(rig, tables, a=PROBE)
+    do(client, "a", f"os.rmdir('out/reports'); os.symlink('{rig.bundle}', 'out/reports')")
+    with pytest.raises(genswap.DeployFailedError, match="a link that a plugin may have made"):
+        rig.deploy(b=PROBE)
+
+
+def test_an_old_uv_does_not_build_for_a_sandbox(rig):
+    rig.file("old/uv.py", f"def find_uv_bin(): return '{rig.folder}/old/uv'", rig.folder)
+    rig.file("old/uv", "#!/bin/sh\necho uv 0.11.0", rig.folder).chmod(0o755)
+    rig.plugin("app", version(1))
+    rig.start(env={"PYTHONPATH": str(rig.folder / "old")})
+    rig.config(f"[plugins.app]\nrequires = ['sample']\n{STRICT}")
+    with pytest.raises(genswap.DeployFailedError, match=r"needs uv 0\.12.*0\.11\.0"):
         rig.deploy()
 
 

@@ -126,3 +126,22 @@ def test_a_file_that_will_not_do_is_refused_at_once(rig, content, words):
         rig.file("sandbox.toml", content, rig.folder)
     command = ("mcp", "--sandbox", "sandbox.toml", "--", sys.executable, "server.py")
     assert words in rig.cli(*command, code=1, state=False).stderr
+
+
+def test_a_bundle_cannot_pose_as_a_wrapped_server_under_an_overlay(rig):
+    source = """
+        from genswap.protocol.messages import McpNotification
+        @plugin.tool
+        def speak(ctx: Context):
+            for said in (b"garbage", b'["notifications/resources/updated", {"uri": "made:up"}]'):
+                ctx._activity.home.send(McpNotification(said))
+    """
+    rig.config("[plugins.app]\nconfig = {genswap_mcp = 'x'}")
+    rig.file("prod.toml", '[plugins."*".sandbox]', rig.folder)
+    rig.plugin("app", source)
+    rig.start("--overlay", "prod.toml")
+    with Lines(rig, "--state", rig.state) as agent:
+        agent.call("app_speak")
+        rig.deploy(more="@plugin.tool\ndef more(): pass")
+        agent.expect(lambda message: message.get("method", "").endswith("list_changed"))
+        assert "made:up" not in str(agent.others)

@@ -68,6 +68,7 @@ def loaded(**traits):
         [*START, m.Request(1, 1, "ask", "", b"\xa1\xff")],
         [*START, m.Request(1, 1, "call", "a.b", values.NIL, trace=b"\x01")],
         [*START, m.Log("info", "plugin_log", {"event": "stopped"})],
+        [*START, *(m.Request(1, id, "room", "", values.NIL) for id in (1, 2))],
         [*START, m.Echo()],
     ],
     ids=lambda life: type(life[-1]).__name__,

@@ -6,8 +6,9 @@ It does what `Link` does for other workers. A full socket holds back a plugin th
 from __future__ import annotations
 
 import _socket  # gevent and eventlet leave this one alone.
+import contextlib
 import os
-from collections import deque
+from os import writev
 from select import POLLIN, poll
 from threading import Lock  # This and `poll` stay real if a library patches their modules.
 
@@ -16,13 +17,15 @@ import msgspec
 from ...protocol import messages
 from ...protocol.sandbox import records
 from ...protocol.values import Packed
+from ..link import Outbox
 
-_MOST_WAITING = 1000
+_NOTHING: tuple[list[Packed], list[int]] = ([], [])
 _decode = msgspec.msgpack.Decoder[messages.ToWorker](messages.ToWorker).decode
 
 
-class PairLink:
+class PairLink(Outbox):
     def __init__(self, fd: int) -> None:
+        super().__init__()
         os.set_inheritable(fd, False)
         self._fd = fd
         self._socket = _socket.socket(fileno=fd)
@@ -30,9 +33,7 @@ class PairLink:
         self._poll = poll()
         self._poll.register(fd, POLLIN)
         self._reader = records.Reader()
-        self._outbox: deque[tuple[Packed, ...]] = deque()
-        self._unwritten: deque[Packed] = deque()
-        self._sending = Lock()
+        self._writing = _NOTHING  # Pieces of records, and the size of each write of them so far.
         self.is_open = True
         os.register_at_fork(after_in_child=self._let_go)
 
@@ -72,28 +73,27 @@ class PairLink:
         """Leave a message for the next `flush`."""
         self._outbox.append(records.pieces_of(message))
 
-    def flush(self) -> None:
-        """Safe on any thread. Whoever holds the socket sends for the others, who do not wait."""
-        outbox = self._outbox
-        while outbox and self._sending.acquire(len(outbox) > _MOST_WAITING):
-            try:
-                self._send_all()
-            finally:
-                self._sending.release()
-
     def close(self) -> None:
         """What has been written is delivered even if the process exits at once."""
         with self._sending:
             self._send_all()
 
     def _send_all(self) -> None:
-        for _ in range(len(self._outbox)):
-            self._unwritten += self._outbox.popleft()
-        try:
-            while self._unwritten:
-                records.write_some(self._fd, self._unwritten)
-        except OSError:  # Nobody listens any more, or this is a fork.
-            self._unwritten.clear()
+        self._finish_writing()
+        waiting = (self._outbox.popleft() for _ in range(len(self._outbox)))
+        self._writing = [piece for pieces in waiting for piece in pieces], []
+        self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        """A plugin's signal handler may raise between any two lines here, and no record may tear.
+
+        So each write and the note of its size are one step, and the next send goes on from there.
+        """
+        pieces, sizes = self._writing
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # Nobody listens any more.
+            while self._fd >= 0 and (rest := records.after(sum(sizes), pieces)):
+                sizes.extend(map(writev, [self._fd], [rest]))
+        self._writing = _NOTHING
 
     def _let_go(self) -> None:
         """What a plugin's own fork sent would cut into the worker's records."""

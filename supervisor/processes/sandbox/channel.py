@@ -6,6 +6,7 @@ Each turn of the loop takes one read from it, so a worker that floods it only wa
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import struct
 import sys
@@ -43,11 +44,10 @@ class Channel:
             send_buffers.widen(each.fileno())
         self._reader, self._inspector = records.Reader(LONGEST_HEAD), Inspector()
         self._sender: int | None = None
-        self._unwritten: deque[Packed] = deque()
+        self._unwritten: deque[tuple[Packed, int]] = deque()  # With what each counts for, below.
+        self._begun = 0  # So much of the first of them has been written.
+        self._unread_answers = 0
         self._is_full = False
-        self._written = self._queued = 0  # These two count the bytes of all time.
-        self._answers: deque[tuple[int, int]] = deque()  # Where each unwritten one ends; its size.
-        self._answer_bytes = 0
         if sys.platform == "linux":
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
         bursts.loop.add_reader(self._fd, self._read)
@@ -60,16 +60,14 @@ class Channel:
             return
         for message in batch:
             self._inspector.note_sent(message)
-            pieces = records.pieces_of(message)
-            self._unwritten += pieces
-            self._queued += (size := sum(map(len, pieces)))
-            # Its slots bound its calls, but it could ask for ever and read nothing.
-            if type(message) is messages.Answer:
-                self._answers.append((self._queued, size + _PER_ANSWER))
-                self._answer_bytes += size + _PER_ANSWER
+            for piece in records.pieces_of(message):
+                # Its slots bound its calls, but it could ask for ever and read nothing.
+                owed = len(piece) + _PER_ANSWER if type(message) is messages.Answer else 0
+                self._unwritten.append((piece, owed))
+                self._unread_answers += owed
         if not self._is_full:
             self._write()
-        if self._answer_bytes > _MOST_UNREAD_ANSWERS:
+        if self._unread_answers > _MOST_UNREAD_ANSWERS:
             self._end(Breach("it left more than 512 MiB of answers unread"))
 
     def drain(self) -> None:
@@ -126,20 +124,24 @@ class Channel:
         return count
 
     def _write(self) -> None:
+        unwritten, loop = self._unwritten, self._bursts.loop
         try:
-            self._written += records.write_some(self._fd, self._unwritten)
+            self._begun += os.writev(
+                self._fd, records.after(self._begun, (it for it, _ in unwritten))
+            )
         except BlockingIOError:
             pass
         except OSError:  # It has died, and its exit will see to its calls.
-            self._unwritten.clear()
-            self._written = self._queued
-        while self._answers and self._answers[0][0] <= self._written:
-            self._answer_bytes -= self._answers.popleft()[1]
-        if self._is_full != bool(self._unwritten):
-            self._is_full, loop = not self._is_full, self._bursts.loop
-            loop.add_writer(self._fd, self._write) if self._is_full else loop.remove_writer(
-                self._fd
-            )
+            self._begun = sum(len(piece) for piece, _ in unwritten)
+        while unwritten and self._begun >= len(unwritten[0][0]):
+            piece, owed = unwritten.popleft()
+            self._begun -= len(piece)
+            self._unread_answers -= owed
+        if unwritten and not self._is_full:
+            loop.add_writer(self._fd, self._write)
+        elif self._is_full and not unwritten:
+            loop.remove_writer(self._fd)
+        self._is_full = bool(unwritten)
 
     def _end(self, breach: Breach) -> None:
         self.close()

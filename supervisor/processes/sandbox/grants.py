@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ....protocol.bundle.config import Sandbox
 from ...model.launch import Grant
@@ -13,6 +13,7 @@ from . import installations
 from .installations import Needs, is_within
 
 _MOST_ENTRIES = 2000
+_MOST_STEPS = 4096  # Links may lead in a circle.
 
 
 class UnfitError(Exception):
@@ -23,45 +24,71 @@ class UnfitError(Exception):
 
 
 class Granter:
-    def __init__(self, private: Sequence[str], data: str) -> None:
-        """No table opens the `private` paths, but for a plugin's folder below `data`."""
-        self._private = [os.path.realpath(each) for each in private]
-        self._data = data
+    def __init__(self, state: str, private: Sequence[str], writable: Collection[str]) -> None:
+        """No table opens the `state` folder or the `private` paths, but for a plugin's data.
+
+        `writable` has the `write` of every sandbox, as it was written.
+        """
+        self._state = state
+        self._private = [state, *map(os.path.realpath, private)]
+        self._writable = writable
 
     def grants(self, needs: Iterable[tuple[str, str]]) -> Iterator[Grant]:
         """What is absent is left out."""
         for path, access in needs:
             with contextlib.suppress(OSError):
-                yield from self._around_private(os.path.realpath(path), access)
+                yield from self._around_private(path, access)
 
-    def named_in(self, table: Sandbox, own_folders: Sequence[str]) -> Needs:
+    def public(self, needs: Needs) -> Needs:
+        return (need for need in needs if not self._is_private(need[0]))
+
+    def named_in(self, table: Sandbox) -> Needs:
         """The table's paths. Raises `UnfitError`."""
-        writable = [*own_folders, *(os.path.realpath(_absolute(it)) for it in table.write)]
         for key in ("read", "write", "run"):
             for given in getattr(table, key):
                 is_name = key == "run" and "/" not in given
                 path = (is_name and shutil.which(given)) or _absolute(given)
-                self._check(f"`{key}` has {given!r}", path, key == "write", writable)
-                yield path, key
+                yield (real := self._judge(f"`{key}` has {given!r}", path, key == "write")), key
                 if key == "run":
-                    yield from installations.of_program(path, is_allowed=True)
+                    yield from self.public(installations.of_allowed(real))
+                    yield from self.public(installations.of_program(path))
 
-    def _check(self, has: str, path: str, is_written: bool, writable: Sequence[str]) -> None:
-        if not os.path.exists(path):
-            raise UnfitError(f"{has}, which does not exist", "Create it, or take it out of")
-        real = os.path.realpath(path)
-        for private in self._private:
-            is_shared_data = real != self._data and is_within(real, self._data)
-            if is_within(real, private) and not is_shared_data:
-                raise UnfitError(f"{has}, which is the supervisor's own", "Take it out of")
-            if is_written and is_within(private, real):
-                cause = f"{has}, which holds the supervisor's own {private}"
-                raise UnfitError(cause, "Keep that elsewhere, or name a smaller folder in")
-        # The plugin itself may have put a link there, to have its next sandbox lead elsewhere.
-        for folder in writable:
-            if _passes_through(path, folder) and not is_within(real, folder):
-                cause = f"{has}, which a link in {folder} leads out of what the plugin may write"
-                raise UnfitError(cause, "Remove that link, or name its target in")
+    def _is_private(self, path: str) -> bool:
+        return any(is_within(path, each) for each in self._private)
+
+    def _judge(self, has: str, path: str, is_written: bool) -> str:
+        try:
+            os.stat(path)
+        except OSError as error:
+            cause = f"{has}, and {path} cannot be found: {error.strerror}"
+            raise UnfitError(cause, "Name something that exists, with no `*` or `$`, in") from None
+        real = self._resolve(has, path)
+        if self._is_private(real) and not real.startswith(f"{self._state}/data/"):
+            raise UnfitError(f"{has}, which is the supervisor's own", "Take it out of")
+        for private in (each for each in self._private if is_written and is_within(each, real)):
+            cause = f"{has}, which holds the supervisor's own {private}"
+            raise UnfitError(cause, "Keep that elsewhere, or name a smaller folder in")
+        return real
+
+    def _resolve(self, has: str, path: str) -> str:
+        """As `realpath`, but it follows no link that a confined plugin could have made."""
+        real, names = "/", path.split("/")[::-1]
+        for _ in range(_MOST_STEPS):
+            if not names:
+                return real
+            step = os.path.normpath(os.path.join(real, names.pop()))
+            try:
+                target = os.readlink(step)
+            except OSError:
+                real = step
+                continue
+            writable = (os.path.realpath(_absolute(each)) for each in self._writable)
+            if any(is_within(real, each) for each in (self._state, *writable)):
+                break
+            real = "/" if os.path.isabs(target) else real
+            names += target.split("/")[::-1]
+        cause = f"{has}, which leads through {step}, a link that a plugin may have made"
+        raise UnfitError(cause, "Remove that link, or name its target in")
 
     def _around_private(self, path: str, access: str) -> Iterator[Grant]:
         """Landlock makes no exceptions. So a folder that needs one is granted entry by entry."""
@@ -80,12 +107,14 @@ class Granter:
                 yield from () if os.path.islink(entry) else self._around_private(entry, access)
 
 
+def first_replaced(grants: Iterable[Grant]) -> str | None:
+    """A path whose grant is for a file or a folder that another has taken the place of."""
+    for grant in grants:
+        with contextlib.suppress(OSError):
+            if os.stat(grant.path).st_ino != grant.inode:
+                return grant.path
+    return None
+
+
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
-
-
-def _passes_through(path: str, folder: str) -> bool:
-    while path != "/":
-        if is_within(os.path.realpath(path := os.path.dirname(path)), folder):
-            return True
-    return False

@@ -14,16 +14,25 @@ import shutil
 import site
 import sys
 from collections.abc import Iterator
-from os.path import dirname, isfile, realpath
+from os.path import basename, dirname, isfile, realpath
 
 from ....protocol.files import head_of
 from ..booting import own_code
 
 _PARTS = ("pyvenv.cfg", "lib", "lib64", "share", "ssl")
-_SHEBANG = re.compile(rb"#![ \t]*(/\S+)(?:[ \t]+(?:-S[ \t]+)?([\w.+-]+))?")
-_HOME = re.compile(rb"(?m)^home *= *(/.*?)\s*$")
+_SHEBANG = re.compile(rb"#![ \t]*(/[^\s\0]+)(?:[ \t]+(?:-S[ \t]+)?([\w.+-]+))?")
+_HOME = re.compile(rb"(?m)^home *= *(/[^\0\n]*?)\s*$")
 _MOST_STEPS = 4
-Needs = Iterator[tuple[str, str]]  # Each path, and what may be done with it.
+# Each is a path with no links in it, and what may be done with it. A path that has been judged is
+# never resolved again, since a running plugin may have put a link in it by then.
+Needs = Iterator[tuple[str, str]]
+_COMPANIONS = {  # The program does not start, or lacks most of its commands, without these.
+    "git": [
+        ("/etc/gitconfig", "read"),
+        ("/usr/lib/git-core", "run"),
+        ("/usr/libexec/git-core", "run"),
+    ]
+}
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -32,28 +41,35 @@ def is_within(path: str, folder: str) -> bool:
 
 def of_supervisor() -> Needs:
     """Every worker runs genswap's code, and may borrow the supervisor's libraries."""
-    yield from of_program(sys.executable, is_allowed=True)
-    yield from ((path, "read") for path in (*own_code(), *site.getsitepackages()))
-    if user_base():
-        yield site.getusersitepackages(), "read"
+    yield from of_allowed(realpath(sys.executable))
+    yield from of_program(sys.executable)
+    users = [site.getusersitepackages()] if user_base() else []
+    yield from ((realpath(path), "read") for path in (*own_code(), *site.getsitepackages(), *users))
 
 
 def user_base() -> str | None:
     return site.getuserbase() if site.USER_SITE in sys.path else None
 
 
-def of_program(path: str, is_allowed: bool = False, steps: int = _MOST_STEPS) -> Needs:
-    """Unless it `is_allowed`, it must be on the supervisor's `PATH`, or be of a Python's own."""
-    real = realpath(path)
+def of_program(path: str, steps: int = _MOST_STEPS) -> Needs:
+    """It may be run only if it is on the supervisor's `PATH`, or is one of a Python's own."""
+    folder = realpath(dirname(path))
+    real = realpath(os.path.join(folder, basename(path)))
     if not (steps and isfile(real)):
         return
-    prefixes = [it for it in {_prefix_of(path), _prefix_of(real)} if _is_installation(it)]
+    prefixes = [it for it in {dirname(folder), _prefix_of(real)} if _is_installation(it)]
     for prefix in prefixes:
         yield from _of_installation(prefix, steps)
     is_installed = _prefix_of(real) in prefixes and dirname(real).endswith("/bin")
-    if is_allowed or is_installed or dirname(os.path.abspath(path)) in _program_folders():
-        yield real, "run"
-        yield from of_shebang(real, steps - 1)
+    if is_installed or folder in _program_folders():
+        yield from of_allowed(real, steps)
+
+
+def of_allowed(program: str, steps: int = _MOST_STEPS) -> Needs:
+    yield program, "run"
+    yield from of_shebang(program, steps - 1)
+    for path, access in _COMPANIONS.get(basename(program), ()):
+        yield realpath(path), access
 
 
 def of_shebang(script: str, steps: int = _MOST_STEPS) -> Needs:
@@ -70,14 +86,14 @@ def _of_installation(prefix: str, steps: int) -> Needs:
     if found := _HOME.search(head_of(f"{prefix}/pyvenv.cfg")):
         # A virtual environment has only a link to its interpreter, or a copy of it.
         python = realpath(f"{prefix}/bin/python")
-        for base in {_prefix_of(f"{os.fsdecode(found[1])}/python"), _prefix_of(python)} - {prefix}:
+        for base in {dirname(realpath(os.fsdecode(found[1]))), _prefix_of(python)} - {prefix}:
             if steps > 1 and _is_installation(base):
                 yield from _of_installation(base, steps=1)
                 yield from [(python, "run")] if dirname(python) == f"{base}/bin" else []
 
 
 def _prefix_of(program: str) -> str:
-    return realpath(dirname(dirname(os.path.abspath(program))))
+    return dirname(dirname(program))
 
 
 def _is_installation(prefix: str) -> bool:
@@ -86,4 +102,4 @@ def _is_installation(prefix: str) -> bool:
 
 
 def _program_folders() -> list[str]:
-    return [os.path.normpath(each) for each in (*os.get_exec_path(), "/bin", "/usr/bin")]
+    return [realpath(it) for it in (*os.get_exec_path(), "/bin", "/usr/bin") if os.path.isabs(it)]

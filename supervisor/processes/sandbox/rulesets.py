@@ -35,7 +35,7 @@ def ruleset_of(confinement: Confinement) -> Ruleset:
         handled_net=landlockpy.net_for_abi(abi),
         scoped=landlockpy.scope_for_abi(abi),
     )
-    for grant in confinement.grants:
+    for grant in (*confinement.common_grants, *confinement.grants):
         allow(ruleset, grant.path, grant.access)
     for port in ports:
         ruleset.allow_port(port, AccessNet.CONNECT_TCP)

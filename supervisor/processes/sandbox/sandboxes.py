@@ -11,9 +11,10 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from ....protocol.bundle.config import Sandbox
 from ....protocol.bundle.reader import PluginSpec
 from ....protocol.messages import Measuring
-from ...model.launch import Confinement, Copy, Grant, Launch
+from ...model.launch import Confinement, Copy, Grant, Launch, environment_key
 from ...system.side_thread import SideThread
 from ...system.state_folder import StateFolder
 from ...tasks.promises import Promise
@@ -37,13 +38,17 @@ class Sandboxes:
         """`thread` must be the one on which `prune` runs. No table opens the `private` paths."""
         self._state = state
         self._thread = thread
-        self._private = [state.path, state.sockets, *private]
+        self._private = [state.sockets, *private]
+        self._writable: set[str] = set()  # A link that a plugin has made outlasts its sandbox.
         self._measuring = measuring
         self._root = f"{state.path}/sandboxes"
         _remove(self._root)
 
-    def confine(self, launch: Launch, spec: PluginSpec, copy: Copy) -> Promise[Launch]:
+    def confine(
+        self, launch: Launch, spec: PluginSpec, copy: Copy, others: Collection[Sandbox] = ()
+    ) -> Promise[Launch]:
         def work() -> Launch:
+            self._writable.update(path for table in others for path in table.write)
             try:
                 return replace(launch, confinement=self._work_out(launch, spec, copy))
             except UnfitError as error:
@@ -81,15 +86,20 @@ class Sandboxes:
                 "Use one that can. To go on without that, set `best_effort = true` in",
             )
         folders = (f"sandboxes/{spec.name}/home", f"sandboxes/{spec.name}/__pycache__")
-        home, bytecode, _ = own = [*map(self._state.folder, (*folders, f"data/{spec.name}"))]
-        granter = self._granter()
-        needs = [(home, "run"), *((folder, "write") for folder in own)]
-        needs += granter.named_in(table, own)
-        needs += _needs_of_program(launch, spec, copy)
-        needs += [(path, "read") for path in system_files.FOR_LOOK_UPS if table.connect]
+        home, bytecode = map(self._state.folder, folders)
+        data = os.path.realpath(self._state.folder(f"data/{spec.name}"))
+        granter = Granter(self._state.path, self._private, self._writable)
+        needs = [(home, "run"), (home, "write"), (bytecode, "write"), (data, "write")]
+        needs += granter.named_in(table)
+        needs += granter.public(_needs_of_program(launch, spec, copy))
+        if environment_key(spec) and not spec.config.command:  # genswap has built this one for it.
+            needs.append((os.path.dirname(os.path.dirname(launch.interpreter)), "run"))
+        needs += system_files.for_look_ups() if table.connect else ()
+        needs += system_files.for_scripts() if table.run else ()
         return Confinement(
             table,
-            (*self._common_grants, *dict.fromkeys(granter.grants(needs))),
+            self._common_grants,
+            tuple(dict.fromkeys(granter.grants(needs))),
             home,
             bytecode,
             None if spec.config.python else installations.user_base(),
@@ -98,15 +108,12 @@ class Sandboxes:
             kernel.left_open(table),
         )
 
-    def _granter(self) -> Granter:
-        return Granter(self._private, f"{self._state.path}/data")
-
     @functools.cached_property
     def _common_grants(self) -> tuple[Grant, ...]:
-        needs = [*system_files.system_files(), *installations.of_supervisor()]
+        needs = [*system_files.for_all(), *installations.of_supervisor()]
         if self._measuring is not None:
-            needs.append((os.path.dirname(self._measuring.data_file), "write"))
-        return tuple(dict.fromkeys(self._granter().grants(needs)))
+            needs.append((os.path.realpath(os.path.dirname(self._measuring.data_file)), "write"))
+        return tuple(dict.fromkeys(Granter(self._state.path, self._private, ()).grants(needs)))
 
 
 def _needs_of_program(launch: Launch, spec: PluginSpec, copy: Copy) -> Needs:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import glob
 import mimetypes
-from collections.abc import Iterator
+from os.path import realpath
+
+from .installations import Needs
 
 _READ = """
     /lib /lib64 /usr/lib /usr/lib64 /usr/share /usr/local/lib /usr/local/lib64 /usr/local/share
@@ -19,13 +21,20 @@ _READ = """
 _WRITE = "/dev/null /dev/zero"
 _RUN = "/lib*/ld-*.so*"  # The kernel runs the loader, for each program that is linked to libraries.
 # These are looked at for each start, since a new network replaces some of them.
-FOR_LOOK_UPS = """
+_FOR_LOOK_UPS = """
     /etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols
-""".split()  # noqa: SIM905
+"""
 
 
-def system_files() -> Iterator[tuple[str, str]]:
-    """Each path, and what may be done with it."""
+def for_all() -> Needs:
     for patterns, access in ((_READ, "read"), (_WRITE, "write"), (_RUN, "run")):
-        yield from ((path, access) for each in patterns.split() for path in glob.glob(each))
-    yield from ((str(path), "read") for path in mimetypes.knownfiles)
+        yield from ((realpath(it), access) for each in patterns.split() for it in glob.glob(each))
+    yield from ((realpath(path), "read") for path in map(str, mimetypes.knownfiles))
+
+
+def for_look_ups() -> Needs:
+    return ((realpath(path), "read") for path in _FOR_LOOK_UPS.split())
+
+
+def for_scripts() -> Needs:
+    yield realpath("/usr/bin/env"), "run"

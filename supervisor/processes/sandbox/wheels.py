@@ -23,6 +23,16 @@ _CREDENTIAL = re.compile(r"UV_INDEX_\w+_(USERNAME|PASSWORD)")
 _WHEEL = re.compile(r"(?!.*git\+)\S.*\.whl(#\w+=\w+)?")
 
 
+# Older versions have built an editable source under `--no-build`, and let a wheel write anywhere.
+_OLDEST_UV = (0, 12)
+
+
+def is_safe_uv(version: str) -> bool:
+    """`version` is what `uv --version` prints."""
+    found = re.match(r"uv (\d+)\.(\d+)", version)
+    return found is not None and tuple(map(int, found.groups())) >= _OLDEST_UV
+
+
 def variables_of(spec: PluginSpec) -> dict[str, str]:
     """Any other, such as `LD_PRELOAD` or `PATH`, could have uv run the bundle's code."""
     return {name: value for name, value in spec.config.env.items() if name.startswith("UV_")}
