@@ -62,8 +62,6 @@ class Grant(Struct, frozen=True):
 
     path: str  # It has no links in it.
     access: str  # `list`, `read`, `run` or `write`.
-    # Landlock holds on to the file and not to its name, so one that is replaced needs a new launch.
-    inode: int
 
 
 class Confinement(Struct, frozen=True, cache_hash=True):
@@ -72,6 +70,9 @@ class Confinement(Struct, frozen=True, cache_hash=True):
     table: Sandbox
     common_grants: tuple[Grant, ...]  # Every plugin has these.
     grants: tuple[Grant, ...]  # Its own, but for the one for its copy.
+    # Landlock holds on to a file and not to its name. So the grants are good only for as long as
+    # each of these paths leads to this inode, or for 0 to none.
+    inodes: tuple[tuple[str, int], ...]
     home: str
     bytecode: str  # It has a cache of its own, since what it writes there is run.
     user_base: str | None  # Where the supervisor's `pip install --user` has put libraries.

@@ -54,7 +54,7 @@ class Freshness:
                 self._environments.doubt(seat)
             if changed:
                 causes[seat] = sendable(f"the library file {changed[0]} has changed")
-            elif confinement and (replaced := first_replaced(confinement.grants)):
+            elif confinement and (replaced := first_replaced(confinement)):
                 causes[seat] = sendable(f"{replaced}, which its sandbox allows, has been replaced")
             elif problem := self._environments.problem(seat):
                 causes[seat] = problem

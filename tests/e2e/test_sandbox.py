@@ -324,6 +324,19 @@ def test_a_new_worker_can_read_a_granted_file_that_was_replaced(rig):
     assert rig.deploy().started == []
 
 
+def test_a_swap_follows_a_granted_link_to_its_new_target(rig):
+    for name in ("old", "new"):
+        rig.file(f"{name}/prices", name, rig.folder)
+    (link := rig.folder / "current").symlink_to("old")
+    rig.config(f"{STRICT}read = ['current']")
+    client = rig.serve(boxed=PROBE)
+    link.unlink()
+    link.symlink_to("new")
+    rig.deploy(boxed=PROBE + "# An edit.")
+    assert do(client, "boxed", "result = open('current/prices').read()") == "new"
+    assert attempt(client, "boxed", "open('old/prices')") == "PermissionError"
+
+
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_git_works_in_a_folder_that_is_granted(rig):
     rig.file("repo/file", "text", rig.folder)

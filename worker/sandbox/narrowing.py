@@ -23,7 +23,11 @@ class Narrowing:
         self._ruleset = ruleset
         self._waits_for_load = waits_for_load
         self._syscall = ctypes.CDLL(None, use_errno=True).syscall
-        if not waits_for_load:
+        if waits_for_load:
+            self._syscall(
+                _LANDLOCK_RESTRICT_SELF, -1, 0
+            )  # It fails, and warms this up for the swap.
+        else:
             self._enter(0)
 
     def before_import(self) -> None:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ....protocol.bundle.config import Sandbox
-from ...model.launch import Grant
+from ...model.launch import Confinement, Grant
 from . import installations
 from .installations import Needs, is_within
 
@@ -32,9 +32,9 @@ class Granter:
         self._state = state
         self._private = [state, *map(os.path.realpath, private)]
         self._writable = writable
+        self.followed: list[str] = []  # The paths of a table that it has resolved.
 
     def grants(self, needs: Iterable[tuple[str, str]]) -> Iterator[Grant]:
-        """What is absent is left out."""
         for path, access in needs:
             with contextlib.suppress(OSError):
                 yield from self._around_private(path, access)
@@ -62,6 +62,7 @@ class Granter:
         except OSError as error:
             cause = f"{has}, and {path} cannot be found: {error.strerror}"
             raise UnfitError(cause, "Name something that exists, with no `*` or `$`, in") from None
+        self.followed.append(path)
         real = self._resolve(has, path)
         if self._is_private(real) and not real.startswith(f"{self._state}/data/"):
             raise UnfitError(f"{has}, which is the supervisor's own", "Take it out of")
@@ -92,13 +93,12 @@ class Granter:
 
     def _around_private(self, path: str, access: str) -> Iterator[Grant]:
         """Landlock makes no exceptions. So a folder that needs one is granted entry by entry."""
-        inode = os.stat(path).st_ino
         if path in self._private:
             return
         if not any(is_within(each, path) for each in self._private):
-            yield Grant(path, access, inode)
+            yield Grant(path, access)
             return
-        yield Grant(path, "list", inode)
+        yield Grant(path, "list")
         if len(names := sorted(os.listdir(path))) > _MOST_ENTRIES:
             cause = f"it may read {path}, which holds the supervisor's files and 2,000 others"
             raise UnfitError(cause, "Name a smaller folder in")
@@ -107,13 +107,16 @@ class Granter:
                 yield from () if os.path.islink(entry) else self._around_private(entry, access)
 
 
-def first_replaced(grants: Iterable[Grant]) -> str | None:
-    """A path whose grant is for a file or a folder that another has taken the place of."""
-    for grant in grants:
-        with contextlib.suppress(OSError):
-            if os.stat(grant.path).st_ino != grant.inode:
-                return grant.path
-    return None
+def inode_of(path: str) -> int:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return 0
+
+
+def first_replaced(confinement: Confinement) -> str | None:
+    """A path that no longer leads to what its grant is for."""
+    return next((path for path, inode in confinement.inodes if inode_of(path) != inode), None)
 
 
 def _absolute(path: str) -> str:

@@ -36,7 +36,7 @@ def ruleset_of(confinement: Confinement) -> Ruleset:
         scoped=landlockpy.scope_for_abi(abi),
     )
     for grant in (*confinement.common_grants, *confinement.grants):
-        allow(ruleset, grant.path, grant.access)
+        _allow(ruleset, grant.path, grant.access)
     for port in ports:
         ruleset.allow_port(port, AccessNet.CONNECT_TCP)
     if ports:  # A long answer to a look-up comes over TCP.
@@ -45,7 +45,13 @@ def ruleset_of(confinement: Confinement) -> Ruleset:
     return ruleset
 
 
-def allow(ruleset: Ruleset, path: str, access: str) -> None:
+def allow_copy(ruleset: Ruleset, folder: str) -> None:
+    """A swap waits for this, and no plugin can have put a link in that path."""
+    with contextlib.suppress(FileNotFoundError):  # Its worker will find it missing too.
+        ruleset.allow_path(folder, _RIGHTS["run"])
+
+
+def _allow(ruleset: Ruleset, path: str, access: str) -> None:
     """A path gets no rule if it is gone, or if a link has been put in it since it was judged."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)

@@ -15,12 +15,13 @@ from ....protocol.bundle.config import Sandbox
 from ....protocol.bundle.reader import PluginSpec
 from ....protocol.messages import Measuring
 from ...model.launch import Confinement, Copy, Grant, Launch, environment_key
+from ...model.seat import Seat
 from ...system.side_thread import SideThread
 from ...system.state_folder import StateFolder
-from ...tasks.promises import Promise
+from ...tasks.promises import Promise, kept
 from ..failures import failure
 from . import installations, system_files
-from .grants import Granter, UnfitError
+from .grants import Granter, UnfitError, first_replaced, inode_of
 from .installations import Needs
 from .kernel import this_kernel
 
@@ -42,7 +43,26 @@ class Sandboxes:
         self._writable: set[str] = set()  # A link that a plugin has made outlasts its sandbox.
         self._measuring = measuring
         self._root = f"{state.path}/sandboxes"
+        self._still_good: dict[str, Seat] = {}  # By name, for the deploy that is under way.
         _remove(self._root)
+
+    def expect_deploy(self, seats: Collection[Seat]) -> None:
+        """Look whether the live seats' confinements still hold, so that a swap need not wait.
+
+        A deploy reads its bundle on the same thread, and so after this.
+        """
+
+        def look() -> None:
+            self._still_good = {seat.name: seat for seat in confined if _still_holds(seat.launch)}
+
+        # What a command needs depends on the files of its bundle too.
+        confined = [it for it in seats if it.launch.confinement and not it.spec.config.command]
+        self._still_good = {}
+        if confined:
+            _ = self._thread.submit(look)
+
+    def forget_deploy(self) -> None:
+        self._still_good = {}
 
     def confine(
         self, launch: Launch, spec: PluginSpec, copy: Copy, others: Collection[Sandbox] = ()
@@ -55,6 +75,10 @@ class Sandboxes:
                 remedy = f"{error.remedy} {spec.sandbox_place}."
                 raise failure(spec, f"{error.cause}.", remedy, phase="sandbox") from None
 
+        if (old := self._still_good.get(spec.name)) and old.spec.config == spec.config:
+            as_before = replace(launch, confinement=old.launch.confinement)
+            if as_before == old.launch:
+                return kept(old.launch)
         return self._thread.submit(work)
 
     def prune(self, in_use: Collection[Launch]) -> None:
@@ -94,12 +118,16 @@ class Sandboxes:
         needs += granter.public(_needs_of_program(launch, spec, copy))
         if environment_key(spec) and not spec.config.command:  # genswap has built this one for it.
             needs.append((os.path.dirname(os.path.dirname(launch.interpreter)), "run"))
-        needs += system_files.for_look_ups() if table.connect else ()
+        look_ups = system_files.FOR_LOOK_UPS if table.connect else []
+        needs += ((os.path.realpath(path), "read") for path in look_ups)
         needs += system_files.for_scripts() if table.run else ()
+        grants = tuple(dict.fromkeys(granter.grants(needs)))
+        paths = dict.fromkeys([*granter.followed, *look_ups, *(grant.path for grant in grants)])
         return Confinement(
             table,
             self._common_grants,
-            tuple(dict.fromkeys(granter.grants(needs))),
+            grants,
+            tuple((path, inode_of(path)) for path in paths),
             home,
             bytecode,
             None if spec.config.python else installations.user_base(),
@@ -114,6 +142,13 @@ class Sandboxes:
         if self._measuring is not None:
             needs.append((os.path.realpath(os.path.dirname(self._measuring.data_file)), "write"))
         return tuple(dict.fromkeys(Granter(self._state.path, self._private, ()).grants(needs)))
+
+
+def _still_holds(launch: Launch) -> bool:
+    """A folder that is granted entry by entry may have new ones."""
+    assert launch.confinement is not None
+    is_split = any(grant.access == "list" for grant in launch.confinement.grants)
+    return not (is_split or first_replaced(launch.confinement))
 
 
 def _needs_of_program(launch: Launch, spec: PluginSpec, copy: Copy) -> Needs:

@@ -6,7 +6,8 @@ import contextlib
 import marshal
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from ....protocol import families
@@ -41,7 +42,7 @@ def confined(start: Start, confinement: Confinement, copies: str, token: int) ->
             from . import rulesets  # These two need what only Linux has.
 
             ruleset = opened.enter_context(rulesets.ruleset_of(confinement))
-            rulesets.allow(ruleset, copies, "run")
+            rulesets.allow_copy(ruleset, copies)
             fds.append(ruleset_fd := ruleset.fileno())
         if this_kernel().has_seccomp:
             from . import syscalls
@@ -63,22 +64,18 @@ class OwnRuleset:
 
     def __init__(self, confinement: Confinement, copies: str) -> None:
         self._ruleset: Ruleset | None = None
+        self.allow_copy: Callable[[str], None] = lambda folder: None
         if confinement.landlock_abi:
             from . import rulesets
 
             self._ruleset = rulesets.ruleset_of(confinement)
+            self.allow_copy = partial(rulesets.allow_copy, self._ruleset)
             if not narrows_at_load(confinement):
                 self.allow_copy(copies)
 
     @property
     def fds(self) -> list[int]:
         return [] if self._ruleset is None else [self._ruleset.fileno()]
-
-    def allow_copy(self, folder: str) -> None:
-        if self._ruleset is not None:
-            from . import rulesets
-
-            rulesets.allow(self._ruleset, folder, "run")
 
     def close(self) -> None:
         if self._ruleset is not None:

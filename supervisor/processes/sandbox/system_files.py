@@ -21,19 +21,16 @@ _READ = """
 _WRITE = "/dev/null /dev/zero"
 _RUN = "/lib*/ld-*.so*"  # The kernel runs the loader, for each program that is linked to libraries.
 # These are looked at for each start, since a new network replaces some of them.
-_FOR_LOOK_UPS = """
-    /etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols
-"""
+FOR_LOOK_UPS = [
+    f"/etc/{name}"
+    for name in ("resolv.conf", "hosts", "host.conf", "gai.conf", "services", "protocols")
+]
 
 
 def for_all() -> Needs:
     for patterns, access in ((_READ, "read"), (_WRITE, "write"), (_RUN, "run")):
         yield from ((realpath(it), access) for each in patterns.split() for it in glob.glob(each))
     yield from ((realpath(path), "read") for path in map(str, mimetypes.knownfiles))
-
-
-def for_look_ups() -> Needs:
-    return ((realpath(path), "read") for path in _FOR_LOOK_UPS.split())
 
 
 def for_scripts() -> Needs:
