@@ -71,10 +71,10 @@ class Reader:
             if (end := middle + payload_size) > filled:
                 wanted = end - start
                 break
-            payload = buffer[middle:end]
-            # The small buffer is used again, so a payload must not stay in it.
-            kept = bytes(payload) if buffer is self._small else payload
-            records.append((bytes(buffer[start + LENGTHS.size : middle]), kept))
+            payload: Packed = buffer[middle:end] if payload_size else b""
+            if payload_size and buffer is self._small:
+                payload = bytes(payload)  # That buffer is used again.
+            records.append((buffer[start + LENGTHS.size : middle].tobytes(), payload))
             start = end
         if start or wanted > len(buffer):
             self._buffer = memoryview(bytearray(wanted)) if wanted > _BUFFER else self._small

@@ -79,7 +79,8 @@ class PairLink(Outbox):
             self._send_all()
 
     def _send_all(self) -> None:
-        self._finish_writing()
+        if self._writing is not _NOTHING:
+            self._finish_writing()
         waiting = (self._outbox.popleft() for _ in range(len(self._outbox)))
         self._writing = [piece for pieces in waiting for piece in pieces], []
         self._finish_writing()

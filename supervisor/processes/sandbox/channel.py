@@ -44,8 +44,10 @@ class Channel:
             send_buffers.widen(each.fileno())
         self._reader, self._inspector = records.Reader(LONGEST_HEAD), Inspector()
         self._sender: int | None = None
-        self._unwritten: deque[tuple[Packed, int]] = deque()  # With what each counts for, below.
-        self._begun = 0  # So much of the first of them has been written.
+        self._unwritten: deque[tuple[list[Packed], int]] = (
+            deque()
+        )  # Batches, and their answers' size.
+        self._begun = 0  # So many bytes of the first of them have been written.
         self._unread_answers = 0
         self._is_full = False
         if sys.platform == "linux":
@@ -58,13 +60,15 @@ class Channel:
     def send(self, batch: Iterable[messages.ToWorker]) -> None:
         if self._fd < 0:
             return
+        pieces, answers = list[Packed](), 0
         for message in batch:
             self._inspector.note_sent(message)
-            for piece in records.pieces_of(message):
-                # Its slots bound its calls, but it could ask for ever and read nothing.
-                owed = len(piece) + _PER_ANSWER if type(message) is messages.Answer else 0
-                self._unwritten.append((piece, owed))
-                self._unread_answers += owed
+            pieces += (new := records.pieces_of(message))
+            # Its slots bound its calls, but it could ask for ever and read nothing.
+            if type(message) is messages.Answer:
+                answers += sum(map(len, new)) + _PER_ANSWER
+        self._unwritten.append((pieces, answers))
+        self._unread_answers += answers
         if not self._is_full:
             self._write()
         if self._unread_answers > _MOST_UNREAD_ANSWERS:
@@ -125,18 +129,18 @@ class Channel:
 
     def _write(self) -> None:
         unwritten, loop = self._unwritten, self._bursts.loop
-        try:
-            self._begun += os.writev(
-                self._fd, records.after(self._begun, (it for it, _ in unwritten))
-            )
-        except BlockingIOError:
-            pass
-        except OSError:  # It has died, and its exit will see to its calls.
-            self._begun = sum(len(piece) for piece, _ in unwritten)
-        while unwritten and self._begun >= len(unwritten[0][0]):
-            piece, owed = unwritten.popleft()
-            self._begun -= len(piece)
-            self._unread_answers -= owed
+        while unwritten:
+            pieces, answers = unwritten[0]
+            size = sum(map(len, pieces))
+            try:
+                self._begun += os.writev(self._fd, records.after(self._begun, pieces))
+            except BlockingIOError:
+                break
+            except OSError:  # It has died, and its exit will see to its calls.
+                self._begun = size
+            if self._begun == size:
+                unwritten.popleft()
+                self._begun, self._unread_answers = 0, self._unread_answers - answers
         if unwritten and not self._is_full:
             loop.add_writer(self._fd, self._write)
         elif self._is_full and not unwritten:
