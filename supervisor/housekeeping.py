@@ -44,7 +44,6 @@ class Housekeeping:
         self._timer: Timer | None = None
         self._skipped = 0
         core.events.subscribe(DeployBegan, lambda _: launcher.expect_deploy(self._live_seats()))
-        core.events.subscribe(DeployBegan, lambda _: sandboxes.expect_deploy(self._live_seats()))
         core.events.subscribe(DeployEnded, self._deploy_ended)
         core.events.subscribe(GenerationRetired, lambda _: self.soon())
 
@@ -55,7 +54,6 @@ class Housekeeping:
             self._timer = timers.after(delay, self._run)
 
     def _deploy_ended(self, _: DeployEnded) -> None:
-        self._sandboxes.forget_deploy()
         self._skipped += 1
         if self._skipped >= _MOST_SKIPPED and not self._core.routing.stopping:
             self._tidy()

@@ -11,11 +11,10 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from ....protocol.bundle.config import Sandbox
+from ....protocol.bundle.config import PluginConfig, Sandbox
 from ....protocol.bundle.reader import PluginSpec
 from ....protocol.messages import Measuring
 from ...model.launch import Confinement, Copy, Grant, Launch, environment_key
-from ...model.seat import Seat
 from ...system.side_thread import SideThread
 from ...system.state_folder import StateFolder
 from ...tasks.promises import Promise, kept
@@ -26,6 +25,7 @@ from .installations import Needs
 from .kernel import this_kernel
 
 _MOST_CACHED = 4096
+_MOST_ON_LOOP = 64  # So many paths are looked at sooner than the thread could be woken.
 
 
 class Sandboxes:
@@ -43,26 +43,8 @@ class Sandboxes:
         self._writable: set[str] = set()  # A link that a plugin has made outlasts its sandbox.
         self._measuring = measuring
         self._root = f"{state.path}/sandboxes"
-        self._still_good: dict[str, Seat] = {}  # By name, for the deploy that is under way.
+        self._latest: dict[str, tuple[PluginConfig, Launch]] = {}  # By the plugin's name.
         _remove(self._root)
-
-    def expect_deploy(self, seats: Collection[Seat]) -> None:
-        """Look whether the live seats' confinements still hold, so that a swap need not wait.
-
-        A deploy reads its bundle on the same thread, and so after this.
-        """
-
-        def look() -> None:
-            self._still_good = {seat.name: seat for seat in confined if _still_holds(seat.launch)}
-
-        # What a command needs depends on the files of its bundle too.
-        confined = [it for it in seats if it.launch.confinement and not it.spec.config.command]
-        self._still_good = {}
-        if confined:
-            _ = self._thread.submit(look)
-
-    def forget_deploy(self) -> None:
-        self._still_good = {}
 
     def confine(
         self, launch: Launch, spec: PluginSpec, copy: Copy, others: Collection[Sandbox] = ()
@@ -70,15 +52,20 @@ class Sandboxes:
         def work() -> Launch:
             self._writable.update(path for table in others for path in table.write)
             try:
-                return replace(launch, confinement=self._work_out(launch, spec, copy))
+                confined = replace(launch, confinement=self._work_out(launch, spec, copy))
             except UnfitError as error:
                 remedy = f"{error.remedy} {spec.sandbox_place}."
                 raise failure(spec, f"{error.cause}.", remedy, phase="sandbox") from None
+            if not spec.config.command:  # What a command needs depends on the bundle's files too.
+                self._latest[spec.name] = spec.config, confined
+            return confined
 
-        if (old := self._still_good.get(spec.name)) and old.spec.config == spec.config:
-            as_before = replace(launch, confinement=old.launch.confinement)
-            if as_before == old.launch:
-                return kept(old.launch)
+        config, latest = self._latest.get(spec.name, (None, launch))
+        is_same = (
+            config == spec.config and replace(launch, confinement=latest.confinement) == latest
+        )
+        if is_same and latest.confinement and _still_holds(latest.confinement):
+            return kept(latest)
         return self._thread.submit(work)
 
     def prune(self, in_use: Collection[Launch]) -> None:
@@ -88,6 +75,7 @@ class Sandboxes:
             if (cache := f"{self._root}/{name}/__pycache__") in caches:
                 self._prune_cache(cache)
             else:
+                self._latest.pop(name, None)
                 _remove(f"{self._root}/{name}")
 
     def _prune_cache(self, cache: str) -> None:
@@ -144,11 +132,12 @@ class Sandboxes:
         return tuple(dict.fromkeys(Granter(self._state.path, self._private, ()).grants(needs)))
 
 
-def _still_holds(launch: Launch) -> bool:
+def _still_holds(confinement: Confinement) -> bool:
     """A folder that is granted entry by entry may have new ones."""
-    assert launch.confinement is not None
-    is_split = any(grant.access == "list" for grant in launch.confinement.grants)
-    return not (is_split or first_replaced(launch.confinement))
+    is_split = any(grant.access == "list" for grant in confinement.grants)
+    return len(confinement.inodes) <= _MOST_ON_LOOP and not (
+        is_split or first_replaced(confinement)
+    )
 
 
 def _needs_of_program(launch: Launch, spec: PluginSpec, copy: Copy) -> Needs:
