@@ -37,7 +37,7 @@ class Importer:
         self._libraries = libraries
         self._send = send
         self._is_rehearsal = is_rehearsal  # Its dummy takes no steps, and its time does not count.
-        self.before_import: Callable[[], None] = lambda: None
+        self.before_import: Callable[[str], None] = lambda copy: None
         self.command: CommandPlugin | None = None
         self.slow_import: messages.SlowImport | None = None
 
@@ -68,7 +68,7 @@ class Importer:
 
     def load_plugin(self, load: messages.Load) -> Plugin:
         libraries = self._libraries
-        self.before_import()
+        self.before_import(load.folder)
         if load.command is not None:
             from .mcp.plugin import CommandPlugin  # Other plugins' workers never need it.
 

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from .. import errors, messages, values
 from ..outcomes import Reason
-from .records import Breach, Record, rejoin
+from .records import Breach, Record
 
 LONGEST_HEAD = 4 * 1024 * 1024  # A large payload comes beside the head, and has the wire's limit.
 LONGEST_QUESTION = 1024 * 1024
@@ -111,7 +111,7 @@ class Inspector:
         try:
             message = _decode(head)
             if payload:
-                rejoin(message, payload)
+                _rejoin(message, payload)
             if type(message) is messages.Returned:  # This is the one that nearly every call sends.
                 values.skim(message.payload)
                 is_sound = not self._attempts.pop(message.attempt).has_yielded
@@ -190,6 +190,10 @@ class Inspector:
         self._totals[what] += count
         if self._totals[what] > _MOST[what]:
             raise Breach(f"it told of more than {_MOST[what]:,} {what}")
+
+
+def _rejoin(message: Any, payload: values.Packed) -> None:
+    message.payload = payload if type(message) in messages.CARRIERS else bytes(payload)
 
 
 def _has_room(attempt: _Attempt, size: int) -> bool:

@@ -4,7 +4,8 @@ Other workers connect through ZeroMQ, which is no place for a stranger: a peer m
 of connections, take any name, and send a message of endless frames. A pair that the supervisor
 has made is one connection, has no name, and is read only as far as the supervisor chooses.
 
-A record is two lengths, one encoded message, and that message's payload if it is large.
+A record is two lengths, a head, and the head's last payload if that is large. From the worker the
+head is one message, so that each has a bound. To the worker it is a batch, as in `to_frames`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from msgspec.structs import replace
 from .. import messages
 from ..values import LARGE, MAX_BYTES, Packed
 
-Record = tuple[Packed, Packed]  # The encoded message, and its large payload or nothing.
+Record = tuple[Packed, Packed]  # The head, and a large payload or nothing.
 LENGTHS = struct.Struct("<II")
 _BUFFER = 16 * 1024  # One read takes no more small messages than this, so a flood starves nobody.
 _MOST_PIECES = 1024  # The kernel writes no more in one call.
@@ -29,22 +30,21 @@ class Breach(Exception):
     """A confined worker has done what no worker does. The text is a clause that says what."""
 
 
+def pieces(head: Packed, payload: Packed = b"") -> tuple[Packed, ...]:
+    start = LENGTHS.pack(len(head), len(payload)) + head
+    return (start, payload) if payload else (start,)
+
+
 def pieces_of(message: Any) -> tuple[Packed, ...]:
-    payload = getattr(message, "payload", b"")
-    if len(payload) < LARGE:
-        head = messages.encode(message)
-        return (LENGTHS.pack(len(head), 0) + head,)
-    head = messages.encode(replace(message, payload=b""))
-    return LENGTHS.pack(len(head), len(payload)) + head, payload
+    """For a message from the worker."""
+    if len(payload := getattr(message, "payload", b"")) < LARGE:
+        return pieces(messages.encode(message))
+    return pieces(messages.encode(replace(message, payload=b"")), payload)
 
 
-def rejoin(message: Any, payload: Packed) -> None:
-    message.payload = payload if type(message) in messages.CARRIERS else bytes(payload)
-
-
-def after(written: int, pieces: Iterable[Packed]) -> list[Packed]:
+def after(written: int, waiting: Iterable[Packed]) -> list[Packed]:
     """What the next `writev` is to be given, once so many bytes of these have gone."""
-    rest = iter(pieces)
+    rest = iter(waiting)
     for piece in rest:
         if written < len(piece):
             return [memoryview(piece)[written:], *islice(rest, _MOST_PIECES - 1)]

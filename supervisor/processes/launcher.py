@@ -169,8 +169,6 @@ class Launcher:
         process.worker, worker.pid = worker, process.pid
         process.load, process.refusals = load, refusals
         self._processes[worker] = process
-        if process.ruleset is not None:
-            process.ruleset.allow_copy(load.folder)
         process.output.log_to(self._events, **worker.origin())
         may_fork = process.pool.survives_fork and bool(seat.launch.forked_command)
         self.send(worker, replace(load, may_fork=may_fork))
@@ -222,14 +220,13 @@ class Launcher:
 
     def _open_channel(self, process: Process) -> Channel:
         def receive(message: messages.FromWorker) -> None:
-            self._bursts.after(self._flush)
             if type(message) is messages.Hello:
                 self._greet(process, message.pid)
             # A wrapped server's notifications go to its agent, and no other plugin has that right.
             elif type(message) is not messages.McpNotification or _is_wrapped(process.worker):
                 self._handle(process, message)
 
-        return Channel(self._bursts, receive, partial(self._expel, process))
+        return Channel(self._bursts, self._flush, receive, partial(self._expel, process))
 
     def _expel(self, process: Process, breach: Breach) -> None:
         """Its calls fail as after any crash. If it was still starting, so does its deploy."""

@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -23,10 +22,7 @@ from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.router_socket import Peer
 from .output import Output
-
-if TYPE_CHECKING:
-    from .sandbox.channel import Channel
-    from .sandbox.starting import OwnRuleset
+from .sandbox.channel import Channel
 
 _MOST_LEARNED = 2000
 
@@ -45,9 +41,7 @@ class Process:
         self.pid: int | None = None
         self.has_greeted = False
         self.peer: Peer | None = None
-        # A confined process has these two in place of a peer.
-        self.channel: Channel | None = None
-        self.ruleset: OwnRuleset | None = None
+        self.channel: Channel | None = None  # A confined process has this in place of a peer.
         self.worker: Worker | None = None
         self.unsent: list[messages.ToWorker] = []
         # These are kept to be sent to another process, should this one's libraries not fit.
@@ -71,12 +65,8 @@ class Process:
     def close(self) -> None:
         self.output.close()
         os.close(self.black_box)
-        self.close_confined()
-
-    def close_confined(self) -> None:
-        for each in (self.channel, self.ruleset):
-            if each is not None:
-                each.close()
+        if self.channel is not None:
+            self.channel.close()
 
 
 class Pool:

@@ -201,12 +201,11 @@ class Spares:
         if (confinement := process.pool.launch.confinement) is None:
             yield ()
             return
-        process.close_confined()
+        if process.channel is not None:
+            process.channel.close()
         process.channel = channel = self._open_channel(process)
-        process.ruleset = starting.OwnRuleset(confinement, self._copies)
-        if process.load is not None:
-            process.ruleset.allow_copy(process.load.folder)
-        yield channel.theirs.fileno(), *process.ruleset.fds
+        with starting.own_ruleset(confinement, self._copies) as ruleset:
+            yield channel.theirs.fileno(), *ruleset
         channel.handed_over()
 
     def _never_forked(self, process: Process) -> None:

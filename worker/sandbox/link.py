@@ -12,15 +12,12 @@ from os import writev
 from select import POLLIN, poll
 from threading import Lock  # This and `poll` stay real if a library patches their modules.
 
-import msgspec
-
 from ...protocol import messages
 from ...protocol.sandbox import records
 from ...protocol.values import Packed
 from ..link import Outbox
 
 _NOTHING: tuple[list[Packed], list[int]] = ([], [])
-_decode = msgspec.msgpack.Decoder[messages.ToWorker](messages.ToWorker).decode
 
 
 class PairLink(Outbox):
@@ -50,9 +47,7 @@ class PairLink(Outbox):
                 count = 0
             self.is_open = count > 0
             for head, payload in self._reader.took(count):
-                batch.append(_decode(head))
-                if payload:
-                    records.rejoin(batch[-1], payload)
+                batch += messages.to_worker([head, payload] if payload else [head])
         return batch
 
     def fileno(self) -> int:

@@ -1,18 +1,24 @@
 """A second Landlock layer, for what a worker must not share with the others of its template.
 
 It keeps a worker from signalling its template and its siblings, and from reading any copy but its
-own. The supervisor makes the ruleset, and adds that copy once it is known. By then the worker has
-threads, so on a kernel that cannot bind them all the layer comes first and allows every copy.
+own. The supervisor makes the ruleset, and the worker adds that copy once it is known. By then it
+has threads, so on a kernel that cannot bind them all the layer comes first and allows every copy.
+
+These system calls are made by hand, since a plugin's own interpreter has no library for them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
+import struct
 
 from ...protocol import messages
 
-_LANDLOCK_RESTRICT_SELF = 446  # The number is the same on every processor that is supported.
+_ADD_RULE, _RESTRICT_SELF = 445, 446  # The numbers are the same on each supported processor.
+_PATH_BENEATH, _RULE = 1, struct.Struct("=Qi")
+_RUN_AND_READ = 0b1101
 _ALL_THREADS = 8
 
 
@@ -23,19 +29,20 @@ class Narrowing:
         self._ruleset = ruleset
         self._waits_for_load = waits_for_load
         self._syscall = ctypes.CDLL(None, use_errno=True).syscall
-        if waits_for_load:
-            self._syscall(
-                _LANDLOCK_RESTRICT_SELF, -1, 0
-            )  # It fails, and warms this up for the swap.
-        else:
+        if not waits_for_load:
             self._enter(0)
 
-    def before_import(self) -> None:
+    def before_import(self, copy: str) -> None:
         if self._waits_for_load:
+            with contextlib.suppress(OSError):  # The import will find it missing too.
+                folder = os.open(copy, os.O_PATH)
+                rule = _RULE.pack(_RUN_AND_READ, folder)
+                self._syscall(_ADD_RULE, self._ruleset, _PATH_BENEATH, rule, 0)
+                os.close(folder)
             self._enter(_ALL_THREADS)
 
     def _enter(self, flags: int) -> None:
-        if self._syscall(_LANDLOCK_RESTRICT_SELF, self._ruleset, flags):
+        if self._syscall(_RESTRICT_SELF, self._ruleset, flags):
             print(f"Landlock has refused its sandbox: {os.strerror(ctypes.get_errno())}")
             os._exit(messages.UNUSABLE)
         os.close(self._ruleset)

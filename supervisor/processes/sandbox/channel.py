@@ -11,7 +11,7 @@ import socket
 import struct
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from ....protocol import messages, send_buffers
 from ....protocol.sandbox import records
@@ -31,10 +31,12 @@ class Channel:
     def __init__(
         self,
         bursts: Bursts,
+        after_burst: Callable[[], None],
         on_message: Callable[[messages.FromWorker], None],
         on_breach: Callable[[Breach], None],
     ) -> None:
         self._bursts = bursts
+        self._after_burst = after_burst
         self._on_message = on_message
         self._on_breach = on_breach
         self._socket, self.theirs = socket.socketpair()
@@ -57,16 +59,16 @@ class Channel:
     def handed_over(self) -> None:
         self.theirs.close()
 
-    def send(self, batch: Iterable[messages.ToWorker]) -> None:
+    def send(self, batch: Sequence[messages.ToWorker]) -> None:
         if self._fd < 0:
             return
-        pieces, answers = list[Packed](), 0
+        answers = 0
         for message in batch:
             self._inspector.note_sent(message)
-            pieces += (new := records.pieces_of(message))
             # Its slots bound its calls, but it could ask for ever and read nothing.
             if type(message) is messages.Answer:
-                answers += sum(map(len, new)) + _PER_ANSWER
+                answers += len(message.payload) + _PER_ANSWER + len(str(message.error or ""))
+        pieces = [it for frames in messages.to_frames(batch) for it in records.pieces(*frames)]
         self._unwritten.append((pieces, answers))
         self._unread_answers += answers
         if not self._is_full:
@@ -102,6 +104,7 @@ class Channel:
             self.close()
             return False
         with self._bursts:
+            self._bursts.after(self._after_burst)
             try:
                 for record in self._reader.took(count):
                     message = self._inspector.check(record)

@@ -27,8 +27,8 @@ _RIGHTS = {
 _DNS, _ANY_FREE_PORT = 53, 0
 
 
-def ruleset_of(confinement: Confinement) -> Ruleset:
-    """It has no rule yet for any copy of the bundle."""
+def ruleset_of(confinement: Confinement, copies: str | None) -> Ruleset:
+    """`copies` is the folder of the generations' copies, if it is to allow them all."""
     abi, ports = confinement.landlock_abi, confinement.table.connect
     ruleset = Ruleset(
         handled_fs=landlockpy.fs_for_abi(abi),
@@ -37,18 +37,14 @@ def ruleset_of(confinement: Confinement) -> Ruleset:
     )
     for grant in (*confinement.common_grants, *confinement.grants):
         _allow(ruleset, grant.path, grant.access)
+    if copies is not None:
+        _allow(ruleset, copies, "run")
     for port in ports:
         ruleset.allow_port(port, AccessNet.CONNECT_TCP)
     if ports:  # A long answer to a look-up comes over TCP.
         ruleset.allow_port(_DNS, AccessNet.CONNECT_SEND_UDP | AccessNet.CONNECT_TCP)
         ruleset.allow_port(_ANY_FREE_PORT, AccessNet.BIND_UDP)
     return ruleset
-
-
-def allow_copy(ruleset: Ruleset, folder: str) -> None:
-    """A swap waits for this, and no plugin can have put a link in that path."""
-    with contextlib.suppress(FileNotFoundError):  # Its worker will find it missing too.
-        ruleset.allow_path(folder, _RIGHTS["run"])
 
 
 def _allow(ruleset: Ruleset, path: str, access: str) -> None:

@@ -6,17 +6,13 @@ import contextlib
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ....protocol import families
 from ....protocol.files import nameless_file
 from ...model.launch import Confinement
 from .kernel import BINDS_ALL_THREADS, this_kernel
-
-if TYPE_CHECKING:
-    from landlockpy import Ruleset
 
 _CONFINE = os.path.join(os.path.dirname(__file__), "confine.py")
 
@@ -41,8 +37,7 @@ def confined(start: Start, confinement: Confinement, copies: str, token: int) ->
         if confinement.landlock_abi:
             from . import rulesets  # These two need what only Linux has.
 
-            ruleset = opened.enter_context(rulesets.ruleset_of(confinement))
-            rulesets.allow_copy(ruleset, copies)
+            ruleset = opened.enter_context(rulesets.ruleset_of(confinement, copies))
             fds.append(ruleset_fd := ruleset.fileno())
         if this_kernel().has_seccomp:
             from . import syscalls
@@ -59,24 +54,13 @@ def narrows_at_load(confinement: Confinement) -> bool:
     return confinement.landlock_abi >= BINDS_ALL_THREADS
 
 
-class OwnRuleset:
-    """The supervisor's hold on one worker's second layer. See `worker/sandbox/narrowing.py`."""
+@contextlib.contextmanager
+def own_ruleset(confinement: Confinement, copies: str) -> Iterator[list[int]]:
+    """The descriptor of one worker's second layer, if any. See `worker/sandbox/narrowing.py`."""
+    if not confinement.landlock_abi:
+        yield []
+        return
+    from . import rulesets
 
-    def __init__(self, confinement: Confinement, copies: str) -> None:
-        self._ruleset: Ruleset | None = None
-        self.allow_copy: Callable[[str], None] = lambda folder: None
-        if confinement.landlock_abi:
-            from . import rulesets
-
-            self._ruleset = rulesets.ruleset_of(confinement)
-            self.allow_copy = partial(rulesets.allow_copy, self._ruleset)
-            if not narrows_at_load(confinement):
-                self.allow_copy(copies)
-
-    @property
-    def fds(self) -> list[int]:
-        return [] if self._ruleset is None else [self._ruleset.fileno()]
-
-    def close(self) -> None:
-        if self._ruleset is not None:
-            self._ruleset.close()
+    with rulesets.ruleset_of(confinement, None if narrows_at_load(confinement) else copies) as made:
+        yield [made.fileno()]
