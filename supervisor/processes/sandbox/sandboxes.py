@@ -40,7 +40,7 @@ class Sandboxes:
         self._state = state
         self._thread = thread
         self._private = [state.sockets, *private]
-        self._writable: set[str] = set()  # A link that a plugin has made outlasts its sandbox.
+        self._writable = frozenset[str]()  # A link that a plugin has made outlasts its sandbox.
         self._measuring = measuring
         self._root = f"{state.path}/sandboxes"
         self._latest: dict[str, tuple[PluginConfig, Launch]] = {}  # By the plugin's name.
@@ -50,7 +50,6 @@ class Sandboxes:
         self, launch: Launch, spec: PluginSpec, copy: Copy, others: Collection[Sandbox] = ()
     ) -> Promise[Launch]:
         def work() -> Launch:
-            self._writable.update(path for table in others for path in table.write)
             try:
                 confined = replace(launch, confinement=self._work_out(launch, spec, copy))
             except UnfitError as error:
@@ -60,11 +59,10 @@ class Sandboxes:
                 self._latest[spec.name] = spec.config, confined
             return confined
 
+        self._writable |= {path for table in others for path in table.write}
         config, latest = self._latest.get(spec.name, (None, launch))
-        is_same = (
-            config == spec.config and replace(launch, confinement=latest.confinement) == latest
-        )
-        if is_same and latest.confinement and _still_holds(latest.confinement):
+        as_before = replace(launch, confinement=latest.confinement)
+        if config == spec.config and as_before == latest and _still_holds(latest.confinement):
             return kept(latest)
         return self._thread.submit(work)
 
@@ -106,11 +104,11 @@ class Sandboxes:
         needs += granter.public(_needs_of_program(launch, spec, copy))
         if environment_key(spec) and not spec.config.command:  # genswap has built this one for it.
             needs.append((os.path.dirname(os.path.dirname(launch.interpreter)), "run"))
-        look_ups = system_files.FOR_LOOK_UPS if table.connect else []
-        needs += ((os.path.realpath(path), "read") for path in look_ups)
-        needs += system_files.for_scripts() if table.run else ()
+        changing = system_files.CHANGING + (system_files.FOR_LOOK_UPS if table.connect else [])
+        needs += ((os.path.realpath(path), "read") for path in changing)
+        needs += system_files.for_programs() if table.run else ()
         grants = tuple(dict.fromkeys(granter.grants(needs)))
-        paths = dict.fromkeys([*granter.followed, *look_ups, *(grant.path for grant in grants)])
+        paths = dict.fromkeys([*granter.followed, *changing, *(grant.path for grant in grants)])
         return Confinement(
             table,
             self._common_grants,
@@ -132,12 +130,12 @@ class Sandboxes:
         return tuple(dict.fromkeys(Granter(self._state.path, self._private, ()).grants(needs)))
 
 
-def _still_holds(confinement: Confinement) -> bool:
-    """A folder that is granted entry by entry may have new ones."""
-    is_split = any(grant.access == "list" for grant in confinement.grants)
-    return len(confinement.inodes) <= _MOST_ON_LOOP and not (
-        is_split or first_replaced(confinement)
-    )
+def _still_holds(confinement: Confinement | None) -> bool:
+    if confinement is None or len(confinement.inodes) > _MOST_ON_LOOP:
+        return False
+    if any(grant.access == "list" for grant in confinement.grants):
+        return False  # A folder that is granted entry by entry may have new ones.
+    return first_replaced(confinement) is None
 
 
 def _needs_of_program(launch: Launch, spec: PluginSpec, copy: Copy) -> Needs:
