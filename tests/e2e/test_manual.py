@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from rig import REPO
@@ -46,7 +47,10 @@ def test_a_python_example(rig, code):
 
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_a_toml_example(text):
-    assert config.parse(text.encode(), "example").plugins
+    if text.startswith("# ~/"):  # This is a file for `genswap mcp --sandbox`: one bare table.
+        assert config.sandbox_table(tomllib.loads(text), "").read
+    else:
+        assert config.parse(text.encode(), "example").plugins
 
 
 def test_the_example_host():
