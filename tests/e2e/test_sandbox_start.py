@@ -107,6 +107,15 @@ def test_what_runs_before_the_plugin_is_confined_too(rig, plant, dry_run):
     assert (rig.folder / "mark").exists()
 
 
+def test_it_holds_under_a_python_that_was_built_for_an_old_c_library(rig):
+    """conda-forge's builds are such, and have no `os.memfd_create`."""
+    rig.file("old/sitecustomize.py", "import os; vars(os).pop('memfd_create', None)", rig.folder)
+    rig.config(STRICT)
+    rig.plugin("app", PROBE)
+    client = rig.start(env={"PYTHONPATH": str(rig.folder / "old")})
+    assert attempt(client, "app", "socket.socket().listen()") == "PermissionError"
+
+
 def test_its_own_environment_is_compiled_and_is_found_by_its_children(rig):
     rig.config(f"[plugins.app]\nrequires = ['sample==1']\n{STRICT}")
     rig.plugin("app", USES_SAMPLE + PROBE)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 import functools
-import os
 from collections.abc import Iterator
 
 import pyseccomp
 from pyseccomp import EQ, GT, MASKED_EQ, NE, Arg
 
 from ....protocol.families import RLIMIT_CONFINED
+from ....protocol.files import nameless_file
 
 # These numbers are the same on each processor that `kernel.py` accepts.
 _UNIX, _INET, _INET6 = 1, 2, 10
@@ -40,7 +40,7 @@ def program(allows_udp: bool) -> bytes:
     rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
     for name, conditions in _refused(allows_udp):
         rules.add_rule(pyseccomp.ERRNO(errno.EPERM), name, *conditions)
-    with open(os.memfd_create("filter"), "r+b") as file:
+    with open(nameless_file(b""), "r+b") as file:
         rules.export_bpf(file)
         file.seek(0)
         return file.read()
