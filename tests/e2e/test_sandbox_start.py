@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from rig import until, version
+from rig import FORKS, until, version
 from sandboxed import PROBE, attempt, do, needs_sandbox
 from wheels import USES_SAMPLE, offline_settings, write_project, write_wheel
 
@@ -287,3 +287,21 @@ def test_a_fault_in_an_overlays_table_is_named_with_its_line(rig, overlay, words
     rig.file("prod.toml", overlay, rig.folder)
     with pytest.raises(genswap.BundleInvalidError, match=words):
         rig.deploy()
+
+
+@pytest.mark.skipif(not FORKS, reason="needs templates")
+def test_a_fork_that_comes_after_its_deploy_has_failed_does_not_live_on(rig):
+    rig.plugin("app", version(1))
+    rig.start()
+    until(lambda: rig.titled("spare"))
+    before = len(rig.family())
+    go = rig.folder / "go"
+    waits = f"import os, time\nwhile not os.path.exists({str(go)!r}): time.sleep(0.01)"
+    rig.file("libraries/sitecustomize.py", waits, rig.folder)
+    table = f"env = {{PYTHONPATH = '{rig.folder}/libraries'}}"
+    rig.config(f"[plugins.late]\n{table}\n[plugins.late.sandbox]\nread = ['libraries']")
+    for _ in range(2):  # The second deploy begins once the first one's workers are given up.
+        with pytest.raises(genswap.DeployFailedError):
+            rig.deploy(late=version(1), broken="raise ValueError")
+    go.touch()  # The template now finds the order for a fork that nobody waits for.
+    until(lambda: len(rig.titled("spare")) == 1 and len(rig.family()) == before)

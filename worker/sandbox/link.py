@@ -21,6 +21,8 @@ _NOTHING: tuple[list[Packed], list[int]] = ([], [])
 
 
 class PairLink(Outbox):
+    is_open = True  # The process ends when its link does.
+
     def __init__(self, fd: int) -> None:
         super().__init__()
         os.set_inheritable(fd, False)
@@ -31,21 +33,22 @@ class PairLink(Outbox):
         self._poll.register(fd, POLLIN)
         self._reader = records.Reader()
         self._writing = _NOTHING  # Pieces of records, and the size of each write of them so far.
-        self.is_open = True
         os.register_at_fork(after_in_child=self._let_go)
 
     def greet(self) -> None:
         self.send(messages.Hello(os.getpid()))
 
     def receive(self) -> list[messages.ToWorker]:
-        """The next messages; none once the supervisor has hung up."""
         batch: list[messages.ToWorker] = []
-        while self.is_open and not batch:
+        while not batch:
             try:
                 count = self._socket.recv_into(self._reader.space)
             except ConnectionError:
                 count = 0
-            self.is_open = count > 0
+            if not count:
+                # The supervisor has given up on this process. If that was before its hello, the
+                # supervisor never learned its pid, and so cannot kill it.
+                os._exit(1)
             for head, payload in self._reader.took(count):
                 batch += messages.to_worker([head, payload] if payload else [head])
         return batch
