@@ -4,12 +4,12 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 
 import pytest
 from rig import REPO
 
 import genswap
+from genswap._mcp.wrapping import sandbox_file
 from genswap.protocol.bundle import config
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
@@ -46,9 +46,10 @@ def test_a_python_example(rig, code):
 
 
 @pytest.mark.parametrize("text", blocks("toml"))
-def test_a_toml_example(text):
+def test_a_toml_example(text, tmp_path):
     if text.startswith("# ~/"):  # This is a file for `genswap mcp --sandbox`: one bare table.
-        assert config.sandbox_table(tomllib.loads(text), "").read
+        (path := tmp_path / "files.toml").write_text(text)
+        assert sandbox_file.read_table(str(path), [sys.executable])["read"]
     else:
         assert config.parse(text.encode(), "example").plugins
 
