@@ -13,7 +13,6 @@ its first room it goes on only as far as the answers to its requests for `room` 
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -24,23 +23,11 @@ from .files import Marks
 from .outcomes import CleanupReason, Reason
 from .values import LARGE, Packed
 
-# A worker's black box is a file that it shares with the supervisor, readable after any death. It
-# opens with the count of `Run` messages taken, which is -1 until the plugin has been imported.
-# faulthandler appends stacks to it.
-RUNS_TAKEN = struct.Struct("q")
 # A worker receives on a connection named by its token, and sends on one with this suffix.
 OUTBOUND = b">"
 LONGEST_NAME = 2000  # Of a tool that a handler asks for. No tool has a longer one.
 # A tool whose name begins with this is for the MCP front, and is not listed.
 HIDDEN = "$"
-# In a process's output, this is followed by a `LogRecord` as one line of JSON.
-RECORD_MARK = "\x1egenswap-record "
-# A template exits with this when its libraries cannot be forked,
-UNFORKABLE = 86
-# and with this when they can be forked once, but several forks would share something.
-UNSHAREABLE = 85
-# `boot.py` exits with this when the interpreter cannot run a worker. Its last line says why.
-UNUSABLE = 87
 
 
 class Handler(Struct, array_like=True):
@@ -65,15 +52,6 @@ class Handler(Struct, array_like=True):
     @property
     def is_tool(self) -> bool:
         return not (self.hook or self.every)
-
-
-class LogRecord(Struct, array_like=True):
-    """A record of standard `logging`."""
-
-    level: Literal["debug", "info", "warning", "error", "critical"]
-    logger: str
-    message: str
-    traceback: str
 
 
 class Imports(Struct, frozen=True, array_like=True):
@@ -107,41 +85,6 @@ class SlowImport(Struct, array_like=True):
     cause: str  # What kept the libraries from being ready, as a clause, if that is known.
 
 
-class Measuring(Struct):
-    """How workers measure coverage for a test run."""
-
-    package: str  # The `__init__.py` of the test run's own coverage, which any plugin may lack.
-    copies: str  # The folder of the generations' copies.
-    data_file: str  # Each worker adds a suffix to this.
-    branch: bool
-    concurrency: list[str]
-
-
-class Birth(Struct):
-    """The command-line argument of a template, or of a worker in a fresh interpreter."""
-
-    supervisor: int
-    supervisor_began_ns: int
-    endpoint: str
-    ahead: int  # The descriptor of a file with an `Ahead`, which may hold secrets.
-    channel: int  # A template's socket, or a worker's black box.
-    token: str  # See `families.py`.
-    is_template: bool
-    measuring: Measuring | None = None
-    confined: tuple[int, ...] = ()  # A confined worker's link, and any ruleset of its own.
-    narrows_at_load: bool = False  # See `worker/sandbox/narrowing.py`.
-
-
-class Fork(Struct, tag=True):
-    """To a template, with the new worker's output pipe, black box and `confined` attached."""
-
-    token: str
-
-
-class Learn(Struct, tag=True):
-    """To a template, with a file attached that has a longer `Ahead`."""
-
-
 class _Message(Struct, tag=True, array_like=True, gc=False):
     pass
 
@@ -172,15 +115,6 @@ class Load(_Message):
     replicas: int = 1
     debug_folder: str | None = None  # Under `--debug`, a breakpoint puts its socket here.
     sandbox: str | None = None  # If the worker is confined, this says where its table is.
-
-
-class Ahead(Struct):
-    """What a process is to load before its plugin is known."""
-
-    steps: tuple[Step, ...]
-    extras: list[str]  # Standard modules, and what the libraries load on demand.
-    bundle: Load | None  # Where to find any of the bundle's own packages that are among the steps.
-    is_for_command: bool = False  # If so, the libraries must not see what the worker has borrowed.
 
 
 class ReadAhead(_Message):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from ..protocol.messages import Measuring
+from ..protocol.processes.births import Measuring
 
 
 class Options(Struct):

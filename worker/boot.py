@@ -27,7 +27,7 @@ class _Borrowed:
 
 def _refuse(cause: str) -> None:
     print(cause, file=sys.stderr)
-    sys.exit(87)  # messages.UNUSABLE, which cannot be imported here.
+    sys.exit(87)  # signs.UNUSABLE, which cannot be imported here.
 
 
 def _origin(name: str) -> "str | None":

@@ -17,6 +17,7 @@ from typing import Protocol
 
 from ..protocol import messages, values
 from ..protocol.outcomes import CleanupReason
+from ..protocol.processes import signs
 from . import stacks
 from .activity import Activity, Home
 from .ending import exit_work
@@ -86,7 +87,7 @@ class Worker:
             runner = self._runner
             if type(message) is messages.Run and runner:
                 self._runs_taken += 1
-                messages.RUNS_TAKEN.pack_into(self._black_box, 0, self._runs_taken)
+                signs.RUNS_TAKEN.pack_into(self._black_box, 0, self._runs_taken)
                 runner.start(message)
             else:
                 self._obey(message, runner)
@@ -174,7 +175,7 @@ class Worker:
             *(submit, spawn, self._reply, self._send_soon),
             has_one_thread=load.threads == 1,
         )
-        messages.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
+        signs.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
         self._link.post(messages.Loaded(handlers, self._importer.slow_import))
         if self._setups or not self._is_told_to_set_up:  # Otherwise it travels with `Ready`.
             self._link.flush()

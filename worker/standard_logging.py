@@ -14,7 +14,7 @@ import os
 import sys
 from typing import Any
 
-from ..protocol.messages import RECORD_MARK
+from ..protocol.processes.signs import RECORD_MARK
 from ..protocol.text import sendable
 
 _LEVELS = ((50, "critical"), (40, "error"), (30, "warning"), (20, "info"))
@@ -48,7 +48,7 @@ def _leads_to(stream: io.TextIOWrapper[Any], output: os.stat_result) -> bool:
 
 
 def _marked_line(handler: logging.Handler, record: logging.LogRecord) -> str:
-    """The JSON is that of a `messages.LogRecord`. It is ASCII, so that any stream can take it."""
+    """The JSON is that of a `signs.LogRecord`. It is ASCII, so that any stream can take it."""
     # The formatter always has its say, since it may be there to hide secrets.
     text = handler.format(record).removeprefix(f"{record.levelname}:{record.name}:")
     start = text.find(f"\n{record.exc_text}") if record.exc_text else -1

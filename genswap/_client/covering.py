@@ -10,7 +10,7 @@ from typing import Any
 
 import coverage
 
-from ..protocol.messages import Measuring
+from ..protocol.processes.births import Measuring
 
 
 class Covering:

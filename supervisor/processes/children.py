@@ -15,7 +15,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from ...protocol import families
+from ...protocol.processes import families
 from ..system.secrets import Secrets
 from ..tasks.promises import Promise
 from .output import Output

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ...protocol import messages, places, values
 from ...protocol.files import Marks
+from ...protocol.processes import births, signs
 from ...protocol.sandbox.records import Breach
 from ...protocol.shortages import shortage_in
 from ..core.core import Core
@@ -52,7 +53,7 @@ class Launcher:
         timers: Timers,
         events: Events,
         debug: bool,
-        measuring: messages.Measuring | None,
+        measuring: births.Measuring | None,
     ) -> None:
         self._timers = timers
         self._events = events
@@ -353,7 +354,7 @@ class Launcher:
 
     def _never_started(self, worker: Worker, failure: messages.StartFailed) -> None:
         self.core.workers.start_failed(worker, failure)
-        self.core.reconciler.worker_exited(worker, messages.UNUSABLE, -1, "")
+        self.core.reconciler.worker_exited(worker, signs.UNUSABLE, -1, "")
 
 
 def _why_not_started(error: OSError) -> messages.StartFailed:

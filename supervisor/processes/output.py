@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from ...protocol.messages import RECORD_MARK, LogRecord
+from ...protocol.processes.signs import RECORD_MARK, LogRecord
 from ...protocol.text import excerpt
 from ..model.events import Events
 from ..system.secrets import Secrets

@@ -17,7 +17,9 @@ from msgspec.structs import replace
 from ...protocol import messages
 from ...protocol.bundle.imports import is_standard
 from ...protocol.files import Marks, nameless_file
-from ...protocol.messages import Ahead, Step, TooEarly
+from ...protocol.messages import Step, TooEarly
+from ...protocol.processes import signs
+from ...protocol.processes.births import Ahead
 from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.router_socket import Peer
@@ -35,7 +37,7 @@ class Process:
         self.pool = pool
         self.steps = pool.steps  # What it was told to load.
         self.output = output
-        self.black_box = nameless_file(messages.RUNS_TAKEN.pack(-1))
+        self.black_box = nameless_file(signs.RUNS_TAKEN.pack(-1))
         self.ordered_at = time.monotonic()
         self.start_error: OSError | None = None
         self.pid: int | None = None
@@ -54,10 +56,10 @@ class Process:
 
     def read_black_box(self) -> tuple[int, str]:
         """The number of runs that it has taken, and the last of the stacks that it has dumped."""
-        size = messages.RUNS_TAKEN.size
+        size = signs.RUNS_TAKEN.size
         end = os.fstat(self.black_box).st_size
         # A plugin may have cut the file short.
-        (taken,) = messages.RUNS_TAKEN.unpack(os.pread(self.black_box, size, 0).ljust(size, b"\1"))
+        (taken,) = signs.RUNS_TAKEN.unpack(os.pread(self.black_box, size, 0).ljust(size, b"\1"))
         return taken, os.pread(self.black_box, 16_000, max(size, end - 16_000)).decode(
             errors="replace"
         )

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from ...protocol import families, messages
+from ...protocol import messages
+from ...protocol.processes import births, families, signs
 from ..model.events import Events
 from ..model.launch import Launch
 from ..model.seat import Seat
@@ -43,7 +44,7 @@ class Spares:
         events: Events,
         open_channel: Callable[[Process], Channel],
         on_exit: Callable[[Process, int], None],
-        measuring: messages.Measuring | None,
+        measuring: births.Measuring | None,
     ) -> None:
         self._children = children
         self._measuring = measuring
@@ -156,7 +157,7 @@ class Spares:
             self._drop_spares(pool)
             try:
                 with open(pool.ahead(), "rb") as ahead:
-                    is_told = self._tell_template(pool, messages.Learn(), [ahead.fileno()])
+                    is_told = self._tell_template(pool, births.Learn(), [ahead.fileno()])
             except OSError:
                 is_told = False
             if not is_told:
@@ -189,7 +190,7 @@ class Spares:
     def _fork(self, process: Process) -> bool:
         with self._confined_fds(process) as confined:
             fds = [process.output.writer, process.black_box, *confined]
-            if not self._tell_template(process.pool, messages.Fork(process.token), fds):
+            if not self._tell_template(process.pool, births.Fork(process.token), fds):
                 return False
         process.output.handed_over()
         process.output.on_end = lambda: self._never_forked(process)
@@ -249,8 +250,8 @@ class Spares:
             if pool.template is None or pool.template[1] is not ours:
                 return  # We have ended it, and the pool may have another by now.
             pool.template = None
-            if code in (messages.UNFORKABLE, messages.UNSHAREABLE):
-                pool.uses_template, pool.survives_fork = False, code == messages.UNSHAREABLE
+            if code in (signs.UNFORKABLE, signs.UNSHAREABLE):
+                pool.uses_template, pool.survives_fork = False, code == signs.UNSHAREABLE
                 self._events.note("info", "forking_unsafe", libraries=pool.libraries)
 
         with theirs:
@@ -262,7 +263,7 @@ class Spares:
                 raise
 
     def _tell_template(
-        self, pool: Pool, request: messages.Fork | messages.Learn, fds: list[int] | None = None
+        self, pool: Pool, request: births.Fork | births.Learn, fds: list[int] | None = None
     ) -> bool:
         if pool.template is None:
             return False
@@ -292,7 +293,7 @@ class Spares:
         environment[families.VARIABLE] = family
         with contextlib.ExitStack() as opened:
             opened.callback(os.close, ahead := pool.ahead())
-            birth = messages.Birth(
+            birth = births.Birth(
                 os.getpid(),
                 self._began_ns,
                 self._endpoint,

@@ -2,7 +2,8 @@
 
 It reads lines from the supervisor: `+ PID TOKEN` for a new session leader, `- PID` when that one
 has died, and `host PID`. A leader's family is its session, whatever carries its token (see
-`protocol/families.py`), and the descendants of those. End of input means that all must go.
+`protocol/processes/families.py`), and the descendants of those. End of input means that all
+must go.
 
 It imports nothing of genswap, and gets what it must know as arguments.
 """

@@ -8,6 +8,7 @@ from __future__ import annotations
 from ...protocol import errors, messages, shortages
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.outcomes import CleanupReason
+from ...protocol.processes import signs
 from ..calls.verdicts import describe_exit
 from ..model.events import CleanupDied, WorkerCrashed
 from ..model.generation import Generation
@@ -190,7 +191,7 @@ class Workers:
         if not worker.ready.done:
             is_setup = worker.state is WorkerState.SETTING_UP and runs_taken >= 0
             phase, cause = "setup" if is_setup else "import", f"its process {how}"
-            if code == messages.UNUSABLE and last_words and not worker.loaded.done:
+            if code == signs.UNUSABLE and last_words and not worker.loaded.done:
                 phase, cause = "environment", last_words.splitlines()[-1]
             remedy = _AFTER_SIGKILL if code == -9 else None
             if worker.seat.spec.config.sandbox is not None and remedy is None:

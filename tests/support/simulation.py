@@ -16,6 +16,7 @@ from simulated_streams import Handling, Item, Reader
 from genswap.protocol import errors, messages, values
 from genswap.protocol.bundle.config import Config, PluginConfig
 from genswap.protocol.bundle.reader import Bundle, PluginSpec
+from genswap.protocol.processes import signs
 from genswap.supervisor.core.core import Core
 from genswap.supervisor.model.call import Call
 from genswap.supervisor.model.events import CallEnded, Events, Report
@@ -262,7 +263,7 @@ class World:
         if process.killed:
             self.exit(worker, -9)
         elif process.is_unusable:
-            self.exit(worker, messages.UNUSABLE)
+            self.exit(worker, signs.UNUSABLE)
         elif not process.loaded:
             process.loaded = True
             hooks = HOOKS if worker.seat.name == "h" else []

@@ -20,7 +20,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ...protocol.bundle.imports import is_standard, top_of
-from ...protocol.messages import Ahead, Load, Step, TooEarly
+from ...protocol.messages import Load, Step, TooEarly
+from ...protocol.processes.births import Ahead
 from ..children import nothing_borrowed
 from ..threads.real import threads_are_green
 from . import surroundings

@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sys
 
-from ...protocol.messages import Measuring
+from ...protocol.processes.births import Measuring
 
 
 class LineCounts:

@@ -14,7 +14,7 @@ import ctypes
 import os
 import struct
 
-from ...protocol import messages
+from ...protocol.processes import signs
 
 _ADD_RULE, _RESTRICT_SELF = 445, 446  # The numbers are the same on each supported processor.
 _PATH_BENEATH, _RULE = 1, struct.Struct("=Qi")
@@ -44,5 +44,5 @@ class Narrowing:
     def _enter(self, flags: int) -> None:
         if self._syscall(_RESTRICT_SELF, self._ruleset, flags):
             print(f"Landlock has refused its sandbox: {os.strerror(ctypes.get_errno())}")
-            os._exit(messages.UNUSABLE)
+            os._exit(signs.UNUSABLE)
         os.close(self._ruleset)

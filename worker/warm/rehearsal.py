@@ -15,6 +15,7 @@ from queue import SimpleQueue
 
 from ...protocol import messages, values
 from ...protocol.outcomes import CleanupReason
+from ...protocol.processes import signs
 from .. import children
 from ..importer import Importer
 from ..libraries import surroundings
@@ -69,7 +70,7 @@ class Rehearsal:
         self._libraries = libraries
         self._script: SimpleQueue[list[values.Packed]] = SimpleQueue()
         importer = Importer(libraries, self.send, is_rehearsal=True)
-        self._worker = Worker(self, pool, mmap.mmap(-1, messages.RUNS_TAKEN.size), importer)
+        self._worker = Worker(self, pool, mmap.mmap(-1, signs.RUNS_TAKEN.size), importer)
 
     def perform(self) -> None:
         finders, places = sys.meta_path[:], sys.path[:]

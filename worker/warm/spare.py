@@ -9,7 +9,7 @@ import signal
 import traceback
 from typing import TYPE_CHECKING
 
-from ...protocol import messages
+from ...protocol.processes import births, signs
 from ..ending import wind_up
 from ..importer import Importer
 from ..libraries.preloading import Libraries
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ..sandbox.link import PairLink
 
 
-def serve(birth: messages.Birth, libraries: Libraries, line_counts: LineCounts | None) -> None:
+def serve(birth: births.Birth, libraries: Libraries, line_counts: LineCounts | None) -> None:
     set_title("spare")
     black_box_fd = birth.channel
     os.set_inheritable(black_box_fd, False)
@@ -35,7 +35,7 @@ def serve(birth: messages.Birth, libraries: Libraries, line_counts: LineCounts |
     wake_gevent()
     link, importer = _connect(birth, libraries)
     pool = ListeningPool(link)
-    black_box = mmap.mmap(black_box_fd, messages.RUNS_TAKEN.size)
+    black_box = mmap.mmap(black_box_fd, signs.RUNS_TAKEN.size)
     worker = Worker(link, pool, black_box, importer)
     breakpoints.take_over(worker)
     rehearsal = Rehearsal(pool, libraries)
@@ -67,7 +67,7 @@ def serve(birth: messages.Birth, libraries: Libraries, line_counts: LineCounts |
     os._exit(0)
 
 
-def _connect(birth: messages.Birth, libraries: Libraries) -> tuple[Link | PairLink, Importer]:
+def _connect(birth: births.Birth, libraries: Libraries) -> tuple[Link | PairLink, Importer]:
     if not birth.confined:
         link = Link(birth.endpoint, birth.token)
         return link, Importer(libraries, link.send)

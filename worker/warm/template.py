@@ -19,8 +19,9 @@ from typing import NoReturn
 import msgspec
 from msgspec.structs import replace
 
-from ...protocol import allocator, families, messages
-from ...protocol.messages import Ahead, Birth, Fork, Learn
+from ...protocol import allocator
+from ...protocol.processes import families, signs
+from ...protocol.processes.births import Ahead, Birth, Fork, Learn
 from .. import loader, standard_logging
 from ..libraries.preloading import Libraries
 from ..lifecycle import set_title
@@ -108,16 +109,16 @@ def _exit_unless_forks_are_like_cold_starts(libraries: Libraries) -> None:
     if libraries.watcher.too_early:
         _give_up()
     if not libraries.survives_fork:
-        os._exit(messages.UNFORKABLE)
+        os._exit(signs.UNFORKABLE)
     if _native_threads() > 1:
         # Native threads are safe if their library stops them around a fork, as OpenBLAS does.
         if (probe := os.fork()) == 0:
             os._exit(0)
         os.waitpid(probe, 0)
         if _native_threads() > 1:
-            os._exit(messages.UNFORKABLE)
+            os._exit(signs.UNFORKABLE)
     if libraries.randomness.is_spent:
-        os._exit(messages.UNSHAREABLE)
+        os._exit(signs.UNSHAREABLE)
 
 
 def _give_up() -> NoReturn:

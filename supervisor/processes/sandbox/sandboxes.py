@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ....protocol.bundle.config import PluginConfig, Sandbox
 from ....protocol.bundle.reader import PluginSpec
-from ....protocol.messages import Measuring
+from ....protocol.processes.births import Measuring
 from ...model.launch import Confinement, Copy, Grant, Launch, environment_key
 from ...system.side_thread import SideThread
 from ...system.state_folder import StateFolder

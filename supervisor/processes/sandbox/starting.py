@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ....protocol import families
 from ....protocol.files import nameless_file
+from ....protocol.processes import families
 from ...model.launch import Confinement
 from .kernel import BINDS_ALL_THREADS, this_kernel
 

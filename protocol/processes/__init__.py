@@ -1,0 +1,1 @@
+"""What passes between the supervisor and a process that it starts, apart from their messages."""
