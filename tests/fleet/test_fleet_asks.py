@@ -1,10 +1,10 @@
 """Progress and asks on their way to a caller, and answers that outlive a machine."""
 
 import asyncio
-from functools import partial
 
 import pytest
 from fleet_rig import agents, eventually
+from temporalio.api.enums.v1 import EventType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as requests
 from temporalio.client import WorkflowFailureError
@@ -14,6 +14,8 @@ from temporalio.worker import Interceptor, WorkflowInboundInterceptor
 import genswap
 
 pytestmark = pytest.mark.anyio
+ASKED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_ACCEPTED
+SETTLED = EventType.EVENT_TYPE_WORKFLOW_EXECUTION_UPDATE_COMPLETED
 TOOLS = """
 HERE = os.environ["MACHINE"]
 
@@ -74,6 +76,18 @@ def rambles(ctx: Context):
 def machine(fleet):
     fleet.plugin("app", TOOLS)
     return fleet.add()
+
+
+async def recorded(agent, kind, count=1):
+    """Wait until the workflow's history has that many events of a kind.
+
+    A query would not do: when the server refuses an eleventh open update, it can lose one.
+    """
+
+    async def has_enough():
+        return sum(it.event_type == kind for it in (await agent.fetch_history()).events) >= count
+
+    await eventually(has_enough, f"{count} of {EventType.Name(kind)}")
 
 
 async def test_progress_reaches_the_caller_once_and_in_order(fleet, machine):
@@ -146,11 +160,7 @@ async def test_a_workflow_answers_the_asks_of_many_calls_each_by_itself(fleet, m
     async with agents(fleet) as start:
         asked = {"name": "app.deletes", "asks": True, "catches": True}
         agent = await start(*({**asked, "args": {"what": what}} for what in answers))
-
-        async def has_ten():
-            return len(await agent.query("questions")) >= 10
-
-        await eventually(has_ten)
+        await recorded(agent, ASKED, 10)
         for what, answer in answers.items():
             await agent.signal("answer", args=[f"Delete {what}?", answer])
         ends = await agent.result()
@@ -231,7 +241,7 @@ async def test_an_ask_that_the_workflow_refuses_is_an_error_and_no_decline(fleet
 async def test_a_workflow_that_is_cancelled_during_an_ask_ends_the_call(fleet, machine):
     async with agents(fleet) as start:
         agent = await start({"name": "app.deletes", "asks": True})
-        await eventually(lambda: agent.query("questions"))
+        await recorded(agent, ASKED)
         await agent.cancel()
         with pytest.raises(WorkflowFailureError):
             await agent.result()
@@ -242,18 +252,16 @@ async def test_a_workflow_that_is_cancelled_during_an_ask_ends_the_call(fleet, m
 async def test_a_withdrawn_question_takes_no_room_and_its_answer_ends_nothing(fleet, machine):
     async with agents(fleet) as start:
         agent = await start({"name": "app.wavers", "args": {"times": 11}, "asks": True})
-
-        async def has(query, count):
-            return len(await agent.query(query)) == count
-
         for number in range(11):
-            await eventually(partial(has, "questions", number + 1))
+            await recorded(agent, ASKED, number + 1)
             fleet.open(f"enough of {number}")
-        await eventually(partial(has, "withdrawn", 11))
+        await recorded(agent, SETTLED, 11)
         await agent.signal("answer", args=["Number 10?", False])
         await agent.signal("answer", args=["Really?", True])
         fleet.open("go")
         assert await agent.result() == ["done"]
+        withdrawn = await agent.query("withdrawn")
+    assert sorted(withdrawn) == sorted(f"Number {number}?" for number in range(11))
 
 
 async def test_a_worker_that_keeps_dying_during_an_ask_is_not_tried_for_ever(fleet, machine):
