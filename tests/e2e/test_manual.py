@@ -13,13 +13,15 @@ from genswap._mcp.wrapping import sandbox_file
 from genswap.protocol.bundle import config
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+# The fleet's examples need Temporal, and the tutorial's build on one another.
+RUN_ELSEWHERE = ("fleet", "tutorial")
 
 
 def blocks(language):
     return [
         pytest.param(block, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.stem != "fleet"  # Its examples need Temporal, and tests/fleet runs them.
+        if page.stem not in RUN_ELSEWHERE
         for number, block in enumerate(
             re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
         )
@@ -59,10 +61,23 @@ def test_the_example_host():
     assert shown == "Hello, Ada\npublished 2026\n"
 
 
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(link, page)] == []
 
 
 def test_every_public_name_loads_and_every_error_code_is_documented():
