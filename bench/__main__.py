@@ -10,7 +10,7 @@ from . import report
 
 SUITES = (
     *("swap", "calls", "replicas", "streams", "canaries", "jobs", "hooks", "sandbox"),
-    *("mcp", "fleet", "production", "memory", "scale"),
+    *("mcp", "fleet", "production", "memory", "scale", "endurance"),
 )
 
 

@@ -1,4 +1,4 @@
-"""Many plugins, many files and many swaps."""
+"""Many plugins and many files."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from statistics import median
 import psutil
 
 from .production import swap
-from .report import Goals, Table, alternate
+from .report import Goals, alternate
 from .serving import median_seconds, supervisor, versioned, write_plugin
 
 
@@ -36,8 +36,8 @@ def stats(bundle):
     return median_seconds(lambda: stat_all(bundle), 3)
 
 
-def sizes(folder, goals, quick):
-    clients, started, memory = {}, {}, {}
+def run(folder, quick):
+    goals, clients, started, memory = Goals(), {}, {}, {}
     with contextlib.ExitStack() as stack:
         for name, plugins, files in (
             ("one", 1, 0),
@@ -88,44 +88,4 @@ def sizes(folder, goals, quick):
             measured,
             figures["hundred"] <= 10 * figures["ten"],
         )
-
-
-def endurance(folder, total, goals):
-    table = Table(
-        ["after swaps", "supervisor MiB", "descriptors", "threads", "processes", "state folder KiB"]
-    )
-    bundle = folder / "plugins"
-    write_plugin(bundle, "app", versioned(0))
-    with supervisor(folder) as client:
-        for number in range(1, total + 1):
-            write_plugin(bundle, "app", versioned(number))
-            client.deploy(bundle)
-            assert client.call("app.version") == number
-            if number % (total // 5) == 0:
-                time.sleep(1)
-                process, *others = family(client)
-                paths = [path for path in (folder / "state").rglob("*") if "logs" not in path.parts]
-                disk = sum(path.lstat().st_size for path in paths) // 1024
-                used = [
-                    round(process.memory_info().rss / 2**20, 1),
-                    process.num_fds(),
-                    process.num_threads(),
-                ]
-                table.rows.append([number, *used, len(others) + 1, disk])
-    growth = (
-        max(last / first for first, last in zip(table.rows[0][1:], table.rows[-1][1:], strict=True))
-        - 1
-    )
-    goals.add(
-        f"all of the above flat over {total:,} swaps, within 5%",
-        f"{growth:.1%} at most",
-        growth <= 0.05,
-    )
-    return table
-
-
-def run(folder, quick):
-    goals = Goals()
-    sizes(folder, goals, quick)
-    yield endurance(folder / "endurance", 250 if quick else 5000, goals)
     yield goals

@@ -20,13 +20,15 @@ import time
 from collections import Counter
 
 import chaos_bundle
+import chaos_features
+import chaos_leftovers
 import ledger
 import mishaps
 import psutil
 from chaos_bugs import PLANTED
 from chaos_callers import ACTORS
 from chaos_deploys import Deployer
-from chaos_tally import OF_KILLS, tally
+from chaos_tally import OF_KILLS, tally, tally_of_features
 from rig import FORKS, PATIENCE, Rig, alive, can_unshare, limited, until
 
 from genswap import Client, GenswapError, StorageFailedError, SupervisorUnavailableError
@@ -36,10 +38,25 @@ OVERTIME = 120  # How long a run may go on for the sake of what has not happened
 
 class Storm:
     def __init__(
-        self, folder, seed, swaps, kills, rounds=0, plant=None, others=mishaps.OTHERS, needs=None
+        self,
+        folder,
+        seed,
+        swaps,
+        kills,
+        rounds=0,
+        plant=None,
+        others=mishaps.OTHERS,
+        needs=None,
+        has_everything=False,
     ):
-        """`needs` says how often which kinds of the tally must happen. The default is each once."""
+        """`needs` says how often which kinds of the tally must happen. The default is each once.
+
+        `has_everything` turns on `chaos_features.py`, which makes each start and swap dearer.
+        """
         self.rig, self.seed, self.plant, self.needs = Rig(folder), seed, plant, needs
+        self.has_everything = has_everything
+        self.flags, self.env = chaos_features.prepare(self.rig) if has_everything else ([], {})
+        self.deployer = Deployer(has_everything)
         self.has_small_disk = os.path.ismount(self.rig.state)
         is_possible = {"full disks": self.has_small_disk, "template freezes": FORKS}
         self.others = [name for name in others if is_possible.get(name, True)]
@@ -55,9 +72,10 @@ class Storm:
 
     def run(self):
         """The ledger's complaints."""
-        chaos_bundle.write(self.rig, self.rig.bundle, 0, random.Random(self.seed))
+        chaos_bundle.write(self, self.rig.bundle, 0, random.Random(self.seed))
         self.start()
-        actors = [Deployer(), Storm.troubler, *ACTORS]
+        actors = [self.deployer, Storm.troubler, *ACTORS]
+        actors += [chaos_features.visitor] if self.has_everything else []
         threads = [threading.Thread(target=self.act, args=each) for each in enumerate(actors)]
         for thread in threads:
             thread.start()
@@ -67,6 +85,7 @@ class Storm:
         for thread in threads:
             thread.join()
         try:
+            self.crashes += self.leftovers() if self.has_everything else []
             self.kill()  # What counts is what was stored.
             self.start()
             with contextlib.suppress(AssertionError):  # The ledger says which are stuck.
@@ -85,8 +104,20 @@ class Storm:
         left = [each.pid for each in self.processes if _is_running(each)]
         faults = self.crashes + [each["traceback"] for each in self.rig.log("internal_error")]
         facts = self.facts()
+        faults += chaos_leftovers.secrets_in(self.rig) if self.has_everything else []
         unseen = [f"the run had too few {kind}" for kind in self.missing(facts)]
         return faults + ledger.check(facts, jobs, history, left) + unseen
+
+    def leftovers(self):
+        """What the supervisor still holds of the storm, once it serves a new version in peace."""
+        self.await_start()
+        with contextlib.closing(Rig(self.rig.folder / "yardstick")) as fresh:
+            chaos_bundle.write(self, fresh.bundle, next(self.deployer.versions), random.Random(0))
+            chaos_features.write_surroundings(self.rig, 3 * next(self.deployer.surroundings))
+            self.rig.client.deploy(fresh.bundle)
+            flags, env = chaos_features.prepare(fresh)
+            fresh.start(*flags, env=env)
+            return chaos_leftovers.surplus(self.rig, fresh, PATIENCE)
 
     @property
     def is_in_overtime(self):
@@ -101,7 +132,7 @@ class Storm:
         return ledger.Facts(self.book, self.rig.folder / "ledger")
 
     def missing(self, facts):
-        self.tally = tally(facts)
+        self.tally = tally(facts) | (tally_of_features(facts) if self.has_everything else {})
         possible = [kind for kind in self.tally if self.wanted["kills"] or kind not in OF_KILLS]
         needs = dict.fromkeys(possible, 1) if self.needs is None else self.needs
         return [kind for kind, times in needs.items() if self.tally[kind] < times]
@@ -145,7 +176,9 @@ class Storm:
     def start(self, descriptors=None):
         planted = f"{PLANTED.get(self.plant, '')}\nfrom genswap._cli import main\nmain()"
         prefix = limited(f"-n {descriptors}") if descriptors else ()
-        self.rig.launch(program=[sys.executable, "-c", planted], prefix=prefix)
+        self.rig.launch(
+            *self.flags, env=self.env, program=[sys.executable, "-c", planted], prefix=prefix
+        )
 
     def has_started_or_exited(self):
         if self.rig.process.poll() is not None:
@@ -243,7 +276,7 @@ if __name__ == "__main__":
         script = 'mount -t tmpfs -o size=128m tmpfs "$0" && exec "$@"'
         again = [sys.executable, *sys.argv, f"--folder={folder}"]
         os.execvp("unshare", ["unshare", "-rm", "sh", "-c", script, state, *again])
-    storm = Storm(**vars(options))
+    storm = Storm(**vars(options), has_everything=True)
     if not storm.has_small_disk:
         print("The disk is never full in this run, since that takes `unshare -rm`.")
     complaints = storm.run()

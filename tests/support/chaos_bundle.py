@@ -4,17 +4,21 @@ Every deploy has a version of its own, which is part of the code. An item is its
 of each function that it has passed through, and the tag of its request.
 """
 
+import chaos_features
 from ledger import MOST_AHEAD, RETIRE_AFTER
 
 PLUGIN = """
 import json
+from genswap import ToolError
 VERSION = {version}
 def record(*entry):
     file = os.open("ledger", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.write(file, json.dumps(entry).encode() + b"\\n")
     os.close(file)
+def witness(tag, ctx): pass
 def ran(tag, ctx):
-    seat = f"{{os.getppid()}} {{__file__}}"
+    if ctx.meta.get("tag") != tag != ctx.session: record("wrong meta", tag, ctx.meta)
+    seat = f"{{os.getppid()}} {{__file__}} {{witness(tag, ctx)}}"
     where = [VERSION, ctx.generation, os.getpid(), seat, ctx.replica, ctx.session]
     record("ran", tag, time.monotonic(), *where)
 @plugin.setup
@@ -45,7 +49,7 @@ def work(tag: str, ctx: Context, pause: float = 0, flaky: bool = False, asks: bo
 
 def make(index, order, ctx):
     if index == order["at"]:
-        if order["fault"] == "raise": raise ValueError("as ordered")
+        if order["fault"] == "raise": raise (ToolError if index % 2 else ValueError)("as ordered")
         if order["fault"] == "abort" and ctx.attempt == 1: raise Abort
     if index == {most_ahead} - 1:
         record("far ahead", order["tag"], time.monotonic())
@@ -100,17 +104,23 @@ keep_warm = {keep_warm}
 version = {version}
 [plugins.a]
 replicas = {replicas}
+preload = {preload}
 [plugins.b]
 threads = {threads}
 """
 
 
-def write(rig, folder, version, dice, sound=True, keep_warm=0, replicas=None):
+def write(storm, folder, version, dice, sound=True, keep_warm=0, replicas=None, edition=0):
+    rig, has_everything = storm.rig, storm.has_everything
     broken = ["raise ValueError", "os._exit(1)", "1 /"]
     for name, extra in (("a", ""), ("b", GATE)):
         setup = "pass" if sound or name == "a" else dice.choice(broken)
         cleanup = dice.choice(["pass", "pass", "raise ValueError", "os._exit(2)"])
         source = PLUGIN.format(version=version, setup=setup, cleanup=cleanup, most_ahead=MOST_AHEAD)
+        if has_everything:
+            source = (
+                chaos_features.IMPORTS + source + chaos_features.ADDITIONS.format(edition=edition)
+            )
         rig.plugin(name, source + extra, folder)
     rig.file("version", f"version {version}", folder)
     if not (folder / "same").exists():
@@ -121,6 +131,10 @@ def write(rig, folder, version, dice, sound=True, keep_warm=0, replicas=None):
         keep_warm=keep_warm,
         version=version,
         replicas=replicas or dice.choice([1, 1, 1, 2, 2, 3]),
+        preload='["lib"]' if has_everything else "true",
         threads=dice.choice([1, 16, 16, 16]),
     )
+    if has_everything:
+        chaos_features.write_edition(rig, folder, edition)
+        config += chaos_features.TABLES
     rig.file("genswap.toml", config, folder)

@@ -20,7 +20,8 @@ def caller(storm, dice, client):
     if dice.random() < 0.1:
         session = _open_session(storm, client)
     with contextlib.suppress(GenswapError):
-        storm.book.append(("result", tag, (session or client).call("a.work", _work(tag, dice))))
+        result = (session or client).call("a.work", _work(tag, dice), meta={"tag": tag})
+        storm.book.append(("result", tag, result))
     storm.over.wait(0.005)
 
 
@@ -34,7 +35,7 @@ def raw_caller(storm, dice, client):
             return  # During a flood a new connection is refused, and is owed nothing.
         tags = [storm.begin() for _ in range(20)]
         for tag in tags:
-            raw.send("call", _work(tag, dice), name="a.work", id=tag)
+            raw.send("call", _work(tag, dice), name="a.work", id=tag, meta={"tag": tag})
         replies, deadline = Counter(), time.monotonic() + 60
         while "last" not in replies and alive(pid) and time.monotonic() < deadline:
             with contextlib.suppress(zmq.Again):
@@ -47,7 +48,9 @@ def raw_caller(storm, dice, client):
 
 def owner(storm, dice, client):
     tag, asks = storm.begin(), dice.random() < 0.5
-    job = client.start("a.work", {**_work(tag, dice), "asks": asks}, durable=True)
+    job = client.start(
+        "a.work", {**_work(tag, dice), "asks": asks}, durable=True, meta={"tag": tag}
+    )
     storm.book.append(("job", tag, job.id))
     if asks and next(each for each in job.events() if each.kind != "retry").kind == "ask":
         allow = dice.random() < 0.5
@@ -66,7 +69,9 @@ def saver(storm, dice, client):
     """Keeps a generator's job running, so that a kill finds one between two checkpoints."""
     fault = dice.choice([None, "abort"])
     request = _request(storm, dice.choice(["a.saver", "a.gated_saver"]), 20, 0.04, fault, at=7)
-    job = client.start(request.tool, {"order": request.order}, durable=True)
+    job = client.start(
+        request.tool, {"order": request.order}, durable=True, meta={"tag": request.tag}
+    )
     storm.book += [("job", request.tag, job.id), ("generator job", request)]
     while not storm.over.is_set():
         try:
@@ -162,12 +167,12 @@ def any_request(storm, dice):
 def perform(storm, via, request, after_first=None, **circumstances):
     """Make the request, and book all that came of it."""
     vars(request).update(circumstances)
-    arguments = {"order": request.order}
+    arguments, meta = {"order": request.order}, {"tag": request.tag}
     try:
         if not request.is_stream:
-            request.items = via.call(request.tool, arguments)
+            request.items = via.call(request.tool, arguments, meta=meta)
         else:
-            with via.stream(request.tool, arguments) as items:
+            with via.stream(request.tool, arguments, meta=meta) as items:
                 _read(request, items, after_first)
     except GenswapError as error:
         request.error, request.message = error.code, error.message

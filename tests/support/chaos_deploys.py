@@ -5,6 +5,7 @@ import itertools
 import time
 
 import chaos_bundle
+import chaos_features
 from chaos_callers import held, perform, single, steady_stream
 from ledger import RETIRE_AFTER
 
@@ -15,8 +16,9 @@ from genswap import Client
 class Deployer:
     __name__ = "deployer"
 
-    def __init__(self):
-        self.versions = itertools.count(1)
+    def __init__(self, has_everything):
+        self.versions, self.surroundings = itertools.count(1), itertools.count(1)
+        self.edition = 0
         self.weights = {
             (self.deploy,): 90,
             (self.deploy_broken,): 20,
@@ -30,6 +32,13 @@ class Deployer:
             (self.trial, self.kill): 1,
             (self.trial, self.stop): 0.5,
         }
+        if has_everything:
+            moves = {
+                self.deploy_edition: 10,
+                self.change_surroundings: 3,
+                self.deploy_on_probation: 3,
+            }
+            self.weights |= {(move,): weight for move, weight in moves.items()}
         self.owed = list(self.weights)  # Each move is first made once, so a short run has them all.
 
     def __call__(self, storm, dice, client):
@@ -46,10 +55,28 @@ class Deployer:
         if move in self.owed:
             self.owed.remove(move)
 
-    def deploy(self, **options):
+    def deploy(self, probation=None, **options):
         folder = self.storm.rig.folder / "next"
-        chaos_bundle.write(self.storm.rig, folder, next(self.versions), self.dice, **options)
-        self.swap(self.client.deploy, folder)
+        chaos_bundle.write(
+            self.storm, folder, next(self.versions), self.dice, edition=self.edition, **options
+        )
+        self.swap(self.client.deploy, folder, probation=probation)
+
+    def deploy_edition(self):
+        self.edition += 1
+        self.deploy()
+
+    def deploy_on_probation(self):
+        self.deploy(probation=0.1)
+        self.storm.book.append(("probation",))
+
+    def change_surroundings(self):
+        """The bundle stays the same, so nothing else can be the reason for fresh workers."""
+        self.deploy()
+        number = next(self.surroundings)
+        chaos_features.write_surroundings(self.storm.rig, number)
+        self.client.deploy(self.storm.rig.folder / "next")
+        self.storm.book.append(("surroundings", number, time.monotonic()))
 
     def deploy_broken(self):
         self.deploy(sound=False)
@@ -74,6 +101,8 @@ class Deployer:
     def trial(self, end):
         """A turn on the candidate outlasts its `end`, after which new requests try to reach it."""
         storm = self.storm
+        if storm.has_everything:
+            self.deploy()  # After a rollback, the candidate would change the exclusive plugin.
         receipt = self.deploy_candidate(in_bundle=end in (self.kill, self.stop))
         self.candidate = receipt.generation
         with Client(storm.rig.state, generation=self.candidate) as pinned:
@@ -100,7 +129,7 @@ class Deployer:
         folder = storm.rig.bundle if in_bundle else storm.rig.folder / "next"
         # A supervisor that started meanwhile would read half of the bundle.
         with storm.calm() if in_bundle else contextlib.nullcontext():
-            chaos_bundle.write(storm.rig, folder, version, self.dice, replicas=2)
+            chaos_bundle.write(storm, folder, version, self.dice, replicas=2, edition=self.edition)
             receipt = self.client.deploy(folder, canary=share)
             storm.book.append(("candidate", receipt.generation, version, time.monotonic()))
         return receipt

@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
+from chaos_features import CAN_CONFINE
 from ledger import MOST_AHEAD, grouped
 
 # A run with no kills is not asked for these.
@@ -15,6 +16,22 @@ OF_KILLS = (
 
 def tally(facts):
     return _replicas(facts) | _streams(facts) | _turns_and_candidates(facts)
+
+
+def tally_of_features(facts):
+    """The same for `chaos_features.py`."""
+    visits = {(name, edition) for name, _, edition in facts["visit"]}
+    editions = Counter(name for name, _ in visits)
+    changed = [tag for tag, _, _, number, *_ in facts["saw"] if number]
+    return {
+        "changes of overlay, env file and library": len(facts["surroundings"]),
+        "requests after such a change": len(changed),
+        "editions of the exclusive plugin": editions["exclusive"],
+        "editions of the wrapped server": editions["wrapped"],
+        "periodic runs": len(facts["periodic"]),
+        "deploys that passed probation": len(facts["probation"]),
+        **({"requests in a sandbox": len(facts["confined"])} if CAN_CONFINE else {}),
+    }
 
 
 def _replicas(facts):

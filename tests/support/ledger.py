@@ -14,6 +14,7 @@ from typing import NamedTuple
 ENDED = ("completed", "failed", "cancelled", "declined")
 RETIRE_AFTER = 2
 MOST_AHEAD = 1024  # A generator may be so many items ahead of its reader.
+SECRET = "chaos-secret"
 _REMEMBERED = 200  # The history is bounded, so only the newest deploys can be looked for.
 _LONGEST_BACKOFF = 10
 
@@ -122,6 +123,10 @@ def check(facts, jobs, history, processes_left):
         discards_are_final,
         sessions_stay,
         cleanups_are_final,
+        nothing_stale,
+        meta_travels,
+        sandboxes_hold,
+        one_at_a_time,
     )
     complaints = [complaint for each in checks for complaint in each(facts, jobs, history)]
     return complaints + [f"process {pid} is left" for pid in processes_left]
@@ -324,6 +329,44 @@ def cleanups_are_final(facts, jobs, history):
     for pid, version, at in facts["cleanup"]:
         if newest[pid, version] > at:
             yield f"the worker {pid} of version {version} served after its cleanup"
+
+
+def nothing_stale(facts, jobs, history):
+    """What a swap need not reload is still never older than the code or the last deploy."""
+    for name, edition, met in facts["visit"]:
+        if met != edition:
+            yield f"a turn in edition {edition} met edition {met} of the {name} plugin"
+    for tag, edition, met, *numbers in facts["saw"]:
+        if met != edition:
+            yield f"request {tag} in edition {edition} met edition {met} of the preloaded package"
+        owed = max((it for it, at in facts["surroundings"] if at < facts.routed[tag]), default=0)
+        for name, number in zip(("overlay", "env file", "library"), numbers, strict=True):
+            if number < owed:
+                yield f"request {tag} saw the {name} {number}, after {owed} was deployed"
+
+
+def meta_travels(facts, jobs, history):
+    for tag, meta in facts["wrong meta"]:
+        yield f"request {tag} ran with the meta {meta}"
+
+
+def sandboxes_hold(facts, jobs, history):
+    for tag, could_read in facts["confined"]:
+        if could_read:
+            yield f"request {tag} could read a file that its sandbox hides"
+
+
+def one_at_a_time(facts, jobs, history):
+    """An exclusive plugin and an `every` function never overlap themselves."""
+    for (pid,) in facts["lock taken"]:
+        yield f"the exclusive worker {pid} was set up while another held its lock"
+    never_live = {version for version, _, how in facts.fates() if how != "a promotion"}
+    for plugin, runs in grouped(facts["periodic"], lambda run: run[0]).items():
+        for (*_, ended), (_, version, began, _) in itertools.pairwise(runs):
+            if began < ended:
+                yield f"the periodic run of {plugin} in version {version} overlapped another"
+            if version in never_live:
+                yield f"the candidate {version} had a periodic run of {plugin}"
 
 
 def _newest_requests(facts):
