@@ -19,7 +19,10 @@ import genswap
 import genswap.temporal
 import genswap.testing
 from genswap._cli import _genswap
+from genswap.protocol import ops
 from genswap.protocol.bundle import config
+from genswap.protocol.wire import Reply, Request
+from genswap.supervisor.api.operations import CALLING
 
 
 def names(rig):
@@ -30,6 +33,8 @@ def names(rig):
     # These have no public name, but users are handed them.
     handed = {
         "Context.log": genswap.Context.log.fget,
+        "Context.stream": genswap.Context.stream,
+        "AsyncContext.stream": genswap.AsyncContext.stream,
         "Client.events": genswap.Client.events,
         "AsyncClient.events": genswap.AsyncClient.events,
     }
@@ -55,7 +60,8 @@ def _definition(value):
 
 
 def _members_of(kind):
-    special = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__aiter__")
+    special = ("__enter__", "__exit__", "__iter__", "__next__")
+    special += ("__aenter__", "__aexit__", "__aiter__", "__anext__", "__await__")
     # Users make only these themselves, so the other constructors are private.
     made = ("Abort", "AsyncClient", "Client", "Deny", "Plugin", "Supervisor", "ServeBundle")
     if kind.__name__ in made or issubclass(kind, genswap.GenswapError):
@@ -185,25 +191,59 @@ def fails(): raise ValueError
 @plugin.hook("shout")
 def shout(value): return value.upper()
 """
+SECOND_PLUGIN = """
+@plugin.tool
+def user(ctx: Context): return dict(ctx.meta)
+@plugin.tool
+def refuses():
+    from genswap import ToolError
+    raise ToolError("No such user", kind="not_found", data={"id": 7})
+@plugin.tool
+def items(): yield 1
+@plugin.tool
+def resumes(ctx: Context, rows: int):
+    if ctx.restored is None:
+        ctx.checkpoint(rows)
+        raise Abort(retry_after=1)
+    return ctx.restored
+@plugin.tool
+async def withdraws(ctx: AsyncContext):
+    asking = asyncio.create_task(ctx.ask("Sure?"))
+    await asyncio.to_thread(gate, "asked")
+    asking.cancel()
+    await ctx.sleep(600)
+@plugin.tool
+def pauses(): breakpoint()
+"""
 
 
 def wire(rig):
     """Sends every op with every field that it takes, and notes the shape of what comes back."""
-    rig.serve(app=WIRE_PLUGIN)
+    rig.plugin("app", WIRE_PLUGIN)
+    rig.start("--debug")
     with Raw(rig.state) as raw:
         talk = _Talk(raw)
         _administer(talk, rig)
         _call(talk)
+        _try_candidates(talk, rig)
+        _hold(talk, rig)
+        _stream(talk)
+        _attempt(talk, rig)
+        _pause(talk)
         talk("stop", {"reason": "restart"})
     rig.process.wait()
-    return talk.shapes
+    assert talk.ops == {*ops.ARGUMENTS, *CALLING}, "A release must describe every op."
+    # A header's unknown fields are ignored, so a reply alone would not show that one has gone.
+    headers = {"request header": Request, "reply header": Reply}
+    fields = {label: _fields(msgspec.inspect.type_info(kind)) for label, kind in headers.items()}
+    return talk.shapes | fields
 
 
 def _administer(talk, rig):
-    for op in ("ping", "tools", "settings"):
+    for op in ("ping", "tools", "settings", "doctor"):
         talk(op)
     live = talk("status")["generation"]
-    talk.begin("events")
+    talk.begin("events", events=True)
     talk.hear("events")
     talk("withdraw", {"id": "events"})
     # This call keeps the first generation draining, so that the rollback always keeps its worker.
@@ -220,13 +260,15 @@ def _administer(talk, rig):
     empty = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
     talk("missing", {"files": {"a.py": [empty, 0, False]}})
     talk("upload", {"pieces": [[empty, 0, b""]]})
-    talk("deploy", {"files": {"a.py": [empty, 0, False]}}, label="deploy of no plugin")
+    uploaded = {"files": {"a.py": [empty, 0, False]}, "left_out": [".env"]}
+    talk("deploy", uploaded, label="deploy of no plugin")
 
 
 def _call(talk):
     session = talk("open_session", {"id": "chat"})["id"]
     live = talk("status")["generation"]
-    talk.begin("call", name="app.work", generation=live, timeout=30, session=session, call_id="c")
+    header = {"generation": live, "timeout": 30, "session": session, "call_id": "c", "events": True}
+    talk.begin("call", name="app.work", **header)
     while (event := talk.hear("call"))["kind"] != "ask":
         pass
     talk("job", {"id": "c"}, label="job, of a call")
@@ -242,20 +284,75 @@ def _call(talk):
     talk("end_session", {"id": session, "reason": "idle"})
 
 
+def _try_candidates(talk, rig):
+    """This leaves the second plugin live."""
+    rig.plugin("second", SECOND_PLUGIN)
+    order = {"path": str(rig.bundle), "canary": 0}
+    candidate = talk("deploy", order, label="deploy of a candidate")["generation"]
+    talk("open_session", {}, generation=candidate, label="open_session on a candidate")
+    talk("promote", {"expect": candidate, "canary": 0.5}, label="promote to a share")
+    talk("promote", {"expect": candidate})
+    rig.config("keep_warm = 1")
+    talk("discard", {"expect": rig.client.deploy(rig.bundle, canary=0).generation})
+
+
+def _hold(talk, rig):
+    live, session = rig.client.status().generation, rig.client.open_session().id
+    hold = talk("hold", generation=live, session=session)["id"]
+    for op in ("tools", "settings"):
+        talk(op, hold=hold, label=f"{op} of a hold")
+    origin = {"meta": {"user": "ada"}, "trace": {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}}
+    talk("call", name="second.user", hold=hold, label="held call", **origin)
+    talk("call", name="second.refuses", hold=hold, label="call with a ToolError")
+    talk("release", {"id": hold})
+    talk("call", name="second.user", hold=hold, label="call after a release")
+    talk("release", {"id": hold}, label="release of no hold")
+
+
+def _stream(talk):
+    talk("call", name="second.items", stream=True, label="stream")
+    talk("call", name="second.items", stream=True, paced=True, call_id="s", label="paced stream")
+    talk("taken", {"id": "s", "count": 1})
+
+
+def _attempt(talk, rig):
+    header, args = {"name": "second.resumes", "call_id": "a", "events": True}, {"rows": 7}
+    talk.begin("attempt", {"args": args}, **header)
+    checkpoint = talk.hear("attempt")["value"]
+    talk("confirm", {"id": "a"})
+    talk.finish("attempt")
+    again = {"args": args, "number": 2, "checkpoint": checkpoint}
+    talk("attempt", again, label="later attempt", **header)
+    label = "abandoned attempt"
+    talk.begin("attempt", {}, name="second.withdraws", call_id="b", events=True, label=label)
+    talk.hear(label)
+    rig.open("asked")
+    talk.hear(label)
+    talk("abandon", {"id": "b"})
+    talk.finish(label)
+
+
+def _pause(talk):
+    talk.begin("call", name="second.pauses", timeout=30, pausable=True, label="paused call")
+    talk.hear("paused call")
+
+
 class _Talk:
     """Requests on one socket. Each has a label, which is also its ID."""
 
     def __init__(self, raw):
         self._raw = raw
         self._unread = []
+        self.ops = set()
         self.shapes = {}
 
     def __call__(self, op, *payload, label=None, **header):
-        self._raw.send(op, *payload, id=label or op, **header)
+        self.begin(op, *payload, label=label, **header)
         return self.finish(label or op)
 
-    def begin(self, op, **header):
-        self._raw.send(op, id=op, events=True, **header)
+    def begin(self, op, *payload, label=None, **header):
+        self.ops.add(op)
+        self._raw.send(op, *payload, id=label or op, **header)
 
     def hear(self, label):
         return self._next(label)[1]
