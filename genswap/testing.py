@@ -84,9 +84,8 @@ class ServedBundle:
     def log(self, event: str | None = None) -> list[LogEvent]:
         """The supervisor's log so far, or only the lines with this `event`."""
         from . import LogEvent
-        from ._client.logs import recent
 
-        records = recent(self.client, 10**6)
+        records = self.client._recent_log(10**6)
         return [LogEvent(each) for each in records if event in (None, each["event"])]
 
     def _close(self) -> None:

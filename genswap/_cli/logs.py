@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from .._client.blocking import Client
-from .._client.logs import recent
 from ..supervisor.system.log import console
 from . import output
 from .options import with_client
@@ -32,7 +31,7 @@ def logs(client: Client, follow: bool, lines: int, plugin: str | None, as_json: 
         output.json(dict(record)) if as_json else click.echo(render(record))
 
     events = client.events() if follow else ()  # First, so that no line falls between the two.
-    past = recent(client, lines if plugin is None else 100_000) if lines else []
+    past = client._recent_log(lines if plugin is None else 100_000) if lines else []
     shown = [each for each in past if plugin in (None, each.get("plugin"))][-lines:]
     if as_json and not follow:
         output.json(shown)

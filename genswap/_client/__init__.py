@@ -1,1 +1,1 @@
-"""The clients. Each method is written once, in `methods.py`, and runs blocking or awaited."""
+"""The clients. Each method is written once, for blocking and awaited use: see `steps.py`."""

@@ -15,12 +15,13 @@ from ..protocol.values import Packed
 from .address import Address
 from .calling import Calling
 from .connection import TICK, Connection, Exchange
-from .handles import BaseCall, Subscription
+from .handles import BaseCall
 from .holds import BaseTurn
 from .methods import BaseClient, BaseSession
 from .replies import LogEvent
 from .steps import Awaited, Offload, Steps, Wait
 from .streams import BaseStream
+from .subscription import Subscription
 
 
 class _Driver:

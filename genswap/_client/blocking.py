@@ -1,7 +1,7 @@
-"""`Client`.
+"""`Client`: the socket is read by the threads that wait for its replies.
 
-It has no thread of its own. Of the threads that wait, one polls the socket for all, and passes
-that duty on when it leaves. So a lone caller is woken by its own reply, with no hand-over.
+One of them polls it for all, and passes that duty on when it leaves. So a lone caller is woken by
+its own reply, with no hand-over from a thread of the client's own.
 """
 
 from __future__ import annotations
@@ -24,12 +24,13 @@ from .address import Address
 from .callbacks import Callbacks
 from .calling import Calling
 from .connection import TICK, Connection, Exchange
-from .handles import BaseCall, Subscription
+from .handles import BaseCall
 from .holds import BaseTurn
 from .methods import BaseClient, BaseSession
 from .replies import LogEvent
 from .steps import Blocking, Offload, Steps, Wait
 from .streams import BaseStream
+from .subscription import Subscription
 
 
 class _Driver:
@@ -42,7 +43,8 @@ class _Driver:
         self._connection = connection = Connection(self._address)
         self._is_polled = False
         self._put_off: deque[Callable[[], object]] = deque()  # See `when_safe`.
-        self._sleepers: dict[threading.Condition, None] = {}
+        self._sleepers: dict[threading.Condition, None] = {}  # An ordered set of those that wait.
+        # The poller also watches the bell, which rings if another thread takes in its reply.
         self._bell, self._ringer = pair = socket.socketpair()
         self._ringer.setblocking(False)
         self._watch(())
@@ -56,7 +58,7 @@ class _Driver:
             if not self._is_polled:
                 connection.check_link()  # Nobody has been watching; the supervisor may be new.
                 if len(connection.open) % 256 == 255:
-                    connection.pump()
+                    connection.pump()  # Or replies pile up for a caller that only starts calls.
             exchange = connection.submit(request, payload)
             if self._is_polled:
                 connection.pump()  # The send may have swallowed the edge that the poller awaits.
@@ -90,8 +92,12 @@ class _Driver:
         try:
             step = next(steps)
             while True:
+                value = None
                 try:
-                    value = self._wait(step) if type(step) is Wait else _perform(step)  # type: ignore[func-returns-value]
+                    if type(step) is Wait:
+                        self._wait(step)
+                    else:
+                        value = _perform(step)
                 except BaseException as error:
                     step = steps.throw(error)
                 else:
@@ -116,10 +122,8 @@ class _Driver:
             finally:
                 if self._put_off:
                     self._catch_up()
-                if not self._is_polled:
-                    for sleeper in self._sleepers:
-                        sleeper.notify()
-                        break
+                if self._sleepers and not self._is_polled:
+                    next(iter(self._sleepers)).notify()  # It takes over the polling.
 
     def _sleep(self, exchange: Exchange, seconds: float | None) -> None:
         sleeper = threading.Condition(self._lock)
@@ -173,7 +177,7 @@ class _Driver:
 def _perform(step: object) -> object:
     if isinstance(step, Offload):
         return step.work()
-    getattr(step, "close", lambda: None)()
+    getattr(step, "close", lambda: None)()  # Or Python would warn that it was never awaited.
     raise TypeError("Client takes plain callbacks; use AsyncClient for coroutines")
 
 

@@ -109,7 +109,7 @@ class Calling(Generic[CallT, StreamT]):
                 yield from wait(exchange, limit)
                 return self._call_type(self._driver, decode(exchange.result())["id"], name)
             if request.generation is not None:
-                # A pinned client is owed its refusal here. A refusal would come before this reply.
+                # A stale pin must raise here. Its refusal would arrive before the reply to a ping.
                 yield from control(self._driver, "ping", limit=limit)
             elif not exchange.sent:
                 yield from wait(exchange, limit, until_sent=True)

@@ -19,7 +19,8 @@ from .address import Address, StrPath
 from .blocking import Client
 
 _LOOK_EVERY = 5.0
-_MOST_UNANSWERED = 12  # It has no socket at the very start and at the very end.
+# A supervisor has no socket at its very start and end, so a few unanswered looks prove nothing.
+_MOST_UNANSWERED = 12
 
 
 class Supervisor:
@@ -132,12 +133,9 @@ class Supervisor:
 
 
 def _raise_for(report: bytes) -> None:
-    error: GenswapError | None = None
     if not report:
-        error = errors.SupervisorUnavailableError(
+        raise errors.SupervisorUnavailableError(
             "The supervisor ended before it served.", "Its stderr says why.", {"sent": False}
         )
-    elif (fields := msgspec.json.decode(report)) is not None:
-        error = errors.from_wire(fields)
-    if error is not None:
-        raise error
+    if (fields := msgspec.json.decode(report)) is not None:
+        raise errors.from_wire(fields)

@@ -198,6 +198,7 @@ class Connection:
             self.forget(self.submit(wire.Request(wire.VERSION, 0, "ping"), NIL))
 
     def close(self, cause: Callable[[bool], GenswapError] | None = None) -> None:
+        """Fail the open requests. `cause` makes the error of each, given whether it was sent."""
         socket, monitor, self._socket, self._monitor = self._socket, self._monitor, None, None
         if socket is not None and monitor is not None:
             self._set_fds(())

@@ -1,21 +1,16 @@
-"""A call that is under way, and the stream of log events."""
+"""The handle of a call or a job that is under way, as `start` and `job` return it."""
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections import deque
 from typing import Any
 
 from msgspec.msgpack import decode
 
 from ..protocol import errors, values
-from ..protocol.errors import GenswapError
 from ..protocol.outcomes import ENDED
 from ..protocol.results import CallEvent, CallInfo
-from ..protocol.values import Packed
 from .connection import Exchange
-from .replies import LogEvent
 from .steps import Driver, Limit, Steps, Wait, abandon, control, limit_of, operation, send
 
 
@@ -31,6 +26,7 @@ class BaseCall:
         plain: Exchange | None = None,
         limit: Limit | None = None,
     ) -> None:
+        """`plain` is the request of a plain call. A job has none until somebody follows it."""
         self.id = id
         self._driver = driver
         self._name = name
@@ -111,6 +107,7 @@ class BaseCall:
         return header.generation if header else None
 
     def _follow(self) -> Exchange:
+        """The request that brings its events and its end. A job's is sent again if it was cut."""
         exchange = self._exchange
         if exchange is None or (self._is_job and exchange.done and _was_cut(exchange)):
             exchange = self._exchange = send(self._driver, "result", {"id": self.id}, events=True)
@@ -140,46 +137,8 @@ class BaseCall:
         return _done(exchange)
 
 
-class Subscription:
-    """Log events from the moment that the supervisor takes the request."""
-
-    def __init__(self, driver: Driver, only: list[str] | None = None) -> None:
-        self._driver = driver
-        self._exchange = send(driver, "events", {"only": only} if only else None, events=True)
-        self._ready: deque[Packed] = deque()
-        self._was_heard = False
-
-    def _confirmed(self) -> Steps[None]:
-        yield Wait(self._exchange, events=0)
-        if not self._exchange.events:
-            self._exchange.result()
-
-    def _next(self) -> Steps[LogEvent | None]:
-        """None once it is closed, or the supervisor has gone."""
-        exchange = self._exchange
-        while True:
-            if not self._ready:
-                yield Wait(exchange, events=0)
-                count = len(exchange.events)
-                self._ready.extend(exchange.events[:count])
-                del exchange.events[:count]
-            if not self._ready:
-                if not self._was_heard or exchange.header is not None:
-                    exchange.result()
-                return None
-            self._was_heard = True
-            if (record := decode(self._ready.popleft())) is not None:
-                return LogEvent(record)
-
-    def close(self) -> None:
-        """Stop receiving events."""
-        if not self._exchange.done:
-            with contextlib.suppress(GenswapError):
-                self._driver.forget(send(self._driver, "withdraw", {"id": self._exchange.id}))
-
-
 def _was_cut(exchange: Exchange) -> bool:
-    """Did the following end, rather than the job?"""
+    """Whether the request has ended without word of how the call did, as at a disconnect."""
     return exchange.header is None or exchange.header.state is None
 
 

@@ -9,6 +9,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec.msgpack import decode
 
+from ..protocol import places
+from ..protocol.errors import SupervisorUnavailableError
 from ..protocol.results import CallInfo, CandidateStatus, HistoryEntry, Receipt, Status
 from .address import Address, StrPath
 from .callbacks import settle
@@ -165,6 +167,18 @@ class BaseClient(Listing[CallT, StreamT], Generic[CallT, StreamT, SessionT]):
         header = self._header("open_session")
         opened = decode((yield from control(self._driver, header, {"id": id})))
         return self._session_type(self._driver, self._generation, opened["id"], opened["resumed"])
+
+    @operation
+    def _recent_log(self, count: int) -> Steps[list[dict[str, Any]]]:
+        """The newest lines of the log, from the supervisor or else from the folder that it left."""
+        try:
+            reply = yield from control(self._driver, "logs", {"limit": count})
+        except SupervisorUnavailableError:
+            state = self._address.state
+            if state is None or not (records := places.read_log(state, count)):
+                raise
+            return records
+        return decode(reply, type=list[dict[str, Any]])
 
     def _order(
         self, op: str, arguments: dict[str, Any], on_progress: Callable[[str], object] | None

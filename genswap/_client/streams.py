@@ -18,7 +18,8 @@ from .callbacks import Callbacks
 from .connection import Exchange
 from .steps import Driver, Steps, abandon, follow_up, limit_of, wait
 
-# The supervisor is told after so much. It makes room at twice or more, so it is never left waiting.
+# The supervisor is told each time that so much has been taken. The wire asks for that at least
+# every 512 items and 8 MiB, so a reader that keeps up never leaves the generator waiting.
 _TELL_AFTER = 256
 _TELL_AFTER_BYTES = 2 * 1024 * 1024
 
