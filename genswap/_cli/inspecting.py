@@ -26,17 +26,22 @@ def status(clients: list[Client], watch: bool, as_json: bool) -> int:
 
     With several --endpoint, show whether the machines agree, and exit 1 if they do not.
     """
+
+    def look() -> int:
+        now = clients[0].status() if len(clients) == 1 else fleet.look(clients)
+        if watch and not as_json:
+            click.clear()
+        if isinstance(now, Status):
+            output.json(now) if as_json else _show(now)
+            return 0
+        fleet.show_status(now, as_json)
+        return 0 if fleet.agree(now) else 1
+
+    if not watch:
+        return look()
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            now = clients[0].status() if len(clients) == 1 else fleet.look(clients)
-            if watch and not as_json:
-                click.clear()
-            if isinstance(now, Status):
-                output.json(now) if as_json else _show(now)
-            else:
-                fleet.show_status(now, as_json)
-            if not watch:
-                return 0 if isinstance(now, Status) or fleet.agree(now) else 1
+            look()
             time.sleep(1)
     return 0
 

@@ -1,11 +1,13 @@
 """The command, as people and scripts use it."""
 
 import re
+import signal
+import socket
 import subprocess
 import sys
 
 import pytest
-from rig import GENSWAP, version
+from rig import GENSWAP, PATIENCE, version
 
 TYPED = """
 @plugin.tool
@@ -74,6 +76,17 @@ def test_json_output_is_json_whatever_the_value(served):
 def test_exit_codes_and_errors(served, words, code, error):
     reported = served.json(*words, code=code)["error"]
     assert (reported["code"], bool(reported["remedy"])) == (error, True)
+
+
+def test_a_status_that_is_interrupted_does_not_claim_success(tmp_path, monkeypatch):
+    """For several machines, the exit code 0 would say that they agree."""
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server("silent", family=socket.AF_UNIX) as silent:
+        silent.settimeout(PATIENCE)
+        command = [*GENSWAP, "status", "--endpoint=ipc://silent"]
+        with subprocess.Popen(command) as status, silent.accept()[0]:
+            status.send_signal(signal.SIGINT)
+            assert status.wait(PATIENCE) == 130
 
 
 def test_a_plugins_words_stay_text_in_tables(served):
