@@ -1,4 +1,4 @@
-"""call."""
+"""`genswap call`: reads a tool's arguments from the command line, and attends to the call."""
 
 from __future__ import annotations
 
@@ -31,19 +31,17 @@ def _read_meta(ctx: click.Context, _: object, words: tuple[str, ...]) -> dict[st
 @click.command()
 @click.argument("tool")
 @click.argument("arguments", nargs=-1)
-@click.option(
-    "--generation", "pinned", metavar="ID", help="Refuse unless it is live or the candidate."
-)
+@click.option("--generation", "pinned", metavar="ID", help="Run it in this generation, or refuse.")
 @click.option("--stream", is_flag=True, help="Print each item of a generator as it comes.")
 @click.option(
-    "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="End the call by then."
+    "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="End the call after this time."
 )
 @click.option(
     "--meta",
     multiple=True,
     metavar="NAME=VALUE",
     callback=_read_meta,
-    help="For ctx.meta. May be repeated.",
+    help="Put this in the call's ctx.meta. May be repeated.",
 )
 @click.option("--durable", is_flag=True, help="Start a job, and print its ID.")
 @click.option("--job-key", metavar="KEY", help="With --durable: the same key gives the same job.")
@@ -85,11 +83,7 @@ def call(
         if started is None or started.cancel() or started.info().state != "completed":
             raise errors.CallCancelledError("The user cancelled the call.") from None
     result = started.result()
-    output.json(result) if as_json else output.result(readable(result))
-
-
-def readable(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.format(values.for_json(value)).decode()
+    output.json(result) if as_json else output.result(output.readable(result))
 
 
 def _print_items(begin: Callable[..., Stream], as_json: bool) -> None:
@@ -147,10 +141,10 @@ def _parse(
 
 def _tools(client: Client, limit: Limit | None) -> list[Tool]:
     """Those of the generation that will take the call. Only a hold shows those of a candidate."""
-    driver, is_only_pinned = client._driver, client._generation and not client._hold
+    driver = client._driver
     with contextlib.ExitStack() as stack:
         asker: Client | Turn = client
-        if is_only_pinned:
+        if client._generation and not client._hold:
             with contextlib.suppress(errors.BadRequestError):  # An older supervisor has no holds.
                 asker = stack.enter_context(driver.run(Turn(client)._take(limit)))
         listing = driver.run(control(driver, asker._header("tools"), limit=limit))

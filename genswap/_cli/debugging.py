@@ -1,4 +1,4 @@
-"""debug."""
+"""`genswap debug`: joins the terminal to the pdb of a worker that waits at a breakpoint."""
 
 from __future__ import annotations
 

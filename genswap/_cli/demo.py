@@ -1,4 +1,4 @@
-"""demo: a real supervisor under real load, in a temporary folder."""
+"""`genswap demo`: a real supervisor under real load, in a temporary folder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""deploy, promote, discard, rollback and stop."""
+"""The commands that change what is served: `deploy`, `promote`, `discard`, `rollback`, `stop`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from .fleet.machines import Machine
 from .options import with_client, with_fleet
 
 _expect = click.option("--expect", metavar="ID", help="Refuse unless this generation is live.")
-_expect_candidate = click.option("--expect", metavar="ID", help="Refuse any other candidate.")
+_expect_candidate = click.option(
+    "--expect", metavar="ID", help="Refuse unless this generation is the candidate."
+)
 _SHARE = click.FloatRange(0, 1)
 
 
@@ -36,7 +38,7 @@ _SHARE = click.FloatRange(0, 1)
     "--canary",
     type=_SHARE,
     metavar="SHARE",
-    help="Make it the candidate, with this share of calls.",
+    help="Make it the candidate, with this share of the calls, such as 0.1.",
 )
 @click.option(
     "--allow-breaking/--no-allow-breaking",
@@ -58,8 +60,8 @@ def deploy(
 ) -> int:
     """Make the folder BUNDLE the live generation.
 
-    If any plugin fails to start, nothing changes. With several --endpoint, it is prepared on each
-    machine, and goes live only once all are ready.
+    If any plugin fails to start, nothing changes. With several --endpoint, the bundle is prepared
+    on each machine, and goes live only once all are ready.
     """
 
     def to(client: Client, canary: float | None, report: Callable[[str], None]) -> Receipt:
@@ -98,10 +100,18 @@ def deploy(
 
 @click.command()
 @_expect_candidate
-@click.option("--canary", type=_SHARE, metavar="SHARE", help="Only change its share of the calls.")
+@click.option(
+    "--canary",
+    type=_SHARE,
+    metavar="SHARE",
+    help="Keep it the candidate, with this share of the calls.",
+)
 @with_fleet
 def promote(clients: list[Client], expect: str | None, canary: float | None, as_json: bool) -> int:
-    """Make the candidate the live generation."""
+    """Make the candidate the live generation.
+
+    `genswap deploy --canary` makes a candidate, and `genswap status` shows how it is doing.
+    """
     if len(clients) > 1:
         return fleet.change(clients, partial(rollout.promote, expect=expect, share=canary), as_json)
     receipt = clients[0].promote(canary=canary, expect=expect)
@@ -147,6 +157,7 @@ def rollback(
     "--reason",
     type=click.Choice(["shutdown", "restart"]),
     default="shutdown",
+    show_default=True,
     help="What plugins are told. Nothing is restarted.",
 )
 @with_client

@@ -1,4 +1,4 @@
-"""doctor."""
+"""`genswap doctor`: adds what can be seen from outside to the supervisor's own findings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""hold."""
+"""`genswap hold`: keeps a hold for as long as a command runs."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from .options import HOLD_VARIABLE, with_client
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True)
-@click.option("--generation", "pinned", metavar="ID", help="Hold this one, or refuse.")
+@click.option("--generation", "pinned", metavar="ID", help="Hold this generation, or refuse.")
 @with_client
 def hold(client: Client, command: tuple[str, ...], as_json: bool) -> int:
-    """Run COMMAND as one turn: each `genswap call` in it stays in one generation.
+    """Run COMMAND as one turn, which stays in one generation.
 
-    That generation is in its $GENSWAP_GENERATION. The exit code is COMMAND's.
+    Each `genswap call` and `genswap tools` in COMMAND uses that generation, whatever is deployed
+    meanwhile. Its ID is in $GENSWAP_GENERATION. The exit code is COMMAND's.
     """
     address = client._address.variables()
     is_in_turn = os.environ.get(HOLD_VARIABLE) and address.items() <= os.environ.items()

@@ -1,4 +1,4 @@
-"""status, history and tools."""
+"""The commands that only look: `status`, `history` and `tools`."""
 
 from __future__ import annotations
 

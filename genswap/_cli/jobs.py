@@ -1,4 +1,4 @@
-"""jobs."""
+"""`genswap jobs`: lists jobs, and shows, cancels or answers one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from ..protocol.errors import BadRequestError
 from ..protocol.results import CallInfo
 from ..protocol.text import sendable
 from . import output
-from .calling import readable
 from .options import with_client
 
 _LONGEST_NOTE = 1000  # A table takes long to lay out a long text. `jobs show` has all of it.
@@ -22,9 +21,14 @@ _LONGEST_NOTE = 1000  # A table takes long to lay out a long text. `jobs show` h
 )
 @click.argument("id", required=False)
 @click.option(
-    "--limit", default=100, show_default=True, type=click.IntRange(0), help="Jobs to list."
+    "--limit",
+    default=100,
+    show_default=True,
+    type=click.IntRange(0),
+    metavar="N",
+    help="List at most this many.",
 )
-@click.option("--ask-id", metavar="ID", help="Answer only if this question is the open one.")
+@click.option("--ask-id", metavar="ID", help="Approve or decline only if this ask is the open one.")
 @with_client
 def jobs(
     client: Client,
@@ -72,7 +76,7 @@ def _list(infos: list[CallInfo], as_json: bool) -> None:
 
 def _note(info: CallInfo) -> str:
     if info.ask is not None:
-        return f"asks: {sendable(readable(info.ask.question), _LONGEST_NOTE)}"
+        return f"asks: {sendable(output.readable(info.ask.question), _LONGEST_NOTE)}"
     if info.state == "failed" and info.error:
         return f"{info.error['code']}: {info.error['message']}"
     return "" if info.state == "completed" else info.reason or ""
@@ -94,9 +98,9 @@ def _show(job: Call, as_json: bool) -> None:
         "parent": info.parent,
         "session": info.session,
         "key": info.key,
-        "ask": info.ask and f"{readable(info.ask.question)} (ask {info.ask.ask_id})",
+        "ask": info.ask and f"{output.readable(info.ask.question)} (ask {info.ask.ask_id})",
         "error": info.error and f"{info.error['code']}: {info.error['message']}",
-        "result": readable(result["result"]) if result else None,
+        "result": output.readable(result["result"]) if result else None,
     }
     for label, value in fields.items():
         if value is not None:

@@ -1,4 +1,4 @@
-"""keygen."""
+"""`genswap keygen`: makes the keys of a supervisor and its remote clients."""
 
 from __future__ import annotations
 

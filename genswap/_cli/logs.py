@@ -1,4 +1,4 @@
-"""logs."""
+"""`genswap logs`: prints the log so far, and then follows it."""
 
 from __future__ import annotations
 
@@ -17,8 +17,16 @@ from .options import with_client
 
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Go on printing, until the supervisor stops.")
-@click.option("-n", "--lines", default=100, show_default=True, type=click.IntRange(0))
-@click.option("--plugin", metavar="NAME", help="Only the lines about this plugin.")
+@click.option(
+    "-n",
+    "--lines",
+    default=100,
+    show_default=True,
+    type=click.IntRange(0),
+    metavar="N",
+    help="Show this many of the newest lines.",
+)
+@click.option("--plugin", metavar="NAME", help="Show only the lines about this plugin.")
 @with_client
 def logs(client: Client, follow: bool, lines: int, plugin: str | None, as_json: bool) -> None:
     """Show the supervisor's log, with what the plugins printed.

@@ -42,6 +42,7 @@ def _connected(command: Command, takes_fleet: bool) -> Command:
         pinned: str | None = None,
         **rest: Any,
     ) -> Any:
+        # A script's unset variable gives an empty value, which counts as none.
         states, endpoints = [*filter(None, state)], [*filter(None, endpoint)]
         if states and endpoints:
             raise click.UsageError("Give --state or --endpoint, not both.")

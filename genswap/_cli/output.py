@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 
 import click
+import msgspec
 
 from ..protocol import errors, values
 from ..protocol.errors import GenswapError
@@ -73,6 +74,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with console.capture() as captured:
         console.print(grid)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def readable(value: object) -> str:
+    """A text as it is, and any other value as indented JSON."""
+    return value if isinstance(value, str) else msgspec.json.format(values.for_json(value)).decode()
 
 
 def share(part: float) -> str:

@@ -1,4 +1,4 @@
-"""init and build."""
+"""The commands that write into a bundle, and need no supervisor: `init` and `build`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""run."""
+"""`genswap run`: makes this process the supervisor. `mcp` shares some of its options."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ ignore_option = click.option(
     multiple=True,
     metavar="PATTERN",
     callback=_check_patterns,
-    help="Files whose change sets off no swap, as in .gitignore. May be repeated.",
+    help="Have --watch ignore these files, as in .gitignore. May be repeated.",
 )
 
 
@@ -60,7 +60,7 @@ ignore_option = click.option(
 @click.option(
     "--overlay",
     metavar="FILE",
-    help="This machine's own `config`, `env` and sizes for plugins, as in genswap.toml.",
+    help="This machine's own settings for plugins, in the form of genswap.toml.",
 )
 @click.option("--env-file", metavar="FILE", help="Variables for every plugin, such as secrets.")
 @click.option("--watch", is_flag=True, help="Deploy BUNDLE whenever its content changes.")

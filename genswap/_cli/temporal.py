@@ -1,4 +1,4 @@
-"""temporal."""
+"""`genswap temporal`: makes this process a bridge."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ from .options import STATE_HELP
     type=click.IntRange(1, 10_000),
     default=100,
     show_default=True,
-    help="The most calls to run at once.",
+    metavar="N",
+    help="Run at most this many calls at once.",
 )
 def temporal(state: str | None, address: str | None, queue: str, slots: int) -> None:
     """Run a fleet's calls on this machine's supervisor, until stopped.
