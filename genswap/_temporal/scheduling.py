@@ -32,7 +32,8 @@ from .contract import Check, Counts, Request
 
 _SILENCE = timedelta(seconds=10)  # A machine that sends no heartbeat for this long is lost.
 _FIRST_PATIENCE = timedelta(seconds=2)  # How long a stamped call may lie in the fleet's queue.
-# And in its generation's. If checks keep finding the stamp served, somebody is overloaded.
+# How long it may lie in its generation's queue before each check. The times grow, since checks that
+# keep finding the stamp served mean that its machines are overloaded.
 _PATIENCE = [timedelta(seconds=each) for each in (3, 3, 6, 12, 24)]
 _LEAST_PATIENCE = timedelta(seconds=0.4)  # A bridge may need this long to follow a swap.
 _NEVER = datetime.max.replace(tzinfo=UTC)
@@ -40,7 +41,7 @@ _NEVER = datetime.max.replace(tzinfo=UTC)
 _RETRIES = RetryPolicy(timedelta(seconds=1), 1.5, timedelta(seconds=5))
 # Each activity copies its input into the history, and Temporal ends a workflow at 50 MB.
 _MOST_COPIED = 16 * 1024 * 1024
-_EVENTS_OF_A_ROUND = 16 * 1024
+_EVENTS_OF_A_ROUND = 16 * 1024  # The bytes that a try and its check add beside that input.
 
 
 class _Refused(Exception):
@@ -169,10 +170,11 @@ class Schedule:
             return _Refused()
         return error
 
-    def _take_over(self, left: Sequence[Any], was_lost: bool) -> None:
-        """A try that was lost before its first heartbeat is not yet among the counts."""
-        if left:
-            self._counts, self._checkpoint = contract.read_counts(left[0]), left[1]
+    def _take_over(self, carried: Sequence[Any], was_lost: bool) -> None:
+        """Keep an activity's counts and checkpoint for the next one."""
+        if carried:
+            self._counts, self._checkpoint = contract.read_counts(carried[0]), carried[1]
+        # A try that was lost before its first heartbeat is not yet among the counts.
         silent = was_lost and not self._counts.is_open
         self._counts = Counts(self._counts.attempts + silent, self._counts.losses + silent)
 

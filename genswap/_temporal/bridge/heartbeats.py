@@ -22,7 +22,7 @@ from ...protocol import values
 from .. import contract
 from ..contract import Counts, Progress
 
-EVERY = 0.5
+EVERY = 0.5  # The seconds between two heartbeats.
 _TELL_SDK_EVERY = 5.0  # It ends an activity of which it has heard nothing for 15 s.
 # Progress that nobody follows is only for Temporal's own pages. A workflow's running calls share
 # the room for their heartbeats, so it gets little of that.
@@ -96,7 +96,8 @@ class Heartbeats:
 
     def _count_as_lost(self) -> None:
         """A running try does so in advance, since a machine that is lost cannot say that it is."""
-        self._counts = Counts(self.before.attempts + 1, self._losses + 1, self.before.tries, True)
+        before = self.before
+        self._counts = Counts(before.attempts + 1, self._losses + 1, before.tries, is_open=True)
 
     async def _beat(self) -> None:
         await asyncio.sleep(EVERY)  # A quick call sends no heartbeat at all.

@@ -31,13 +31,14 @@ from .slots import Slots
 _RETRY = 0.5
 _PROBE_EVERY = 2.0
 _PROBE_TIMEOUT = timedelta(seconds=10)
-_SUPERVISORS_SILENCE = 8.0  # With the pause between two pings, it is as long as a bridge gets.
+# With the pause between two pings this makes 10 s, after which a silent bridge counts as lost too.
+_SUPERVISORS_SILENCE = 8.0
 # Starting a worker takes the CPU for some milliseconds, which the first calls after a swap need.
-# It also makes one change of a burst of swaps.
+# So the pollers follow a swap this much later, and follow a burst of swaps only once.
 _SETTLE = 0.1
 # As the host of `genswap run`, we are killed after a drain budget, which is 2 s by default.
 _GRACE = 0.5
-_LAST_WORDS = 5.0
+_LAST_WORDS = 5.0  # The calls that were then cut short have this long to tell Temporal so.
 _CHANGES = ["generation_live", "candidate_ready", "candidate_discarded", "stopping"]
 
 

@@ -26,11 +26,13 @@ def served(status: Status) -> list[str]:
 
 async def check(supervisor: AsyncClient, queue: str, asked: Check) -> None:
     """Raises if it is stale. Otherwise the call goes to that generation's queue again."""
-    info, stamp, lately = activity.info(), asked.generation, min(asked.seconds / 2, 1.5)
+    info, stamp = activity.info(), asked.generation
+    lately = min(asked.seconds / 2, 1.5)
     try:
         status = await supervisor.status()
     except errors.SupervisorUnavailableError:
         return
+    # If this check has itself been slow to arrive, the call may have lain there for the same cause.
     lag = (info.started_time - info.current_attempt_scheduled_time).total_seconds()
     if status.generation is None or stamp in served(status) or lag > lately:
         return
