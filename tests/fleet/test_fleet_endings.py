@@ -7,6 +7,7 @@ import re
 import signal
 
 import pytest
+from fleet_ledger import Asked, Books, audit
 from fleet_rig import activities, agents, eventually
 from rig import frozen, version
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
@@ -186,6 +187,9 @@ async def test_a_call_that_brings_its_machine_down_five_times_is_given_up(fleet,
     with pytest.raises(genswap.AbortedError, match="5 times in a row") as failure:
         await call
     assert failure.value.details == {"attempts": 5} and len(fleet.notes()) == 5
+    # The chaos ledger knows this ending only by its words.
+    asked = Asked("plain", None, 0, code="ABORTED", message=failure.value.message)
+    assert "fewer than five machines" in audit(Books({"poison": asked}))[0]
 
 
 async def test_a_call_that_gets_further_each_time_is_not(fleet, machine):

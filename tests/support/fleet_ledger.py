@@ -55,7 +55,7 @@ def _ending(books, token, asked, notes):
         spans = [each for each in books.served if each.what == asked.stamp]
         if any(each.began < asked.began and asked.ended < each.ended for each in spans):
             yield "it was called stale, though a machine served its stamp all along"
-    elif asked.code == "ABORTED" and "was lost" in asked.message:
+    elif asked.code == "ABORTED" and "lost its machine" in asked.message:
         if len(_mishaps_during(books, asked)) < 5:
             yield "it was given up, though fewer than five machines were lost"
     elif asked.code != ENDINGS.get(asked.kind):
