@@ -2,7 +2,7 @@
 
 Looking at each of its files would cost more than a swap does. So that is done once, and again only
 if its landmarks, or a file that a worker has loaded from it, have changed since. A worker
-checks each file that it imports itself; see `worker/installed_files.py`.
+checks each file that it imports itself; see `worker/libraries/installed_files.py`.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ from ...protocol.built_environment import (
 )
 from ...protocol.files import REFUSED, Marks, changed_files, mark_of
 
+# A confined worker may name any paths, and they are kept after it has gone, so they have a bound.
+_MOST_WATCHED, _LONGEST_PATH = 20_000, 1024
+
 
 class EnvironmentChecks:
     """`damage` blocks, and the others may be called from the loop meanwhile."""
@@ -30,20 +33,22 @@ class EnvironmentChecks:
 
     def damage(self, folder: str) -> str | None:
         """What is wrong with it, in words."""
-        marks = self._trusted.get(folder)
-        if marks is not None and not changed_files(marks):
+        marks = dict(self._trusted.get(folder, {}))  # The loop may add to the original meanwhile.
+        if marks and not changed_files(marks):
             return None
         self.doubt(folder)
         damage = _find_damage(Path(folder))
         if damage is None:
-            self._trust(folder, marks or {})
+            self._trust(folder, marks)
         return damage
 
     def note_loaded(self, folder: str, marks: Marks) -> None:
         if REFUSED in marks.values():
             self.doubt(folder)
         elif (trusted := self._trusted.get(folder)) is not None:
-            self._trusted[folder] = marks | trusted
+            for path, mark in marks.items():
+                if len(trusted) < _MOST_WATCHED and len(path) <= _LONGEST_PATH:
+                    trusted.setdefault(path, mark)
 
     def doubt(self, folder: str) -> None:
         self._trusted.pop(folder, None)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from ...protocol.bundle.reader import PluginSpec
-from ...protocol.files import REFUSED, Marks
+from ...protocol.files import Marks
 from ..model.events import Events
 from ..model.launch import WHEELS_ONLY, Copy, Invocation, Launch, environment_key, launch_of
 from ..model.orders import unheard
@@ -101,9 +101,7 @@ class Environments:
         return damage and f"its environment is damaged, since {damage}"
 
     def note_loaded(self, launch: Launch, marks: Marks) -> None:
-        # A confined worker may name any path, and these would be kept after it has gone.
-        is_heeded = launch.confinement is None or REFUSED in marks.values()
-        if is_heeded and (folder := self._folder_of(launch)) is not None:
+        if (folder := self._folder_of(launch)) is not None:
             self._checks.note_loaded(folder, marks)
 
     def doubt(self, seat: Seat) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from raw import Raw
 from rig import PRELUDE, alive, until, version
+from sandboxed import needs_sandbox
 from uv import find_uv_bin
 from wheels import USES_SAMPLE as USES
 from wheels import offline_settings, write_index, write_project, write_wheel
@@ -237,6 +238,17 @@ def test_an_environment_that_is_damaged_in_use_is_built_again(rig, offline, then
         os.kill(rig.pid("a"), signal.SIGKILL)
         rig.logged("worker_restarted")
     assert (client.call("a.which"), rig.problems()) == (2, set())
+    rig.logged("environment_rebuilt")
+
+
+@needs_sandbox
+def test_so_is_that_of_a_confined_plugin_at_its_next_edit(rig, offline):
+    rig.config("[plugins.a.sandbox]")
+    rig.plugin("a", script())
+    client = rig.start(env=offline)
+    damage(rig, "some bytes")
+    rig.deploy(a=script() + version(2))
+    assert (client.call("a.which"), client.call("a.version")) == (2, 2)
     rig.logged("environment_rebuilt")
 
 
