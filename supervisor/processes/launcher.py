@@ -13,10 +13,10 @@ import zmq
 from msgspec.structs import replace
 
 from ...protocol import messages, places, values
+from ...protocol.bundle.reader import PluginSpec
 from ...protocol.files import Marks
 from ...protocol.processes import births, signs
 from ...protocol.sandbox.records import Breach
-from ...protocol.shortages import shortage_in
 from ..core.core import Core
 from ..model.events import Events, LibrariesChanged
 from ..model.launch import Launch
@@ -28,7 +28,7 @@ from ..system.router_socket import Peer, RouterSocket
 from ..system.state_folder import StateFolder
 from ..tasks.promises import Promise
 from ..tasks.timers import Timers
-from .booting import Upgraded
+from . import failures
 from .children import Children
 from .environments import Environments
 from .pools import Process
@@ -165,7 +165,7 @@ class Launcher:
         try:
             process = self.spares.take(seat, load, len(refusals))
         except OSError as error:
-            self._timers.after(0, self._never_started, worker, _why_not_started(error))
+            self._timers.after(0, self._never_started, worker, failures.not_started(seat.spec, error))
             return
         process.worker, worker.pid = worker, process.pid
         process.load, process.refusals = load, refusals
@@ -341,11 +341,8 @@ class Launcher:
         self.spares.forget(process)
         if worker is not None:
             last_words = _relocated(worker, f"{process.output.last_words()}\n{stacks}".strip())
-            if process.start_error is not None:
-                self._never_started(worker, _why_not_started(process.start_error))
-            elif not process.has_greeted and (shortage := shortage_in(last_words)):
-                cause, remedy = shortage
-                self._never_started(worker, messages.StartFailed("start", cause, "", remedy))
+            if failure := _why_never_started(process, worker.seat.spec, code, last_words):
+                self._never_started(worker, failure)
             else:
                 self.core.reconciler.worker_exited(worker, code, runs_taken, last_words)
         # A spare that died before its hello is not replaced now, since the next might do the same.
@@ -357,14 +354,12 @@ class Launcher:
         self.core.reconciler.worker_exited(worker, signs.UNUSABLE, -1, "")
 
 
-def _why_not_started(error: OSError) -> messages.StartFailed:
-    if isinstance(error, Upgraded):
-        return messages.StartFailed("start", error.cause, "", error.remedy)
-    if shortage := shortage_in(str(error)):
-        return messages.StartFailed(
-            "start", f"{shortage.cause} ({error.strerror})", "", shortage.remedy
-        )
-    return messages.StartFailed("environment", f"No process can be started: {error}", "")
+def _why_never_started(
+    process: Process, spec: PluginSpec, code: int, last_words: str
+) -> messages.StartFailed | None:
+    if process.start_error is not None:
+        return failures.not_started(spec, process.start_error)
+    return None if process.has_greeted else failures.exited_before_hello(spec, code, last_words)
 
 
 def _is_wrapped(worker: Worker | None) -> bool:

@@ -91,6 +91,22 @@ def test_a_users_environment_is_seen_through_its_link_and_its_upgrades_too(rig, 
         assert client.call("a.which") == number
 
 
+def test_a_python_that_is_no_interpreter_is_named_as_the_cause(rig):
+    client = rig.serve(a=version(1))
+    for content, cause in (
+        ("#!/bin/sh", r"`python` names \.\./program, which exited with code 0"),
+        ("#!/bin/sh\necho Unknown option; exit 2", r"code 2(?s:.*)Unknown option"),
+        ("text", "Exec format error"),
+    ):
+        rig.file("program", content, rig.folder).chmod(0o755)
+        rig.config('[plugins.a]\npython = "../program"')
+        with pytest.raises(genswap.DeployFailedError, match=cause) as caught:
+            rig.deploy()
+        assert caught.value.details["phase"] == "environment"
+        assert "`python` in [plugins.a]" in caught.value.remedy
+    assert client.call("a.version") == 1
+
+
 def another_python(minors=(11, 12, 13, 14)):
     places = [*map(Path, os.get_exec_path()), *Path.home().glob(".pyenv/versions/*/bin")]
     for minor in {*minors} - {sys.version_info.minor}:
