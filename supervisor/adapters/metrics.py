@@ -6,7 +6,8 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
@@ -56,7 +57,7 @@ class Metrics:
         self._now = core.timers.now
         self._calls: Counter[tuple[str, str, str]] = Counter()
         self._latency: defaultdict[str, _Histogram] = defaultdict(_Histogram)
-        self._items: Counter[tuple[str]] = Counter()
+        self._items: Counter[str] = Counter()
         self._candidates = Counter(promoted=0, discarded=0)
         self._swap_latency = _Histogram()
         self._swaps = Counter(live=0, failed=0)
@@ -73,17 +74,19 @@ class Metrics:
         """This must run on the loop's thread."""
         routing = self._core.routing
         seats = routing.live.seats.values() if routing.live else ()
-        yield _counter(
-            "genswap_calls", "Calls that ended.", ("tool", "outcome", "reason"), self._calls.items()
+        calls = CounterMetricFamily(
+            "genswap_calls", "Calls that ended.", labels=["tool", "outcome", "reason"]
         )
+        for labels, count in self._calls.items():
+            calls.add_metric([str(each) for each in labels], count)
+        yield calls
         latency = HistogramMetricFamily(
             "genswap_call_seconds", "From arrival to end.", labels=["tool"]
         )
         for tool, each in self._latency.items():
             latency.add_metric([tool], each.buckets(), each.total)
         yield latency
-        swaps = [((result,), count) for result, count in self._swaps.items()]
-        yield _counter("genswap_swaps", "Deploys and rollbacks.", ("result",), swaps)
+        yield _counter("genswap_swaps", "Deploys and rollbacks.", "result", self._swaps)
         took = self._swap_latency
         yield HistogramMetricFamily(
             "genswap_swap_seconds",
@@ -96,16 +99,14 @@ class Metrics:
         )
         for event, (name, text) in _COUNTED.items():
             counts = dict.fromkeys((seat.name for seat in seats), 0) | self._events[event]
-            yield _counter(
-                name, text, ("plugin",), [((key,), count) for key, count in counts.items()]
-            )
+            yield _counter(name, text, "plugin", counts)
         up = {seat.name: seat.state is SeatState.READY for seat in seats}
         yield _gauge("genswap_plugin_up", "1 if it has a worker.", "plugin", up)
         yield GaugeMetricFamily(
             "genswap_open_calls", "Unfinished calls and jobs.", len(self._core.calls.open)
         )
         live = {routing.live.id: 1} if routing.live else {}
-        yield _gauge("genswap_generation_info", "The live one.", "generation", live)
+        yield _gauge("genswap_generation_info", "The live generation.", "generation", live)
         yield from self._traffic()
 
     def _traffic(self) -> Iterator[Metric]:
@@ -114,16 +115,16 @@ class Metrics:
         seats = routing.live.seats.values() if routing.live else ()
         serving = {seat.name: len(seat.serving) for seat in seats}
         yield _gauge("genswap_plugin_replicas", "Its workers that serve.", "plugin", serving)
-        items = self._items.items()
-        yield _counter("genswap_stream_items", "Those of the calls that ended.", ("tool",), items)
+        yield _counter(
+            "genswap_stream_items", "Items of the calls that ended.", "tool", self._items
+        )
         yield GaugeMetricFamily(
-            "genswap_open_streams", "Those of clients.", core.calls.streams.open
+            "genswap_open_streams", "Streams that clients have open.", core.calls.streams.open
         )
         yield GaugeMetricFamily("genswap_holds", "Turns that are held.", len(routing.holds))
         warm = core.deployer.retirement.warm()
         yield GaugeMetricFamily("genswap_warm_generations", "Kept for a rollback.", len(warm))
-        ends = [((result,), count) for result, count in self._candidates.items()]
-        yield _counter("genswap_candidates", "Candidates that ended.", ("result",), ends)
+        yield _counter("genswap_candidates", "Candidates that ended.", "result", self._candidates)
         status = routing.candidate.status() if routing.candidate else None
         for field in ("share", "calls", "failures"):
             value = {status.generation: getattr(status, field)} if status else {}
@@ -137,7 +138,7 @@ class Metrics:
             self._calls[tool, outcome.state, outcome.reason] += 1
             self._latency[tool].observe(self._now() - call.began)
             if call.items is not None and call.items.count:
-                self._items[tool,] += call.items.count
+                self._items[tool] += call.items.count
 
     def _went_live(self, live: GenerationLive) -> None:
         self._swaps["live"] += 1
@@ -147,17 +148,17 @@ class Metrics:
         self._events[type(event)][event.plugin] += 1
 
 
-def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
-    family = GaugeMetricFamily(name, text, labels=[label])
+def _by_label(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    text: str,
+    label: str,
+    values: Mapping[str, float],
+) -> Metric:
+    family = kind(name, text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family
 
 
-def _counter(
-    name: str, text: str, labels: tuple[str, ...], counts: Iterable[tuple[tuple[str, ...], int]]
-) -> Metric:
-    family = CounterMetricFamily(name, text, labels=labels)
-    for key, count in counts:
-        family.add_metric([str(each) for each in key], count)
-    return family
+_counter, _gauge = partial(_by_label, CounterMetricFamily), partial(_by_label, GaugeMetricFamily)
