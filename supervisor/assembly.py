@@ -186,18 +186,21 @@ class Assembly:
         self, socket: zmq.Socket[bytes], endpoint: str, authorize: Authorize | None
     ) -> str:
         """Returns the endpoint, with any wildcard filled in."""
-        descriptors, scope = self._descriptors, self._scope.child("requests")
-        private_path = f"{self.state.sockets}/relay-{len(self._relays)}"
-        bound = f"ipc://{private_path}" if descriptors.needs_relay else endpoint
-        budget = None if descriptors.needs_relay else descriptors
-        gateway = Gateway(
-            socket, bound, authorize, budget, self._bursts, scope, self.core, self._operations
-        )
-        self._at_exit.callback(gateway.socket.close, _LAST_REPLIES_MS)
-        if not descriptors.needs_relay:
+        scope = self._scope.child("requests")
+
+        def bind(address: str, budget: Descriptors | None) -> str:
+            gateway = Gateway(
+                socket, address, authorize, budget, self._bursts, scope, self.core, self._operations
+            )
+            self._at_exit.callback(gateway.socket.close, _LAST_REPLIES_MS)
             return gateway.socket.endpoint
+
+        if not self._descriptors.needs_relay:
+            return bind(endpoint, self._descriptors)
+        private_path = f"{self.state.sockets}/relay-{len(self._relays)}"
+        bind(f"ipc://{private_path}", None)  # The relay counts the connections.
         self.state.claim(private_path)
-        self._relays.append(Relay(endpoint, private_path, descriptors))
+        self._relays.append(Relay(endpoint, private_path, self._descriptors))
         return self._relays[-1].endpoint
 
     def _connections_refused(self, limit: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import math
 import os
 import signal
 import socket
@@ -130,6 +131,11 @@ class _Server:
     async def _wind_down(self, reason: Reason) -> None:
         parts, stop, host, timers = self._parts, self._core.stop, self._host, self._parts.timers
         began = timers.now()
+
+        def left(least: float = 0, most: float = math.inf, overtime: float = 0) -> float:
+            """What remains of the drain budget, within these bounds."""
+            return min(max(began + stop.budget + overtime - timers.now(), least), most)
+
         if host is not None and not host.exited.done:
             # It may need its plugins to shut down, so they serve on through the first quarter.
             host.signal(signal.SIGTERM)
@@ -137,15 +143,12 @@ class _Server:
         stop.begin(reason, spent=timers.now() - began)
         await first(stop.done)
         if host is not None:
-            left = began + stop.budget - timers.now() if self._signals < 2 else 0
-            if not await timers.within(left, host.exited):
-                host.signal(signal.SIGKILL)
-        left = began + stop.budget - timers.now()
-        await timers.within(min(max(left, 0), 1), parts.environments.close())
-        left = began + stop.budget + _OVERTIME - timers.now()
-        await timers.within(min(max(left, _SHORTEST_SWEEP), _LONGEST_SWEEP), parts.children.close())
-        left = began + stop.budget - timers.now()
-        await timers.within(min(max(left, 0.05), 1), first(parts.housekeeping.finish()))
+            await timers.within(left() if self._signals < 2 else 0, host.exited)
+            host.signal(signal.SIGKILL)
+        await timers.within(left(most=1), parts.environments.close())
+        sweep = left(least=_SHORTEST_SWEEP, most=_LONGEST_SWEEP, overtime=_OVERTIME)
+        await timers.within(sweep, parts.children.close())
+        await timers.within(left(least=0.05, most=1), first(parts.housekeeping.finish()))
         # The journal works in order, so an empty read is answered after the last write.
         await timers.within(0.1, parts.journal.read(lambda db: None))
         self._events.note("info", "stopped", reason=reason.value)

@@ -26,6 +26,7 @@ class Host:
             ) from None
 
     def signal(self, number: int) -> None:
+        """This does nothing once it has exited."""
         if not self.exited.done:
             self._was_told = True
             with contextlib.suppress(OSError):
@@ -34,4 +35,6 @@ class Host:
     def exit_code(self) -> int:
         """As a shell would give it. Dying of a stop that we passed on is no failure."""
         code = self.exited.value or 0
-        return code if code >= 0 else 0 if self._was_told else 128 - code
+        if code >= 0:
+            return code
+        return 0 if self._was_told else 128 - code
