@@ -36,7 +36,8 @@ from .journal import Journal
 from .spare_folders import SpareFolders
 from .uploads import Uploader, Uploads, check_dot_files, check_listing
 
-# A deploy waits for a look at so many files. The log tells of the others after it.
+# A receipt names the files that the old workers wrote in their copies, if those copies have at most
+# so many files. Larger ones are looked at after the deploy, and only the log tells of them.
 _MOST_FILES_AT_DEPLOY = 200
 _LONGEST_WHOLE_LIST = 128  # A longer list of files is stored as a difference.
 
@@ -59,17 +60,17 @@ class Store:
         self._serials = itertools.count(1)
         self._copies: list[StoredCopy] = []
         self._spares = SpareFolders(self._root)
-        # This is what plugins wrote in copies that are gone, and is still to be told.
+        # The files that plugins wrote in copies that are gone, of which no warning has told yet.
         self._lost: set[str] = set()
 
     def identify(self, path: str) -> Promise[str]:
-        return self._thread.submit(lambda: self._read(Order(path)).generation)
+        return self._thread.submit(lambda: self._scan(path).generation)
 
     def look(self, path: str, ignore: tuple[str, ...]) -> Promise[str]:
         """A hash of what a watch cares about."""
 
         def work() -> str:
-            tree = self._read(Order(path))
+            tree = self._scan(path)
             return f"{trees.hash_files(trees.watched(tree, ignore))} {tree.left_out}"
 
         return self._thread.submit(work)
@@ -196,7 +197,7 @@ class Store:
         self._copies.append(copy)
 
     def _base_for(self, files: Listing, unstored: dict[str, bytes]) -> Base | None:
-        """If the journal lacks that list, it is added to `unstored`."""
+        """The list that `files` is stored as a difference from. A new one joins `unstored`."""
         if len(files) <= _LONGEST_WHOLE_LIST:
             return None
         for each in list(self._stored.values()):
@@ -208,6 +209,7 @@ class Store:
         return base
 
     def _mend(self, live: Copy, unstored: dict[str, bytes]) -> None:
+        """Store again what is damaged of the live generation: these files, and its base list."""
         stored = self._stored.get(live.bundle.generation)
         if stored and stored.base and not self._blobs.has_small(stored.base.digest):
             base, data = deploy_tables.as_base(stored.base.files)
@@ -236,7 +238,7 @@ class Store:
         bundle = live.bundle if live else None
         if order.replaces is not None:
             with contextlib.suppress(GenswapError):  # A damaged copy must not stand in the way.
-                tree = self._read(Order(generation=order.replaces))
+                tree = self._stored_tree(order.replaces, "")
                 bundle = self._read_bundle(tree, self._fetcher(order.source, {}))
         if bundle is None or order.generation is not None:
             return set()
@@ -247,18 +249,24 @@ class Store:
             check_listing(order.files, order.source)
             return Tree(order.source, trees.hash_files(order.files), order.files, {})
         if order.generation is None:
-            tree = self._scanner.scan(order.source, time.time_ns())
-            trees.check_manifest(tree)
-            return tree
-        if order.generation not in self._stored:
-            self._relist(order.generation, order.source)
-        return Tree(order.source, order.generation, self._stored[order.generation].files, {})
+            return self._scan(order.source)
+        return self._stored_tree(order.generation, order.source)
+
+    def _scan(self, path: str) -> Tree:
+        tree = self._scanner.scan(path, time.time_ns())
+        trees.check_manifest(tree)
+        return tree
+
+    def _stored_tree(self, generation: str, source: str) -> Tree:
+        if generation not in self._stored:
+            self._relist(generation, source)
+        return Tree(source, generation, self._stored[generation].files, {})
 
     def _relist(self, generation: str, source: str) -> None:
         """The journal has lost a generation's list of files, so take it from the source."""
         tree = None
         with contextlib.suppress(GenswapError):
-            tree = self._read(Order(source)) if os.path.isabs(source) else None
+            tree = self._scan(source) if os.path.isabs(source) else None
         if tree is None or tree.generation != generation:
             raise StorageFailedError(
                 f"The journal's list of the files of generation {generation} is damaged.", REDEPLOY
@@ -354,6 +362,7 @@ def _link_out(path: str) -> BundleInvalidError:
 
 
 def _written_in(copy: StoredCopy) -> set[str]:
+    """For a receipt, which names them all, even those that an earlier one has named."""
     written = set(copy.on_disk.written_by_plugins())
     copy.untold(written)
     return written
