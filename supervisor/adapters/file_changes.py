@@ -1,4 +1,8 @@
-"""Tells when files under a path may have changed. A burst of saves is told once."""
+"""Tells when files under a path may have changed. A burst of saves is told once.
+
+watchfiles does this on any system, and polls where it must, but it tells a little late.
+Whoever must know of every change up to this moment uses `system/inotify.py`.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,11 @@ import watchfiles
 from ...protocol import places
 from ..system.side_thread import post
 
-_QUIET_MS = 15  # A burst is over after this long with no event,
-_LONGEST_MS = 1000  # or this long after it began.
+_QUIET_MS = 15  # A burst is over after this long with no event.
+_LONGEST_MS = 1000  # No burst lasts longer than this.
 _RECHECK_MS = 200
-# A change anywhere else is worth a look, even in a dot file: that may be a .gitignore, or the
-# target of a link, as in a Kubernetes ConfigMap.
+# Changes in these folders are not told. Those in other dot files are, since one may be a
+# .gitignore, or the target of a link, as in a Kubernetes ConfigMap.
 _NOISY = frozenset({".git", ".venv", "__pycache__", "node_modules", places.DEFAULT_STATE})
 
 
@@ -58,7 +62,10 @@ class Watcher:
             self._closed.wait(_QUIET_MS / 1000)
 
     def _watch(self, polls: bool | None) -> None:
-        """Until the path is deleted, made anew or pointed elsewhere, which no watch follows."""
+        """Returns once the path is deleted, made anew or pointed elsewhere.
+
+        No watch follows that, so the caller begins a new one.
+        """
         if (found := self._root()) is None:
             self._closed.wait(_RECHECK_MS / 1000)
             return

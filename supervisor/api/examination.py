@@ -111,7 +111,7 @@ class Examination:
             return [Finding("overlay", False, error.message, error.remedy)]
 
     def _examine_candidate(self) -> list[Finding]:
-        """`status` shows only the plugins of the live generation."""
+        """`doctor` finds a plugin that is down in `status`, which has only the live ones."""
         candidate = self._core.routing.candidate
         return [
             Finding(

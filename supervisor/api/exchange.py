@@ -33,7 +33,10 @@ class Client:
         self.holds: set[str] = set()
 
     def is_behind(self, times: float = 1) -> bool:
-        """Progress may fill only half of the room, since new calls are refused when it is full."""
+        """Whether its unread replies fill half of its room, or so many `times` that.
+
+        New calls are refused when the room is full, so progress is held back well before that.
+        """
         count, size = len(self.peer.unread), self.peer.unread_bytes
         return count > 50_000 * times or size > MOST_UNREAD_BYTES / 2 * times
 

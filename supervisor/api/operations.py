@@ -87,11 +87,11 @@ class Operations:
         """Set a plain call going, or raise. It may have ended by the time that this returns."""
         core, name, timeout = self._core, self.check(request), request.timeout
         id = request.call_id or next(self._call_ids)
-        if id in core.calls.open and request.op == "attempt":
-            raise errors.OverloadedError(
-                f"An earlier attempt of the call {id!r} is still open.", "Try again shortly."
-            )
         if id in core.calls.open:
+            if request.op == "attempt":
+                raise errors.OverloadedError(
+                    f"An earlier attempt of the call {id!r} is still open.", "Try again shortly."
+                )
             raise errors.BadRequestError(f"The call ID {id!r} is in use.", "Make each one unique.")
         deadline = math.inf if timeout is None else core.timers.now() + timeout
         session, pinned, plan = request.session, request.generation, CALLING[request.op]

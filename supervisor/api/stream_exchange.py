@@ -16,7 +16,7 @@ from ..model.call import Call
 from ..system.bursts import Bursts
 from .exchange import Client, Exchange
 
-# The socket drops messages a little beyond the first, and a stream must never have a gap.
+# A stream must never have a gap, so it is ended before `RouterSocket` would drop its messages.
 MOST_UNREAD = 150_000
 MOST_UNREAD_BYTES = 256 * 1024 * 1024
 

@@ -38,28 +38,23 @@ class Subscriptions:
         for subscription in [each for each in subscriptions if each.id == given.id]:
             subscriptions.pop(subscription)()
             subscription.reply(values.NIL, None)
-        exchange.reply(values.NIL, self._core.routing.live_id)
+        self._acknowledge(exchange)
 
     async def taken(self, exchange: Exchange, given: ops.Taken) -> None:
         if call := self._own_call(exchange, given.id):
             self._core.calls.streams.taken(call, given.count)
-        exchange.reply(values.NIL, self._core.routing.live_id)
+        self._acknowledge(exchange)
 
     async def confirm(self, exchange: Exchange, given: ops.ById) -> None:
         if (call := self._own_call(exchange, given.id)) and call.client_job:
             call.client_job.confirm()
-        exchange.reply(values.NIL, self._core.routing.live_id)
+        self._acknowledge(exchange)
 
     async def abandon(self, exchange: Exchange, given: ops.ById) -> None:
         """As if its client had left. Unlike a cancel, this lets the call's child jobs go on."""
         if call := self._own_call(exchange, given.id):
             self._core.calls.end(call, verdicts.cancelled(Reason.DISCONNECT))
-        exchange.reply(values.NIL, self._core.routing.live_id)
-
-    def _own_call(self, exchange: Exchange, id: str) -> Call | None:
-        """None is no error, since the call may have ended by now."""
-        call = self._core.calls.open.get(id)
-        return call if call in exchange.client.calls else None
+        self._acknowledge(exchange)
 
     async def hold(self, exchange: Exchange, given: ops.Nothing, header: wire.Request) -> None:
         await self._core.started
@@ -83,6 +78,14 @@ class Subscriptions:
             )
         exchange.client.holds.remove(given.id)
         self._core.routing.release(given.id)
+        self._acknowledge(exchange)
+
+    def _own_call(self, exchange: Exchange, id: str) -> Call | None:
+        """None is no error, since the call may have ended by now."""
+        call = self._core.calls.open.get(id)
+        return call if call in exchange.client.calls else None
+
+    def _acknowledge(self, exchange: Exchange) -> None:
         exchange.reply(values.NIL, self._core.routing.live_id)
 
 

@@ -95,9 +95,10 @@ class Builds:
         # Files that were linked to uv's cache would share any damage with it.
         options = ["--link-mode=copy", f"--python={folder}/bin/python"]
         # To compile, uv starts the environment's Python, which runs the packages' `.pth` files.
-        options += (
-            ["--no-build", "--no-compile-bytecode"] if is_confined else ["--compile-bytecode"]
-        )
+        if is_confined:
+            options += ["--no-build", "--no-compile-bytecode"]
+        else:
+            options += ["--compile-bytecode"]
         # uv would take a local package from its cache unless that package's metadata had changed.
         options += [f"--reinstall-package={name}" for name in build.sources.packages]
         if wanted and spec.uv:

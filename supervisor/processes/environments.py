@@ -73,22 +73,7 @@ class Environments:
         return self._scope.run(self._provide(key, spec, copy, report))
 
     def mend(self, seat: Seat) -> Promise[Launch]:
-        async def anew() -> Launch:
-            python = await self.interpreter(seat.spec, seat.copy, unheard)
-            return launch_of(seat.spec, seat.copy.bundle, python)
-
-        async def mend(folder: str) -> Launch:
-            self._checks.doubt(folder)
-            if await self._thread.submit(partial(self._checks.damage, folder)) is None:
-                return seat.launch
-            while self._builds.running is not None:  # A restart must not end a deploy's build.
-                await first(self._builds.running.done)
-            return await anew()
-
-        if seat.spec.config.command:
-            return self._scope.run(anew())
-        folder = self._folder_of(seat.launch)
-        return kept(seat.launch) if folder is None else self._scope.run(mend(folder))
+        return self._scope.run(self._mend(seat))
 
     def problem(self, seat: Seat) -> str | None:
         """Why a new worker would not get the seat's environment as it is. This blocks."""
@@ -158,6 +143,18 @@ class Environments:
         build.report, self._latest[key] = report, build.folder
         await build.done
         return f"{build.folder}/bin/python"
+
+    async def _mend(self, seat: Seat) -> Launch:
+        if not seat.spec.config.command:
+            if (folder := self._folder_of(seat.launch)) is None:
+                return seat.launch
+            self._checks.doubt(folder)
+            if await self._thread.submit(partial(self._checks.damage, folder)) is None:
+                return seat.launch
+            while self._builds.running is not None:  # A restart must not end a deploy's build.
+                await first(self._builds.running.done)
+        python = await self.interpreter(seat.spec, seat.copy, unheard)
+        return launch_of(seat.spec, seat.copy.bundle, python)
 
     async def _program_of(self, spec: PluginSpec, copy: Copy) -> Invocation | None:
         """What a command comes down to, if a worker can run under that interpreter and fork it."""

@@ -165,7 +165,9 @@ class Launcher:
         try:
             process = self.spares.take(seat, load, len(refusals))
         except OSError as error:
-            self._timers.after(0, self._never_started, worker, failures.not_started(seat.spec, error))
+            self._timers.after(
+                0, self._never_started, worker, failures.not_started(seat.spec, error)
+            )
             return
         process.worker, worker.pid = worker, process.pid
         process.load, process.refusals = load, refusals

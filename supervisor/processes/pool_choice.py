@@ -27,8 +27,8 @@ class _Lesson:
     extras: list[str]
     bytecode: list[str]
     load: Load
-    source: Pool  # Where its process came from,
-    source_steps: tuple[Step, ...]  # and what that pool had then.
+    source: Pool  # Where its process came from.
+    source_steps: tuple[Step, ...]  # What that pool loaded at the time.
     is_new: bool = True
 
 
@@ -44,8 +44,9 @@ class Pools:
     def choose(self, seat: Seat, load: Load, refusals: int) -> Pool:
         """`refusals` counts the spares that have refused this worker.
 
-        After one, the pool loads exactly the plugin's leading imports. Only a finding or a changed
-        file should make that refuse too, but in the end it loads nothing, and then it cannot.
+        After a refusal we take a pool that loads exactly the plugin's leading imports. Its spare
+        may refuse too, if an import ran too early or a file has changed. So the last resort is a
+        pool that loads nothing, whose spare has no reason to.
         """
         imports, home = load.imports, self._homes.get((seat.name, seat.launch))
         first = imports.leading if refusals < _MOST_REFUSALS else ()
@@ -73,7 +74,7 @@ class Pools:
         return pool
 
     def note(self, seat: Seat, process: Process, ready: messages.Ready) -> None:
-        """It is taught only once the seat is live, so that a failed deploy leaves no trace."""
+        """Keep a worker's imports for `settle`, so that a failed deploy teaches no pool."""
         assert process.load is not None
         steps, key = process.pool.allowed(ready.steps), (seat.name, seat.launch)
         before, changes = self._reports.get(key, ((), 0))

@@ -27,6 +27,7 @@ from .output import Output
 from .sandbox.channel import Channel
 
 _MOST_LEARNED = 2000
+_MOST_STACK_BYTES = 16_000
 
 
 class Process:
@@ -60,9 +61,8 @@ class Process:
         end = os.fstat(self.black_box).st_size
         # A plugin may have cut the file short.
         (taken,) = signs.RUNS_TAKEN.unpack(os.pread(self.black_box, size, 0).ljust(size, b"\1"))
-        return taken, os.pread(self.black_box, 16_000, max(size, end - 16_000)).decode(
-            errors="replace"
-        )
+        stacks = os.pread(self.black_box, _MOST_STACK_BYTES, max(size, end - _MOST_STACK_BYTES))
+        return taken, stacks.decode(errors="replace")
 
     def close(self) -> None:
         self.output.close()
@@ -108,10 +108,10 @@ class Pool:
         return nameless_file(messages.encode(ahead))
 
     def allowed(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        """Those before the first lasting finding.
+        """The steps that come before the first import that is held back for good.
 
-        Any other finding may be over, as when an import has only filled its cache. A worker would
-        not have reported that step if it had found the same again.
+        What held back any other import may be over, as when it had only filled its cache. A worker
+        that had met the same again would not have reported that step.
         """
         barred = {name for name, finding in self.held_back.items() if finding.lasts}
         return tuple(takewhile(lambda step: step.name not in barred, steps))
@@ -128,7 +128,7 @@ class Pool:
             self.steps = steps
 
     def learn_extras(self, extras: Iterable[str]) -> None:
-        """Most of these are not watched by a worker, so for them the earlier findings stand."""
+        """A worker does not watch most of these imports, so one that was held back stays so."""
         allowed = takewhile(lambda each: each not in self.held_back, extras)
         new = [each for each in allowed if each not in self.extras]
         if new and self.launch.is_warm and len(self.extras) + len(new) < _MOST_LEARNED:

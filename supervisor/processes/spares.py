@@ -12,6 +12,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import msgspec
 
@@ -30,8 +31,8 @@ from .pools import Pool, Process
 from .sandbox import starting
 from .sandbox.channel import Channel
 
-# Each pool has one spare. Those that several plugins or replicas share have so many more between
-# them, since one edit may change them all.
+# Each pool has one spare. A pool that several plugins or replicas share has more, since one edit
+# may change them all. This limits those further spares, for all pools together.
 _MOST_MORE_SPARES = 11
 
 
@@ -61,7 +62,8 @@ class Spares:
         children.on_suspended = self._suspended
 
     def take(self, seat: Seat, load: messages.Load, refusals: int) -> Process:
-        # Its worker loads more of our code than a spare has. Asking uv includes this check.
+        # A command's worker imports more of genswap than its spare has, so that must be unchanged.
+        # If a run of uv holds its environment, the resolver has just checked this.
         if seat.spec.config.command and not seat.launch.held:
             check_version()
         pool = self.pools.choose(seat, load, refusals)
@@ -92,7 +94,8 @@ class Spares:
             with contextlib.suppress(OSError):  # The deploy that needs it will report this.
                 while len(pool.spares) < (1 if self._descriptors.is_tight() else wanted):
                     pool.spares.append(spare := self._make(pool))
-                    spare.unsent += [messages.ReadAhead(pool.bytecode)] if pool.bytecode else []
+                    if pool.bytecode:
+                        spare.unsent.append(messages.ReadAhead(pool.bytecode))
         for pool in [pool for pool in self.pools.open if pool not in used]:
             pool.unused_since = pool.unused_since or now
             if now - pool.unused_since >= linger:
@@ -110,9 +113,7 @@ class Spares:
     def greeted(self, process: Process, pid: int) -> None:
         if process.pid is None:
             process.pid = pid
-            if not self._children.adopt(
-                pid, process.token, lambda code: self._exited(process, code)
-            ):
+            if not self._children.adopt(pid, process.token, partial(self._exited, process)):
                 self._exited(process, -9)
         if process.unwanted:
             self.kill(process)
@@ -127,7 +128,7 @@ class Spares:
         if process.pid is not None:
             self._children.kill(process.pid)
         elif process.worker is not None:
-            # If it is forked after all, nobody knows it.
+            # Its fork has not said hello, and is given up. If that comes later, it is ended then.
             self._children.loop.call_soon(self._exited, process, -9)
             if time.monotonic() - process.ordered_at >= process.worker.start_timeout:
                 self.close(process.pool)  # Its template is stuck, and would fail the next too.
@@ -235,7 +236,7 @@ class Spares:
                 process.token,
                 (process.black_box, *confined),
                 process.output,
-                lambda code: self._exited(process, code),
+                partial(self._exited, process),
             )
 
     def _start_template(self, pool: Pool) -> None:
@@ -263,12 +264,12 @@ class Spares:
                 raise
 
     def _tell_template(
-        self, pool: Pool, request: births.Fork | births.Learn, fds: list[int] | None = None
+        self, pool: Pool, request: births.Fork | births.Learn, fds: list[int]
     ) -> bool:
         if pool.template is None:
             return False
         try:
-            socket.send_fds(pool.template[1], [messages.encode(request)], fds or [])
+            socket.send_fds(pool.template[1], [messages.encode(request)], fds)
         except OSError:
             return False
         return True

@@ -93,7 +93,7 @@ class Folder:
         foreign = list(self._walk(folders))
         for path in foreign:
             os.unlink(f"{self.path}/{path}")
-        for prefix in folders[:0:-1]:
+        for prefix in reversed(folders[1:]):
             with contextlib.suppress(OSError):
                 os.rmdir(f"{self.path}/{prefix}")  # This succeeds only if it is empty.
                 folders.remove(prefix)
@@ -109,7 +109,7 @@ class Folder:
         return lost[:_MOST_WRITTEN]
 
     def _lift_wire(self) -> list[str] | None:
-        """The files that may have changed since it was laid, or None for all."""
+        """End the tripwire. Returns the files that may have changed under it, or None for all."""
         wire, self._wire = self._wire, None
         if wire is None or (suspects := wire.owner.lift(wire)) is None:
             return None

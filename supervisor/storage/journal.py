@@ -118,6 +118,9 @@ class Journal:
             if writes or error is not None:
                 self.failure = error
             try:
-                promise.keep(value) if error is None else promise.fail(error)
+                if error is None:
+                    promise.keep(value)
+                else:
+                    promise.fail(error)
             except Exception as bug:  # The rest of the batch is owed its results all the same.
                 self._loop.call_exception_handler({"message": "", "exception": bug})

@@ -1,4 +1,4 @@
-"""A ROUTER socket on the loop that never blocks, never drops in silence, and knows who has left.
+"""A ROUTER socket on the loop that never blocks, queues for slow peers, and knows who has left.
 
 ZeroMQ does not say which peer disconnected, only which descriptor. So each peer's descriptor is
 noted with its first message, after the monitor has been read up to that moment. Any later
@@ -28,7 +28,7 @@ _recv: Any = zmq.backend.Socket.recv
 _NOW, _MORE_NOW, _POLLIN = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.POLLIN)
 _BURST = 200  # So many messages are read per turn of the loop, so that a flood starves nobody.
 _MOST_FRAMES = 8
-_MOST_UNREAD = 200_000
+_MOST_UNREAD = 200_000  # Further messages for a peer that reads nothing are dropped.
 
 
 class Peer:

@@ -66,15 +66,14 @@ class Interpreters:
                 found, loans=f"{self._folder()}/{hashlib.sha256(base).hexdigest()[:16]}"
             )
             if not os.path.isdir(found.loans) and found.loans not in self._installs:
-                install = self._installs[found.loans] = self._scope.run(
-                    self._install(found, spec, run)
-                )
-                await self._timers.within(_PATIENCE, install)
+                self._installs[found.loans] = self._scope.run(self._install(found, spec, run))
+                await self._timers.within(_PATIENCE, self._installs[found.loans])
             if os.path.isdir(found.loans):
                 problem = await self._try(found)
         return None if problem else found
 
     async def _try(self, found: Invocation) -> str:
+        """Why no worker can run under its interpreter, or nothing if one can."""
         python = found.words[0]
         root = os.path.dirname(os.path.dirname(python))
         places = (python, *glob.glob(f"{glob.escape(root)}/lib/*/site-packages"))
@@ -83,7 +82,8 @@ class Interpreters:
             command = boot_command(python, "", found.loans)
             trial = Program(command, dict(found.env), self._children, unheard, found.folder)
             code, said = await trial.finish(self._timers)
-            self._trials[python, found.loans] = marks, said or "it has failed" if code else ""
+            problem = (said or "it has failed") if code else ""
+            self._trials[python, found.loans] = marks, problem
         return self._trials[python, found.loans][1]
 
     async def _install(self, found: Invocation, spec: PluginSpec, run: uv_run.UvRun) -> None:

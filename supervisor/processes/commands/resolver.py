@@ -47,6 +47,8 @@ class Resolver:
 
     async def resolve(self, spec: PluginSpec, copy: Copy) -> Invocation | None:
         """`python FILE` or `python -m MODULE`. Raises if uv cannot provide the environment."""
+        if ":" in HOOK:
+            return None  # A `PYTHONPATH` cannot name such a folder, so no command can be asked.
 
         def log(line: str) -> None:
             self._events.note("info", "output", plugin=spec.name, text=line)
@@ -57,7 +59,7 @@ class Resolver:
         search = _Search(spec, copy, self._held, self._children, self._timers, log)
         with contextlib.suppress(OSError):  # A cold start meets the same, and reports it.
             for _ in range(_MOST_STEPS):
-                if found is None or (path := _which(found)) is None or ":" in HOOK:
+                if found is None or (path := _which(found)) is None:
                     break
                 head = head_of(os.path.join(found.folder or "", path))
                 if python_command(found.words) and not head.startswith(b"#!"):

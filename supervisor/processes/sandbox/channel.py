@@ -46,9 +46,8 @@ class Channel:
             send_buffers.widen(each.fileno())
         self._reader, self._inspector = records.Reader(LONGEST_HEAD), Inspector()
         self._sender: int | None = None
-        self._unwritten: deque[tuple[list[Packed], int]] = (
-            deque()
-        )  # Batches, and their answers' size.
+        # Each is the pieces of a batch, and the size of the answers among them.
+        self._unwritten: deque[tuple[list[Packed], int]] = deque()
         self._begun = 0  # So many bytes of the first of them have been written.
         self._unread_answers = 0
         self._is_full = False

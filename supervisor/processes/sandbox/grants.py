@@ -48,7 +48,8 @@ class Granter:
             for given in getattr(table, key):
                 is_name = key == "run" and "/" not in given
                 path = (is_name and shutil.which(given)) or _absolute(given)
-                yield (real := self._judge(f"`{key}` has {given!r}", path, key == "write")), key
+                real = self._judge(f"`{key}` has {given!r}", path, key == "write")
+                yield real, key
                 if key == "run":
                     yield from self.public(installations.of_allowed(real))
                     yield from self.public(installations.of_program(path))
@@ -57,6 +58,7 @@ class Granter:
         return any(is_within(path, each) for each in self._private)
 
     def _judge(self, has: str, path: str, is_written: bool) -> str:
+        """The path with no links in it, if a table may name it. An error begins with `has`."""
         try:
             os.stat(path)
         except OSError as error:
@@ -66,8 +68,8 @@ class Granter:
         real = self._resolve(has, path)
         if self._is_private(real) and not real.startswith(f"{self._state}/data/"):
             raise UnfitError(f"{has}, which is the supervisor's own", "Take it out of")
-        for private in (each for each in self._private if is_written and is_within(each, real)):
-            cause = f"{has}, which holds the supervisor's own {private}"
+        if is_written and (held := [each for each in self._private if is_within(each, real)]):
+            cause = f"{has}, which holds the supervisor's own {held[0]}"
             raise UnfitError(cause, "Keep that elsewhere, or name a smaller folder in")
         return real
 
@@ -104,7 +106,8 @@ class Granter:
             raise UnfitError(cause, "Name a smaller folder in")
         for entry in (os.path.join(path, name) for name in names):
             with contextlib.suppress(OSError):
-                yield from () if os.path.islink(entry) else self._around_private(entry, access)
+                if not os.path.islink(entry):
+                    yield from self._around_private(entry, access)
 
 
 def inode_of(path: str) -> int:

@@ -66,6 +66,7 @@ def of_program(path: str, steps: int = _MOST_STEPS) -> Needs:
 
 
 def of_allowed(program: str, steps: int = _MOST_STEPS) -> Needs:
+    """For a program that is known to be allowed, such as one that a table names under `run`."""
     yield program, "run"
     yield from of_shebang(program, steps - 1)
     for path, access in _COMPANIONS.get(basename(program), ()):
@@ -89,7 +90,8 @@ def _of_installation(prefix: str, steps: int) -> Needs:
         for base in {dirname(realpath(os.fsdecode(found[1]))), _prefix_of(python)} - {prefix}:
             if steps > 1 and _is_installation(base):
                 yield from _of_installation(base, steps=1)
-                yield from [(python, "run")] if dirname(python) == f"{base}/bin" else []
+                if dirname(python) == f"{base}/bin":
+                    yield python, "run"
 
 
 def _prefix_of(program: str) -> str:

@@ -25,7 +25,7 @@ from .installations import Needs
 from .kernel import this_kernel
 
 _MOST_CACHED = 4096
-_MOST_ON_LOOP = 64  # So many paths are looked at sooner than the thread could be woken.
+_MOST_ON_LOOP = 64  # The loop can look at this many paths faster than it could wake the thread.
 
 
 class Sandboxes:
@@ -40,7 +40,8 @@ class Sandboxes:
         self._state = state
         self._thread = thread
         self._private = [state.sockets, *private]
-        self._writable = frozenset[str]()  # A link that a plugin has made outlasts its sandbox.
+        # Where any sandbox has let a plugin write. It only grows, since a link made there stays.
+        self._writable = frozenset[str]()
         self._measuring = measuring
         self._root = f"{state.path}/sandboxes"
         self._latest: dict[str, tuple[PluginConfig, Launch]] = {}  # By the plugin's name.
@@ -106,7 +107,8 @@ class Sandboxes:
             needs.append((os.path.dirname(os.path.dirname(launch.interpreter)), "run"))
         changing = system_files.CHANGING + (system_files.FOR_LOOK_UPS if table.connect else [])
         needs += ((os.path.realpath(path), "read") for path in changing)
-        needs += system_files.for_programs() if table.run else ()
+        if table.run:
+            needs += system_files.for_programs()
         grants = tuple(dict.fromkeys(granter.grants(needs)))
         paths = dict.fromkeys([*granter.followed, *changing, *(grant.path for grant in grants)])
         return Confinement(
