@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Protocol
 
@@ -58,7 +58,7 @@ class Dispatcher:
         # A seat has a backlog from the first time that a call waits, until it is closed and empty.
         self._backlogs: defaultdict[Seat, Backlog] = defaultdict(Backlog)
         self._attempts: defaultdict[Worker, dict[int, Attempt]] = defaultdict(dict)
-        self._held_up: set[Call] = set()  # See `must_wait`.
+        self._held_up: dict[Call, Callable[[Call], None]] = {}  # See `when_unwound`.
         self.clocks = Clocks(ports.timers, listener.lost, self.make_use_of)
 
     # The backlogs.
@@ -191,9 +191,9 @@ class Dispatcher:
             else:
                 self._begin_grace(attempt)
             attempt.lend_slot()
-            attempt.holds_up = [*attempt.call.lineage()][1:]
-            for above in attempt.holds_up:
-                above.unwinding += 1
+            attempt.holds_up = list(attempt.call.lineage())
+            for call in attempt.holds_up:
+                call.unwinding += 1
         # This comes later, since our caller may be about to end the calls that are next in line.
         self._timers.after(0, self.make_use_of, worker)
 
@@ -201,11 +201,15 @@ class Dispatcher:
         cause = f"{attempt.call.name} ignored a stop for {STOP_GRACE:g} s"
         attempt.timer = self._timers.after(STOP_GRACE, attempt.worker.unfit.keep, cause)
 
-    def must_wait(self, call: Call) -> bool:
-        """Whether handlers of its last attempt still run. If so, it proceeds once they end."""
+    def when_unwound(self, call: Call, go_on: Callable[[Call], None]) -> None:
+        """Go on once each handler that was told to stop has done so, its own and those below it.
+
+        A call has one next step, so this replaces any `go_on` that is waiting for the same call.
+        """
         if call.unwinding:
-            self._held_up.add(call)
-        return bool(call.unwinding)
+            self._held_up[call] = go_on
+        else:
+            go_on(call)
 
     def _start(self, call: Call, worker: Worker, handler: messages.Handler) -> None:
         attempt = call.attempt = Attempt(next(self._ids), call, worker, handler)
@@ -303,11 +307,10 @@ class Dispatcher:
             return
         self._timers.cancel(attempt.timer)
         worker.forget_generator(attempt.id)
-        for above in attempt.holds_up:
-            above.unwinding -= 1
-            if not above.unwinding and above in self._held_up:
-                self._held_up.remove(above)
-                self._timers.after(0, self._listener.proceed, above)
+        for call in attempt.holds_up:
+            call.unwinding -= 1
+            if not call.unwinding and call in self._held_up:
+                self._timers.after(0, self._held_up.pop(call), call)
 
     def make_use_of(self, worker: Worker) -> None:
         """Give its free slots to the generators that had one before, and then to waiting calls."""

@@ -140,9 +140,9 @@ class Calls:
         """Go on toward the next attempt, if nothing stands in its way."""
         if call.is_ending or call.attempt or call.delay or call.asks.open or call.children:
             return
-        if call.unwinding and self.dispatcher.must_wait(call):
-            return
-        if delay:
+        if call.unwinding:  # Its next attempt must not run beside what is left of the last.
+            self.dispatcher.when_unwound(call, self.proceed)
+        elif delay:
             call.delay = self._timers.after(delay, self._end_delay, call)
         else:
             self.advance(call)

@@ -90,7 +90,7 @@ class Call(Struct, eq=False):
     seat: Seat | None = None
     attempt: Attempt | None = None
     attempts: int = 0
-    unwinding: int = 0  # The number of handlers below it that were told to stop, and still run.
+    unwinding: int = 0  # How many handlers, its own or below it, still run though told to stop.
 
     # Only `enter` writes these.
     state: CallState = CallState.QUEUED
@@ -170,7 +170,7 @@ class Attempt(Struct, eq=False):
     position: int = 0  # Its place among the runs sent to its worker, or 0 until it is sent.
     has_slot: bool = True
     halted: bool = False  # It has been told to stop, so its reply no longer counts.
-    holds_up: Sequence[Call] = ()  # Once it is halted, these callers' next attempts wait for it.
+    holds_up: Sequence[Call] = ()  # Once it is halted, it counts in the `unwinding` of these.
     deadline: float = math.inf
     heard_at: float = 0.0
     clock_stopped_at: float | None = None  # Time spent waiting for the user is free.

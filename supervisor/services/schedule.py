@@ -22,8 +22,6 @@ from ..model.ports import Ports
 from ..model.routing import Routing
 from ..tasks.timers import Timer
 
-_LOOK_AGAIN = 0.01  # This often we look whether a handler that was told to stop has done so.
-
 
 class _Routine(Struct):
     plugin: str
@@ -52,10 +50,10 @@ class Schedule:
                     (plugin, name), _Routine(plugin, name, self._timers.now())
                 )
         for routine in list(self._routines.values()):
-            if routine.call is None or routine.call.is_ending:
+            if routine.call is None:
                 self._plan(routine)
-            elif routine.call.generation is live:  # A handover has brought it along.
-                pass
+            elif routine.call.is_ending or routine.call.generation is live:
+                pass  # It has been told to stop already, or a handover has brought it along.
             elif not routine.call.attempts:
                 self._calls.abandon(routine.call)
                 self._run(routine)
@@ -77,11 +75,8 @@ class Schedule:
             self._calls.lost(call, Reason.SWAP, verdicts.interruption(call, Reason.SWAP, cause))
 
     def _plan(self, routine: _Routine) -> None:
-        """Set the timer for the next run. The last must have ended."""
+        """Set the timer for the next run. The handler of the last must have returned."""
         self._cancel_timer(routine)
-        if routine.call is not None and (routine.call.attempt or routine.call.unwinding):
-            routine.timer = self._timers.after(_LOOK_AGAIN, self._plan, routine)
-            return
         routine.call = None
         if (handler := self._handler_of(routine)) and handler.every:
             routine.timer = self._timers.at(routine.since + handler.every, self._run, routine)
@@ -110,7 +105,8 @@ class Schedule:
             generation = call.generation.id if call.generation else None
             said = error.code, error.message, error.details.get("traceback")
             self._events.publish(EveryFailed(routine.plugin, routine.name, generation, *said))
-        self._plan(routine)
+        self._cancel_timer(routine)
+        self._calls.dispatcher.when_unwound(call, lambda _: self._plan(routine))
 
     def _handler_of(self, routine: _Routine) -> Handler | None:
         """None once the function is no longer to run."""

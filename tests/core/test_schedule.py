@@ -63,8 +63,21 @@ def test_a_handler_that_ignores_its_time_out_is_waited_for():
     world.wait(10 + TICK.timeout + 3)
     assert [each["code"] for each in world.logged("every_failed")] == ["TIMEOUT"]
     world.end_run()
-    world.wait(1)
+    world.wait(0)
     assert world.began == [(10, "a1t"), (113, "a1t")]
+
+
+def test_a_nested_handler_that_ignores_the_stop_is_waited_for_across_a_swap():
+    world = Ticking("a1t b1")
+    world.wait(10)
+    world.request(*world.ticks()[0], "call", "b.work")
+    world.wait(TICK.timeout + 1)
+    world.end_run()
+    world.swap("a2t b1")
+    world.wait(2)
+    world.finish(*world.running()[0])
+    world.wait(0)
+    assert world.began == [(10, "a1t"), (113, "a2t")]
 
 
 @pytest.mark.parametrize("name", "ax")
