@@ -6,6 +6,9 @@ the old revision, started again, if the deploy fails.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import partial
+
 from ...protocol import errors
 from ...protocol.outcomes import CleanupReason, Reason
 from ..calls.machine import Calls
@@ -57,7 +60,7 @@ class Handover:
         """Return once no other worker of these plugins is alive."""
         timer = self._timers.after(self._dismissal.budget, self._end_periodic_runs)
         try:
-            await self._pause.until_idle(self._interrupt if force else self._give_up)
+            await self._pause.until_idle(partial(self._end_overdue, force))
         finally:
             self._timers.cancel(timer)
         self._is_vacated = True
@@ -93,17 +96,12 @@ class Handover:
 
     def _end_periodic_runs(self) -> None:
         """An `every` function may be running at any moment, and must not fail the deploy."""
-        for root in self._pause.running_roots():
-            if root.is_periodic:
-                self._calls.interrupt(root, Reason.SWAP)
+        self._interrupt(root for root in self._pause.running_roots() if root.is_periodic)
 
-    def _interrupt(self, seat: Seat, running: list[Call]) -> None:
-        for call in running:
-            self._calls.interrupt(call.root, Reason.SWAP)
-
-    def _give_up(self, seat: Seat, running: list[Call]) -> None:
-        if any(call.root.is_periodic for call in running):
-            self._end_periodic_runs()
+    def _end_overdue(self, force: bool, seat: Seat, running: list[Call]) -> None:
+        """Without `force`, a user's call that outlasts `handover_timeout` fails the deploy."""
+        if expendable := [call.root for call in running if force or call.root.is_periodic]:
+            self._interrupt(expendable)
             return
         raise errors.DeployFailedError(
             f"{seat.name} failed in handover: {running[0].name} was still running after "
@@ -111,3 +109,7 @@ class Handover:
             "Deploy again when it is idle, raise `handover_timeout`, or use force.",
             {"plugin": seat.name, "phase": "handover"},
         )
+
+    def _interrupt(self, roots: Iterable[Call]) -> None:
+        for root in roots:
+            self._calls.interrupt(root, Reason.SWAP)
