@@ -185,6 +185,7 @@ class WorkerCrashed(Report):
 class WorkerBackoff(Report):
     title = "warning", "worker_backoff"
     plugin: str
+    generation: str
     delay: float
     replica: int
 
@@ -192,6 +193,7 @@ class WorkerBackoff(Report):
 class WorkerReplaced(Report):
     title = "warning", "worker_replaced"
     plugin: str
+    generation: str
     pid: int | None
     reason: str
     replica: int
@@ -200,6 +202,7 @@ class WorkerReplaced(Report):
 class WorkerRestarted(Report):
     title = "info", "worker_restarted"
     plugin: str
+    generation: str
     pid: int | None
     replica: int
 
@@ -207,6 +210,7 @@ class WorkerRestarted(Report):
 class RestartFailed(Report):
     title = "error", "restart_failed"
     plugin: str
+    generation: str
     error: str
     traceback: str | None
     replica: int

@@ -115,8 +115,10 @@ class Reconciler:
         if not replica.serving:  # Beside an unfit worker, the failure may be that worker's fault.
             replica.quick_deaths += 1
         if seat.state not in (SeatState.STARTING, SeatState.CLOSED):  # Otherwise a deploy says so.
-            traceback = error.details.get("traceback")
-            self._events.publish(RestartFailed(seat.name, error.message, traceback, replica.index))
+            said = error.message, error.details.get("traceback")
+            self._events.publish(
+                RestartFailed(seat.name, seat.served.generation, *said, replica.index)
+            )
 
     # Closing the gap.
 
@@ -195,13 +197,14 @@ class Reconciler:
         seat.hooks = [each for each in worker.handlers if each.hook]
         seat.periodic = {each.name: each for each in worker.handlers if each.every}
         if seat.restarts:
-            self._events.publish(WorkerRestarted(seat.name, worker.pid, worker.replica.index))
+            self._events.publish(
+                WorkerRestarted(seat.name, worker.generation, worker.pid, worker.replica.index)
+            )
 
     def _mark_unfit(self, worker: Worker) -> None:
         worker.enter(WorkerState.UNFIT)
-        self._events.publish(
-            WorkerReplaced(worker.seat.name, worker.pid, worker.unfit.value, worker.replica.index)
-        )
+        origin = (worker.seat.name, worker.generation, worker.pid)
+        self._events.publish(WorkerReplaced(*origin, worker.unfit.value, worker.replica.index))
 
     def _launch(self, replica: Replica) -> Worker:
         worker = self._workers.launch(replica, self._generation_of(replica.seat))
@@ -249,7 +252,7 @@ class Reconciler:
         delay = min(FIRST_DELAY * 2 ** min(replica.quick_deaths - 2, 16), LONGEST_DELAY)
         if all(each.is_backing_off for each in seat.replicas):
             seat.enter(SeatState.BACKOFF)
-        self._events.publish(WorkerBackoff(seat.name, delay, replica.index))
+        self._events.publish(WorkerBackoff(seat.name, seat.served.generation, delay, replica.index))
         if not seat.serving and seat.quick_deaths > 1:
             self._calls.rerouting.seat_is_down(seat)
         await self._timers.sleep(delay)

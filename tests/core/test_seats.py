@@ -115,6 +115,16 @@ def test_a_successor_that_failed_beside_the_old_worker_adds_nothing_to_the_backo
     assert (seat.state, len(seat.workers)) == ("restarting", 1)
 
 
+def test_each_record_about_a_worker_names_its_plugin_and_its_generation(world):
+    seat_of(world, "a").serving[0].unfit.keep("it leaks")
+    world.settle()
+    world.exit(*seat_of(world, "a").serving, 1)
+    fail_successor(world, "a")
+    events = "worker_replaced worker_restarted worker_crashed restart_failed worker_backoff"
+    for event in events.split():
+        assert [(it["plugin"], it["generation"]) for it in world.logged(event)] == [("a", "a1 x1")]
+
+
 def test_an_abandoned_forced_deploy_touches_no_call_afterwards(world):
     call = world.call("x.work")
     abandoned = world.deploy("a1 x2", force=True, provisional=True)
