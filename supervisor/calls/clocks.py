@@ -1,4 +1,9 @@
-"""An attempt's two time-outs, and the waits that count against neither."""
+"""The time-outs of a call, and the waits during which they stand still.
+
+The caller's time-out is for the whole call, and stands still only at a breakpoint. An attempt has
+two more, `timeout` and `stall_timeout`. Those also stand still while the user is being asked, and
+while a generator waits for its reader or its gate.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +31,10 @@ class Clocks:
         self._on_overdue = on_overdue
         self._on_room = on_room
 
+    def watch_deadline(self, root: Call) -> None:
+        """Start the caller's time-out."""
+        root.expiry = self._timers.at(root.deadline, self._expire, root)
+
     def watch(self, attempt: Attempt) -> None:
         due, stall = attempt.deadline, attempt.handler.stall_timeout
         if stall is not None:
@@ -42,6 +51,25 @@ class Clocks:
         for each in call.lineage():
             if each.attempt is not None:
                 each.attempt.heard_at = self._timers.now()
+
+    def stop_at_breakpoint(self, root: Call) -> None:
+        self.stop_below(root)
+        if root.paused_at is None and not root.is_ending:
+            root.paused_at = self._timers.now()
+            self._timers.cancel(root.expiry)
+            if root.on_pause is not None:
+                root.on_pause()
+
+    def restart_after_breakpoint(self, root: Call) -> None:
+        if root.paused_at is None or root.is_ending:
+            return
+        for call in root.family():
+            call.deadline += self._timers.now() - root.paused_at
+        root.paused_at = None
+        if root.expiry is not None:
+            self.watch_deadline(root)
+        if not root.asks.open:
+            self.restart_below(root)
 
     def stop_below(self, root: Call) -> None:
         """The user is being asked, or debugs. That counts against no attempt below `root`."""
@@ -71,6 +99,9 @@ class Clocks:
             attempt.deadline += attempt.heard_at - attempt.clock_stopped_at
             attempt.clock_stopped_at = None
             self.watch(attempt)
+
+    def _expire(self, root: Call) -> None:
+        self._on_overdue(root, Reason.TIMEOUT, verdicts.timed_out(root, "its caller's time-out"))
 
     def _check(self, attempt: Attempt) -> None:
         call, handler, now = attempt.call, attempt.handler, self._timers.now()

@@ -53,7 +53,7 @@ class Calls:
         """Take a top-level call. Its `on_end` is called exactly once, perhaps before we return."""
         self.register(call)
         if call.deadline != math.inf:
-            call.expiry = self._timers.at(call.deadline, self._expire, call)
+            self.dispatcher.clocks.watch_deadline(call)
         if call.job is not None and self.rerouting.unmoved and not delay:
             # It must not overtake the jobs that are still to be moved.
             self.rerouting.unmoved.append(call)
@@ -295,30 +295,6 @@ class Calls:
         # A job that is at work uses a retry, since it may be what makes each worker unfit.
         is_working_job = root.is_stored and root.state is RUNNING
         self.lost(root, Reason.ABORT if is_working_job else Reason.RESTART, error)
-
-    def stop_time_outs(self, root: Call) -> None:
-        """At a breakpoint the caller's time-out stands still too, unlike during an ask."""
-        self.dispatcher.clocks.stop_below(root)
-        if root.paused_at is None and not root.is_ending:
-            root.paused_at = self._timers.now()
-            self._timers.cancel(root.expiry)
-            if root.on_pause is not None:
-                root.on_pause()
-
-    def restart_time_outs(self, root: Call) -> None:
-        if root.paused_at is None or root.is_ending:
-            return
-        for call in root.family():
-            call.deadline += self._timers.now() - root.paused_at
-        root.paused_at = None
-        if root.expiry is not None:
-            root.expiry = self._timers.at(root.deadline, self._expire, root)
-        if not root.asks.open:
-            self.dispatcher.clocks.restart_below(root)
-
-    def _expire(self, call: Call) -> None:
-        error = verdicts.timed_out(call, "its caller's time-out")
-        self.end(call, failed(error, Reason.TIMEOUT))
 
     # The end.
 

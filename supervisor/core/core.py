@@ -52,7 +52,7 @@ class Core:
             ports, scope.child("stop"), routing, deployer, reconciler, workers, calls, sessions
         )
         self._nested = Nested(ports, scope.child("nested requests"), calls, jobs, self.asks)
-        self._breakpoints = Breakpoints(ports.events, workers, calls)
+        self._breakpoints = Breakpoints(ports.events, workers, calls.dispatcher)
         self._schedule = Schedule(ports, routing, calls)
 
     def start(self, bundle: str | None, builtins: str | None, exactly: bool = False) -> None:

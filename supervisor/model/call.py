@@ -81,10 +81,12 @@ class Call(Struct, eq=False):
     handler: Handler | None = None
     children: dict[Call, None] | None = None
     plan_scope: Scope | None = None
-    expiry: Timer | None = None
     delay: Timer | None = None  # It goes on toward its next attempt when this fires.
-    paused_at: float | None = None  # It, or a call below it, waits at a breakpoint.
     outcome: Outcome | None = None
+
+    # Only `calls/clocks.py` writes these.
+    expiry: Timer | None = None  # This fires at the `deadline`.
+    paused_at: float | None = None  # It, or a call below it, waits at a breakpoint.
 
     # Only `calls/dispatch.py` writes these.
     seat: Seat | None = None

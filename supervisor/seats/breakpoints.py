@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...protocol import messages
 from ...protocol.results import Breakpoint
-from ..calls.machine import Calls
+from ..calls.dispatch import Dispatcher
 from ..model.call import Call
 from ..model.events import BreakpointReached, Events
 from ..model.seat import Worker
@@ -12,22 +12,22 @@ from .workers import Workers
 
 
 class Breakpoints:
-    def __init__(self, events: Events, workers: Workers, calls: Calls) -> None:
+    def __init__(self, events: Events, workers: Workers, dispatcher: Dispatcher) -> None:
         self._events = events
         self._workers = workers
-        self._calls = calls
-        self._roots: dict[str, Call] = {}  # The top-level call above each, if it is in a call.
+        self._dispatcher = dispatcher
+        self._roots: dict[str, Call] = {}  # By breakpoint, the top-level call that waits at it.
 
     def paused(self, worker: Worker, message: messages.Paused) -> None:
         id, plugin, place = message.id, worker.seat.name, message.place
-        attempt = self._calls.dispatcher.find(worker, message.attempt or 0)
+        attempt = self._dispatcher.find(worker, message.attempt or 0)
         call_id = attempt.call.id if attempt else None
         worker.breakpoints[id] = Breakpoint(id, plugin, call_id, place)
         worker.exited.then(lambda _: self.resumed(worker, id))
         self._workers.heed_breakpoints(worker)
         if attempt is not None:
             root = self._roots[id] = attempt.call.root
-            self._calls.stop_time_outs(root)
+            self._dispatcher.clocks.stop_at_breakpoint(root)
         remedy = f"Run `genswap debug {id}` to attach."
         self._events.publish(BreakpointReached(plugin, worker.generation, call_id, place, remedy))
 
@@ -36,4 +36,4 @@ class Breakpoints:
             self._workers.heed_breakpoints(worker)
             root = self._roots.pop(id, None)
             if root is not None and root not in self._roots.values():
-                self._calls.restart_time_outs(root)
+                self._dispatcher.clocks.restart_after_breakpoint(root)
