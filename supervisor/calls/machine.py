@@ -39,7 +39,6 @@ class Calls:
         self._scope = scope
         self._routing = routing
         self._serials = itertools.count(1)
-        self._by_session: dict[str, dict[Call, None]] = {}
         self.dispatcher = Dispatcher(ports, routing, self)
         self.streams = Streams(ports, self.dispatcher, self)
         self.rerouting = Rerouting(ports, self.dispatcher, self)
@@ -66,7 +65,7 @@ class Calls:
         if call.items is not None:
             self.streams.began(call, call.items)
         if call.session is not None:
-            self._by_session.setdefault(call.session, {})[call] = None
+            self._routing.join_session(call.session, call)
 
     def own(
         self,
@@ -120,15 +119,6 @@ class Calls:
             parent.children = {}
         parent.children[child] = None
         return child
-
-    def of_session(self, session: str) -> list[Call]:
-        return list(self._by_session.get(session, ()))
-
-    def forget_session(self, session: str) -> None:
-        """It has ended. Any calls that go on stay on its replicas until the last is over."""
-        self._routing.sessions.pop(session, None)
-        if session not in self._by_session:
-            self._routing.forget_session(session)
 
     def holding(self, generation: Generation) -> list[Call]:
         """The top-level calls that have a lease on a generation."""
@@ -358,12 +348,7 @@ class Calls:
             return
         del self.open[call.id]
         if call.session is not None:
-            others = self._by_session[call.session]
-            del others[call]
-            if not others:
-                del self._by_session[call.session]
-                if call.session not in self._routing.sessions:
-                    self._routing.forget_session(call.session)
+            self._routing.leave_session(call.session, call)
 
     def let_go(self, call: Call, reason: Reason) -> None:
         """Drop the call's place in any queue, its plan, its attempt, and the calls below it."""

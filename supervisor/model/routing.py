@@ -1,4 +1,8 @@
-"""Which generations there are, and which of them takes a new request."""
+"""Which generations there are, and which of them takes a new request.
+
+Holds and sessions are known here, since each keeps a client's calls together: a hold in one
+generation, and a session on one side of a canary and on one replica.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +39,7 @@ class Routing:
         self.holds: dict[str, Lease] = {}
         # Each session until its `session_end` has run, with the pin of the client that opened it.
         self.sessions: dict[str, str | None] = {}
+        self.session_calls: dict[str, dict[Call, None]] = {}  # Their open top-level calls.
 
     @property
     def live_id(self) -> str | None:
@@ -114,11 +119,26 @@ class Routing:
     def generations_with(self, seat: Seat) -> list[Generation]:
         return [each for each in self.generations if each.keeps(seat)]
 
-    def forget_session(self, session: str) -> None:
-        """Free its place on each replica. It has ended, and so has its last call."""
-        for generation in self.generations:
-            for seat in generation.seats.values():
-                seat.forget_session(session)
+    def join_session(self, session: str, call: Call) -> None:
+        self.session_calls.setdefault(session, {})[call] = None
+
+    def leave_session(self, session: str, call: Call) -> None:
+        calls = self.session_calls[session]
+        del calls[call]
+        if not calls:
+            del self.session_calls[session]
+            self._forget_if_over(session)
+
+    def end_session(self, session: str) -> None:
+        self.sessions.pop(session, None)
+        self._forget_if_over(session)
+
+    def _forget_if_over(self, session: str) -> None:
+        """A session keeps its replicas until it has ended, and so has its last call."""
+        if session not in self.sessions and session not in self.session_calls:
+            for generation in self.generations:
+                for seat in generation.seats.values():
+                    seat.forget_session(session)
 
     def check_running(self) -> None:
         if self.stopping:

@@ -88,7 +88,7 @@ class Sessions:
         self._ending[id] = reason
         try:
             if reason in ("reset", "deleted"):
-                calls = [call.id for call in self._calls.of_session(id)]
+                calls = [call.id for call in self._routing.session_calls.get(id, ())]
                 await self._jobs.stop(calls, verdicts.cancelled(Reason.USER), close_with_jobs)
             else:
                 await self._journal.write(close)
@@ -99,7 +99,7 @@ class Sessions:
             self._ending.pop(id, None)
         await self._emit("session_end", id, {"reason": reason})
         if id not in self.open:
-            self._calls.forget_session(id)
+            self._routing.end_session(id)
 
     def owed_an_end(self, stop: Reason) -> dict[str, str]:
         """Those whose `session_end` a stop that begins now must run, each with its reason."""

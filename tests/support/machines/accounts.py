@@ -55,7 +55,7 @@ def check_slots(core, worker):
 def check_homes(core, seat):
     homes = seat._homes
     assert +Counter({each: each.sessions for each in seat.replicas}) == Counter(homes.values())
-    assert all(id in core.routing.sessions or core.calls.of_session(id) for id in homes)
+    assert all(id in core.routing.sessions or id in core.routing.session_calls for id in homes)
 
 
 def check_keepers(core, seat):
