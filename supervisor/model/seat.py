@@ -32,7 +32,7 @@ class Served(NamedTuple):
 
 
 class Seat:
-    """`seats/reconciler.py` makes the actual `workers` match the number that is `wanted`."""
+    """`seats/reconciler.py` keeps a worker in each replica for as long as it `wants_workers`."""
 
     def __init__(
         self, spec: PluginSpec, copy: Copy, launch: Launch, builtin: bool, scope: Scope
@@ -49,7 +49,7 @@ class Seat:
         self.state = SeatState.STARTING
         self.replicas = [Replica(self, index) for index in range(replica_count(spec.config))]
         self.has_replicas = len(self.replicas) > 1
-        self.wanted = 0
+        self.wants_workers = False  # Not before its deploy, during a handover, or once closed.
         self.workers: list[Worker] = []  # All that have not exited, oldest first.
         self.serving: list[Worker] = []  # Those of them that take calls, by replica.
         self.tools: dict[str, Handler] = {}

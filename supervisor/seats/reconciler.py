@@ -1,6 +1,6 @@
 """Keeps each seat filled: `reconcile` closes the gap between its wanted and its actual workers.
 
-A deploy, a handover and a stop only say how many workers a seat is to have. A crash, a leak and a
+A deploy, a handover and a stop only say whether a seat is to have workers. A crash, a leak and a
 stuck handler only make one worker count no more. Each then calls `reconcile`, which starts and
 dismisses workers. A seat is refilled for as long as it is open, and is never given up. Each of its
 replicas has a backoff of its own, so one that keeps dying costs the others nothing.
@@ -29,7 +29,7 @@ FIRST_DELAY = 0.1
 LONGEST_DELAY = 10.0
 STEADY_AFTER = 10.0  # A worker that lived this long is restarted at once again.
 
-# Workers in these states count toward the number that a seat wants.
+# A replica that has a worker in one of these states needs no other.
 _FIT = (WorkerState.IMPORTING, WorkerState.SETTING_UP, WorkerState.READY, WorkerState.SERVING)
 # Until one of these has exited, it may hold a port or a lock that its successor needs.
 _DOOMED = (WorkerState.FAILED, WorkerState.CRASHED, WorkerState.KILLED)
@@ -57,7 +57,7 @@ class Reconciler:
 
     def fill(self, seat: Seat) -> None:
         """Launch a new seat's workers. The deploy sets them up, and fails if they fail."""
-        seat.wanted = len(seat.replicas)
+        seat.wants_workers = True
         self.reconcile(seat)
 
     def open(self, seat: Seat) -> None:
@@ -67,12 +67,12 @@ class Reconciler:
 
     def vacate(self, seat: Seat, dismissal: Dismissal) -> None:
         """Dismiss a seat's workers for a handover. Its calls wait."""
-        seat.wanted = 0
+        seat.wants_workers = False
         self.reconcile(seat, dismissal=dismissal)
 
     def reopen(self, seat: Seat) -> Promise[None]:
         """Undo `vacate`. This is kept after the first try to start, whatever came of it."""
-        seat.wanted = len(seat.replicas)
+        seat.wants_workers = True
         for replica in seat.replicas:
             replica.quick_deaths, replica.start_failed = 0, False
         seat.reopened = reopened = Promise[None]()
@@ -131,13 +131,13 @@ class Reconciler:
     ) -> None:
         """Bring a seat, or `only` one replica, a step nearer to what it wants. This never waits.
 
-        `dismissal` is given when the seat has come to want fewer, and `may_restart` when the waits
+        `dismissal` is given when the seat has come to want none, and `may_restart` when the waits
         of `_before_restart` are over.
         """
         replicas = [only] if only else seat.replicas
         for replica in replicas:
             self._note_changes(replica)
-            self._dismiss_surplus(replica, dismissal)
+            self._dismiss_unwanted(replica, dismissal)
         if seat.state is SeatState.READY and not seat.serving:
             seat.enter(SeatState.RESTARTING)
         for replica in replicas:
@@ -145,15 +145,15 @@ class Reconciler:
         self._settle(seat)
 
     def _note_changes(self, replica: Replica) -> None:
-        if replica.seat.wanted and replica.seat.state is not SeatState.STARTING:
+        if replica.seat.wants_workers and replica.seat.state is not SeatState.STARTING:
             for worker in replica.workers_in(WorkerState.READY):
                 self._put_in_service(worker)
             for worker in replica.workers_in(WorkerState.SERVING):
                 if worker.unfit.done and not self._routing.stopping:
                     self._mark_unfit(worker)
 
-    def _dismiss_surplus(self, replica: Replica, dismissal: Dismissal | None) -> None:
-        if replica.index >= replica.seat.wanted:
+    def _dismiss_unwanted(self, replica: Replica, dismissal: Dismissal | None) -> None:
+        if not replica.seat.wants_workers:
             for worker in replica.workers_in(*_FIT, WorkerState.UNFIT):
                 self._workers.dismiss(worker, *(dismissal or self._replacement(replica.seat)))
         elif replica.workers_in(WorkerState.SERVING):
@@ -161,7 +161,7 @@ class Reconciler:
 
     def _fill_gap(self, replica: Replica, may_restart: bool) -> None:
         seat = replica.seat
-        if replica.index >= seat.wanted or replica.workers_in(*_FIT) or self._routing.stopping:
+        if not seat.wants_workers or replica.workers_in(*_FIT) or self._routing.stopping:
             self._call_off_restart(replica)
         elif seat.state is SeatState.STARTING:  # It gets one try.
             if not (replica.workers or replica.start_failed or replica.quick_deaths):
@@ -185,8 +185,10 @@ class Reconciler:
             reopened.keep(None)
 
     def _is_trying(self, seat: Seat) -> bool:
-        wanted = () if self._routing.stopping else seat.replicas[: seat.wanted]
-        return any(not (replica.serving or replica.start_failed) for replica in wanted)
+        """Whether a replica still waits for the outcome of a start."""
+        if self._routing.stopping or not seat.wants_workers:
+            return False
+        return any(not (replica.serving or replica.start_failed) for replica in seat.replicas)
 
     def _put_in_service(self, worker: Worker) -> None:
         seat = worker.seat
