@@ -22,6 +22,7 @@ from ...protocol import errors
 from ...protocol.errors import GenswapError
 from ...protocol.results import Receipt
 from ..calls.machine import Calls
+from ..model.events import LibrariesChanged
 from ..model.generation import Generation
 from ..model.history import History
 from ..model.launch import Copy
@@ -29,7 +30,6 @@ from ..model.orders import Order
 from ..model.overlay import Overlay
 from ..model.ports import Ports
 from ..model.routing import Routing, stopping_error
-from ..model.seat import Seat
 from ..seats.reconciler import Reconciler
 from ..seats.workers import Workers
 from ..tables import deploy_tables
@@ -39,7 +39,7 @@ from .activation import Activation
 from .answers import Answers
 from .canary import Canary, Trial
 from .handover import Handover
-from .preparation import Preparer
+from .preparation import Preparer, Reusable
 from .probation import Probation
 from .promotion import Promoter
 from .queue import DeployQueue
@@ -132,12 +132,14 @@ class Deployer:
                 if self._ports.overlay_files.paths:
                     order.overlay = await scope.run(self._read_overlay())
                 if id is not None and (running := await scope.run(self._still_running(order))):
-                    copy, seats = running
+                    copy, (seats, outdated) = running
                 else:
                     copy = await scope.run(self._read(order))
                     id = copy.bundle.generation
                     self._check_plugins(copy)
-                    seats = await scope.run(self._preparer.reusable_seats(copy, order))
+                    seats, outdated = await scope.run(self._preparer.reusable_seats(copy, order))
+                for plugin, cause in outdated.items():
+                    self._ports.events.publish(LibrariesChanged(plugin, cause))
                 if order.canary is not None:
                     self.canary.check(copy, seats)
                 if live is not None and live.id == id and not order.force:
@@ -165,17 +167,17 @@ class Deployer:
         used |= {seat.copy for each in generations for seat in each.seats.values()}
         return used | {worker.seat.copy for worker in self._workers.alive}
 
-    async def _still_running(self, order: Order) -> tuple[Copy, dict[str, Seat]] | None:
+    async def _still_running(self, order: Order) -> tuple[Copy, Reusable] | None:
         """A rollback that needs no new worker needs no new copy either, and can take the old."""
         live = self._routing.live
         older = (each for each in self._routing.settled if each.id == order.generation)
         if live is None or (old := next(older, live)) is live:
             return None
-        seats = await self._preparer.reusable_seats(old.copy, order)
-        if sum(seat.is_whole for seat in seats.values()) < len(old.copy.bundle.plugins):
+        found = await self._preparer.reusable_seats(old.copy, order)
+        if sum(seat.is_whole for seat in found.seats.values()) < len(old.copy.bundle.plugins):
             return None
         old.copy.come_after(live.copy)
-        return old.copy, seats
+        return old.copy, found
 
     async def _read_overlay(self) -> Overlay:
         overlay = await self._ports.overlay_files.read()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,7 +21,6 @@ from ...protocol.errors import GenswapError
 from ..calls import hooks
 from ..calls.machine import Calls
 from ..calls.verdicts import describe_exit
-from ..model.events import LibrariesChanged
 from ..model.generation import Generation
 from ..model.launch import Copy, Launch, launch_of
 from ..model.orders import Order
@@ -34,6 +33,13 @@ from ..seats.workers import Workers
 from ..tasks.promises import every
 from ..tasks.scopes import Scope
 from . import compatibility
+
+
+class Reusable(NamedTuple):
+    """What a deploy finds among the open seats of its revisions. Both are by plugin."""
+
+    seats: dict[str, Seat]
+    outdated: dict[str, str]  # Why a seat was passed over, if its libraries have changed.
 
 
 class Prepared(Struct, frozen=True):
@@ -74,13 +80,14 @@ class Preparer:
         self._workers = workers
         self._calls = calls
 
-    async def reusable_seats(self, copy: Copy, order: Order) -> dict[str, Seat]:
+    async def reusable_seats(self, copy: Copy, order: Order) -> Reusable:
         """Each open seat of any generation whose revision, overlay and libraries are unchanged."""
         seats = [] if order.force else list(filter(order.overlay.is_in, self._seats_like(copy)))
         outdated = await self._ports.freshness.outdated(seats)
-        for seat, cause in outdated.items():
-            self._ports.events.publish(LibrariesChanged(seat.name, cause))
-        return {seat.name: seat for seat in reversed(seats) if seat not in outdated}
+        return Reusable(
+            {seat.name: seat for seat in reversed(seats) if seat not in outdated},
+            {seat.name: cause for seat, cause in reversed(outdated.items())},
+        )
 
     def draft(self, copy: Copy, order: Order, reusable: dict[str, Seat]) -> Generation:
         routing, generation = self._routing, Generation(copy, order.source)

@@ -153,3 +153,12 @@ def test_a_stop_runs_the_cleanups_of_warm_workers(world):
     world.core.stop.begin(Reason.SHUTDOWN)
     world.pass_time(2)
     assert (process.said[-1].reason, world.core.stop.done.done) == ("shutdown", True)
+
+
+def test_a_rollback_says_once_for_each_plugin_that_its_libraries_have_changed(world):
+    for number in range(3):  # Each deploy finds `a1` outdated, and so leaves one more seat of it.
+        deploy(world, f"a1 b{number} +warm")
+        world.stale_seats.add(world.core.routing.live.seats["a"])
+    world.records.clear()
+    assert roll_back(world).started == ["a"]
+    assert [each["plugin"] for each in world.logged("libraries_changed")] == ["a"]
