@@ -63,7 +63,7 @@ class Calls:
         """Count a top-level call as open, without setting it going."""
         self.open[call.id], call.began = call, self._timers.now()
         if call.items is not None:
-            self.streams.began(call, call.items)
+            self.streams.began(call.items)
         if call.session is not None:
             self._routing.join_session(call.session, call)
 
@@ -297,7 +297,7 @@ class Calls:
         else:
             self.freeze(call, outcome.reason)
             outcome = verdicts.after_run(outcome) if call.gates.has_run else outcome
-            stored = call.job.store_end(call, outcome)
+            stored = call.job.store_end(outcome)
             # Storing fails only when the supervisor exits, and the job then resumes at the start.
             stored.then(lambda _: None if stored.error else self.finish(call, outcome))
 

@@ -95,7 +95,7 @@ class Streams:
             outcome = completed(values.NIL)
         self._machine.end(call, outcome)
 
-    def began(self, call: Call, items: Items) -> None:
+    def began(self, items: Items) -> None:
         self.open += items.reader is not None
 
     def ended(self, call: Call, items: Items, outcome: Outcome) -> None:

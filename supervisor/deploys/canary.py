@@ -160,8 +160,8 @@ class Canary:
 
     def _count(self, ended: CallEnded) -> None:
         call, outcome, candidate = ended.call, ended.outcome, self._routing.candidate
-        is_its_own = candidate is not None and call.generation is candidate.generation
-        if candidate and is_its_own and call.parent is None and not call.is_own:
+        is_from_a_user = call.parent is None and not call.is_own
+        if candidate and call.generation is candidate.generation and is_from_a_user:
             candidate.calls += 1
             has_failed = outcome.error is not None and speaks_for_tool(outcome)
             candidate.failures += has_failed and not self._is_misspelt(call)

@@ -66,7 +66,6 @@ class Deployer:
         self._routing = routing
         self._history = history
         self._workers = workers
-        self._calls = calls
         self._preparer = Preparer(ports, scope, routing, reconciler, workers, calls)
         self.retirement = Retirement(ports, scope, routing, reconciler, calls)
         self.canary = Canary(ports.events, routing, self.retirement)

@@ -42,7 +42,7 @@ class Durable(Protocol):
     def store_pause(self, call: Call, reason: Reason | None, delay: float) -> None:
         """Note that it is between attempts. A `reason` means that it waits for a retry."""
 
-    def store_end(self, call: Call, outcome: Outcome) -> Promise[bool]: ...
+    def store_end(self, outcome: Outcome) -> Promise[bool]: ...
 
 
 class Call(Struct, eq=False):

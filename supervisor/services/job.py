@@ -120,7 +120,7 @@ class Job:
             notes |= {"items": encode(items.mark()), f"items/{items.saved.size}": items.unsaved()}
         return self._journal.write(partial(job_tables.checkpoint, id=self._id, notes=notes))
 
-    def store_end(self, call: Call, outcome: Outcome) -> Promise[bool]:
+    def store_end(self, outcome: Outcome) -> Promise[bool]:
         transaction = ending(self._id, outcome, self.events(), self._timers.wall())
         return self._scope.run(until_stored(self._timers, lambda: self._journal.write(transaction)))
 
