@@ -45,8 +45,8 @@ class Rerouting:
 
     async def move_jobs(self, old: Generation) -> None:
         """Send the jobs that are queued in a draining generation to the live one, in order."""
-        # If an earlier move is still going on, these are the jobs that it has moved so far. So they
-        # came before the ones that it has left.
+        # An earlier move may still be going on. The jobs that it has moved so far are in `old`, and
+        # are older than those that it has yet to move, so they go to the front.
         unmoved = self.unmoved
         unmoved.extendleft(call for call in reversed(self._machine.holding(old)) if call.job)
         while unmoved:

@@ -159,7 +159,10 @@ class Streams:
 
 
 def _lacks_slot(attempt: Attempt) -> bool:
-    """One that comes from a gate has a right to the slot that it lent, if there are threads."""
+    """A generator that comes from a gate takes back the slot that it lent, even if that is in use.
+
+    The exception is a worker with one thread, which can run only one handler.
+    """
     worker = attempt.worker
     has_lent_one = worker.seat.slots[0] > 1 and attempt.id in worker.at_gates
     return not (attempt.has_slot or has_lent_one or worker.has_room(attempt.handler.coroutine))

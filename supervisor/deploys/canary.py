@@ -88,7 +88,8 @@ class Canary:
         generation.enter(Phase.CANDIDATE)
         candidate = self._routing.candidate = Candidate(generation, share)
         stop_counting = self._events.subscribe(CallEnded, self._count)
-        # A worker may crash and be replaced during the trial, so those of its start say no more.
+        # A worker that crashes during the trial is replaced, and must not fail the promotion. So
+        # the first workers are forgotten, and `Trial.check_alive` looks at the seats instead.
         prepared = replace(prepared, workers=[])
         self.trial = Trial(
             candidate, prepared, receipt, force, stop_counting, Promise(), kept(None)
@@ -121,7 +122,7 @@ class Canary:
         return replace(trial.receipt, canary=share, changed=False, swap_ms=0.0, warnings=[])
 
     async def discard_for_user(self, expect: str | None) -> CandidateStatus:
-        """This waits for no deploy, but a promotion that is being stored can only go through."""
+        """This waits for no deploy, only for a promotion that is already being stored."""
         while not (trial := self.find(expect)).promotion.done:
             await first(trial.promotion)
         self.discard("it was asked for")
@@ -142,7 +143,7 @@ class Canary:
         trial.ended.fail(error or errors.CallCancelledError(message, "Deploy it again to retry."))
 
     def give_way_to(self, prepared: Prepared) -> None:
-        """A generation is about to go live. It is the candidate, or else the end of that."""
+        """A generation is about to go live, so the candidate is either promoted or discarded."""
         if self.trial is None or self.trial.prepared.generation is not prepared.generation:
             self.discard("another generation went live")
         else:

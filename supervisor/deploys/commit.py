@@ -1,4 +1,4 @@
-"""A deploy's entry in the journal, which must be on disk before the switch and only then."""
+"""A deploy's entry in the journal. It is on disk before the switch, and is erased if none comes."""
 
 from __future__ import annotations
 

@@ -225,7 +225,7 @@ class Deployer:
         return receipt, None
 
     async def _store_candidacy(self, generation: Generation) -> None:
-        """From this a restart knows not to serve it, should it still be in BUNDLE."""
+        """Note it as a candidate, so that a restart does not serve it if it is still in BUNDLE."""
         if generation.id != self._routing.live_id:
             note = partial(
                 deploy_tables.add_candidate, generation=generation.id, serial=self._history.serial

@@ -67,11 +67,9 @@ class Handover:
         for seat in self._old:
             self._reconciler.vacate(seat, self._dismissal)
         # A worker of a rejected or a retired generation may still be cleaning up, too.
-        await every(
-            worker.exited
-            for worker in list(self._workers.alive)
-            if self._successors.get(worker.seat.name, worker.seat) is not worker.seat
-        )
+        successors = self._successors
+        namesakes = [worker for worker in self._workers.alive if worker.seat.name in successors]
+        await every(it.exited for it in namesakes if it.seat is not successors[it.seat.name])
 
     def complete(self) -> None:
         """At the switch. The old code is gone, so even draining generations get the new seats."""

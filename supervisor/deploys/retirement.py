@@ -90,7 +90,8 @@ class Retirement:
         limit, drained = generation.config.retire_after, generation.drained
         if not (drained.done or await self._timers.within(limit, drained)):
             self._cut_short(generation)
-        # One that is kept turns warm at once, or a worker that died meanwhile would be restarted.
+        # A generation that is to stay warm does not wait. While it counts as draining, a worker of
+        # its that dies would be restarted, which runs old setups for nobody.
         await self._timers.sleep(0 if generation in self._warm else SETTLE)
         if (warmth := self._warm.get(generation)) is not None:
             generation.enter(Phase.WARM)

@@ -40,7 +40,7 @@ class Backlog:
         # Plain functions and coroutines have slots of their own, and so lanes of their own. So
         # have the calls that only one replica may take, which must not hold up the others.
         self._lanes: defaultdict[Replica | None, list[list[Lane]]] = defaultdict(_new_lanes)
-        self._order = 0
+        self._order = 0  # Which of the `_ORDERS` is next.
         self._arrivals = itertools.count()
 
     def is_full(self) -> bool:

@@ -118,7 +118,10 @@ class Call(Struct, eq=False):
 
     @property
     def home_key(self) -> str | None:
-        """Calls with one key stay on one replica. No session has that of the `every` functions."""
+        """Calls with one key stay on one replica: a session's, and all runs of `every` functions.
+
+        The key of those runs is the empty string, which no session has as its ID.
+        """
         return "" if self.is_periodic else self.session
 
     @property
@@ -128,7 +131,10 @@ class Call(Struct, eq=False):
 
     @property
     def outwaits_a_dead_plugin(self) -> bool:
-        """A job does. So does a client's once it has begun, but until then it can go elsewhere."""
+        """Whether it stays queued while its plugin keeps dying, where others are refused.
+
+        A client's job is refused until it has begun, so that another machine can take it.
+        """
         root = self.root
         return root.job is not None or (root.client_job is not None and root.attempts > 0)
 
@@ -181,11 +187,11 @@ class Attempt(Struct, eq=False):
     on_room: Callable[[bytes], None] | None = None  # How to answer its request for room.
     timer: Timer | None = None
     requests: dict[int, Callable[[], object]] | None = None  # How to withdraw each open one.
-    sizes: dict[int, int] | None = None  # In a sandbox, what each of those counts for.
+    sizes: dict[int, int] | None = None  # In a sandbox, the size of each open request.
     streams: dict[int, Any] | None = None  # What `services/nested.py` keeps for each `ctx.stream`.
 
     def lend_slot(self) -> None:
-        """A handler that is blocked or stuck does not count, unless it has the only thread."""
+        """A handler that is blocked or stuck gives up its slot, unless it has the only thread."""
         if self.worker.seat.slots[self.handler.coroutine] > 1:
             self.free_slot()
 

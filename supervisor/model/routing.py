@@ -20,7 +20,7 @@ from .generation import Generation, Lease
 from .seat import Seat
 from .states import Phase
 
-_NOT_OTHERS = (Phase.PREPARING, Phase.REJECTED, Phase.LIVE, Phase.RETIRED)
+_BESIDE_LIVE = (Phase.CANDIDATE, Phase.DRAINING, Phase.WARM)
 
 
 class Routing:
@@ -30,11 +30,11 @@ class Routing:
         # This is for deploys and for reports. To run something, take a `lease`.
         self.live: Generation | None = None
         self.candidate: Candidate | None = None
-        self.discarded: deque[str] = deque(maxlen=100)  # The latest candidates that were, by ID.
+        self.discarded: deque[str] = deque(maxlen=100)  # The IDs of the latest such candidates.
         self.builtins: dict[str, Seat] = {}
         self.stopping: Reason | None = None
         self.was_live = was_live  # The IDs in the history.
-        self.refusals = 0
+        self.refusals = 0  # The number of requests that were refused as stale.
         # A hold is a client's lease, by its ID. The calls that name it stay in that generation.
         self.holds: dict[str, Lease] = {}
         # Each session until its `session_end` has run, with the pin of the client that opened it.
@@ -56,7 +56,7 @@ class Routing:
     @property
     def settled(self) -> list[Generation]:
         """Those whose seats are open: the live one, and then the others from the newest."""
-        others = [each for each in self.generations if each.phase not in _NOT_OTHERS]
+        others = [each for each in self.generations if each.phase in _BESIDE_LIVE]
         return [self.live, *reversed(others)] if self.live else []
 
     def lease(self, call: Call) -> Lease | None:

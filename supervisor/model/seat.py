@@ -110,7 +110,7 @@ class Seat:
 
     @property
     def quick_deaths(self) -> int:
-        """Those of the replica that does best."""
+        """The fewest of any replica, since one that stays up is enough to serve."""
         return min(replica.quick_deaths for replica in self.replicas)
 
     def emptied(self) -> Promise[None]:
@@ -160,15 +160,15 @@ class Worker:
         self.slow_import: SlowImport | None = None
         self.has_cleanups = True
         self.breakpoints: dict[str, Breakpoint] = {}  # Where its threads are paused, by ID.
-        self.storing = 0  # What its jobs and checkpoints count for, until they are on disk.
+        self.storing = 0  # The size of its spawns and checkpoints that are not yet on disk.
 
         # The rest is the dispatcher's account of what it has given to this worker.
         self.active = 0  # The number of attempts that have not been told to stop.
         self.busy = [0, 0]  # The slots that are taken, as in `Seat.slots`.
         self.suspect: int | None = None  # The attempt, if any, from the backlog's suspect lane.
-        # These two have generators, by attempt. The first has how to wake those that wait for a
-        # slot. Those in the second have an item at a gate, and it says which are coroutines.
+        # The generators that wait for a slot, by attempt, each with the function that wakes it.
         self.resuming: dict[int, Callable[[], None]] = {}
+        # The generators that have an item at a gate, by attempt, and whether each is a coroutine.
         self.at_gates: dict[int, bool] = {}
         self.runs_sent = 0
         self.latest_attempt = 0

@@ -1,1 +1,1 @@
-"""What is built on calls: jobs, sessions, asks, and the requests of a running handler."""
+"""What is built on calls: jobs, sessions, asks, `every` functions, and a handler's requests."""

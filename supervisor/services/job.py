@@ -1,4 +1,7 @@
-"""What makes a call a job: it is written down at each step, and anybody may follow it."""
+"""What makes a call a job: it is written down at each step, and anybody may follow it.
+
+`Job` writes the notes that `tables/job_tables.py` lists, and the functions below it read them back.
+"""
 
 from __future__ import annotations
 
@@ -137,7 +140,7 @@ def ending(
     """The transaction that stores a job's end."""
     notes = {"events": encode(events)} if events else {}
     if isinstance(outcome.error, _DamagedJobError):
-        notes = {}  # They might go to the damaged page. An end with no note is read as damage.
+        notes = {}  # A new note might land on the damaged page, and its absence says the same.
     elif outcome.error is not None:
         notes["error"] = encode(errors.to_wire(outcome.error))
     else:
