@@ -29,8 +29,7 @@ def steps_of(action):
 
 def world_with_jobs(count, bundle="a1"):
     world = World()
-    world.deploy(bundle)
-    world.settle()
+    world.serve(bundle)
     for _ in range(count):
         world.job("a.work")
     world.settle()

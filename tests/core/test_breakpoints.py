@@ -1,17 +1,14 @@
 """The time-outs of a call or a start that waits at a breakpoint."""
 
 import pytest
-from simulation import World
 
 from genswap.protocol import messages
 from genswap.protocol.outcomes import Reason
 
 
 @pytest.fixture
-def world():
-    world = World()
-    world.deploy("a1 b1")
-    world.settle()
+def world(world):
+    world.serve("a1 b1")
     return world
 
 

@@ -12,18 +12,15 @@ LIVE, CANDIDATE = "a1 b1", "a2"
 
 
 @pytest.fixture
-def world():
-    world = World()
+def world(world):
     world.folders["bundle"] = LIVE
     world.boot("bundle")
     world.settle()
-    yield world
-    world.die()
+    return world
 
 
 def try_out(world, share=1, name=CANDIDATE, **options):
-    answer = world.deploy(name, canary=share, **options)
-    world.settle()
+    answer = world.serve(name, canary=share, **options)
     return answer
 
 
@@ -228,8 +225,7 @@ def test_a_failed_deploy_leaves_the_candidate_and_an_unchanged_one_discards_it(w
     world.commit(disk_full=True)
     world.pass_time(2)
     assert sides(world) == (LIVE, CANDIDATE)
-    world.deploy("bundle")
-    world.settle()
+    world.serve("bundle")
     assert sides(world) == (LIVE, None)
 
 

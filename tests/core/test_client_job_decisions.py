@@ -1,17 +1,9 @@
 """One attempt at a job that its client stores, on a fake clock."""
 
 import pytest
-from simulation import World
 
 from genswap.protocol.outcomes import Reason
 from genswap.supervisor.model.client_job import ClientJob
-
-
-@pytest.fixture
-def world():
-    world = World()
-    yield world
-    world.die()
 
 
 def attempt(world, name="a.work", after=None):
@@ -30,13 +22,8 @@ def checkpoints(call):
     return [event.value for event in call.events if event.kind == "checkpoint"]
 
 
-def serve(world, bundle="a1"):
-    world.deploy(bundle)
-    world.settle()
-
-
 def test_the_supervisor_never_repeats_it_and_its_delays_double_from_call_to_call(world):
-    serve(world)
+    world.serve("a1")
     call, delays = None, []
     for number in range(1, 5):
         call = attempt(world, after=call)
@@ -52,7 +39,7 @@ def test_the_supervisor_never_repeats_it_and_its_delays_double_from_call_to_call
 
 
 def test_it_is_handed_back_only_once_its_stalled_handler_has_returned(world):
-    serve(world)
+    world.serve("a1")
     call = attempt(world, "a.watched")
     running = world.run_of(call)
     world.wait(4)
@@ -63,7 +50,7 @@ def test_it_is_handed_back_only_once_its_stalled_handler_has_returned(world):
 
 @pytest.mark.parametrize(("asks", "retries"), [(False, 1), (True, 0)])
 def test_a_crash_uses_a_retry_unless_it_only_waited_for_its_user(world, asks, retries):
-    serve(world)
+    world.serve("a1")
     call = attempt(world)
     worker, run = world.run_of(call)
     if asks:
@@ -75,7 +62,7 @@ def test_a_crash_uses_a_retry_unless_it_only_waited_for_its_user(world, asks, re
 
 
 def test_a_crash_under_its_gate_does_not_end_the_job(world):
-    serve(world, "a1 h1")
+    world.serve("a1 h1")
     call = attempt(world)
     [(worker, _)] = world.running()
     world.exit(worker, -9)
@@ -84,7 +71,7 @@ def test_a_crash_under_its_gate_does_not_end_the_job(world):
 
 
 def test_a_handler_goes_on_from_a_checkpoint_only_when_its_client_has_confirmed(world):
-    serve(world)
+    world.serve("a1")
     call = attempt(world)
     worker, run = world.run_of(call)
     for _ in range(2):
@@ -97,7 +84,7 @@ def test_a_handler_goes_on_from_a_checkpoint_only_when_its_client_has_confirmed(
 
 
 def test_an_ask_has_the_same_id_only_for_an_equal_question_at_the_same_place(world):
-    serve(world)
+    world.serve("a1")
 
     def ids(*steps):
         call = attempt(world)

@@ -1,7 +1,6 @@
 """Timing decisions, on a fake clock."""
 
 import pytest
-from simulation import World
 
 from genswap.protocol import messages, values
 from genswap.protocol.outcomes import Outcome, Reason, State
@@ -9,10 +8,8 @@ from genswap.supervisor.tables import job_tables
 
 
 @pytest.fixture
-def world():
-    world = World()
-    world.deploy("a1")
-    world.settle()
+def world(world):
+    world.serve("a1")
     return world
 
 
@@ -167,15 +164,13 @@ def test_a_cancel_after_a_plain_calls_end_leaves_its_child_job_alone(world):
 
 
 def test_a_job_outlives_the_death_of_its_gate_and_moves_to_a_mended_one(world):
-    world.deploy("a1 h1")
-    world.settle()
+    world.serve("a1 h1")
     job = world.job("a.work")
     world.commit()
     for _ in range(9):
         gate = next((each for each in world.processes if each.seat.name == "h"), None)
         world.exit(gate, 1) if gate else world.wait(0.1)
-    world.deploy("a1 h2")
-    world.settle()
+    world.serve("a1 h2")
     assert [(run.call_id, run.generation) for _, run in world.running()] == [(job.value, "a1 h2")]
 
 

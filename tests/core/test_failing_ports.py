@@ -15,12 +15,9 @@ def fail_first(world, port, count=1):
 
 
 @pytest.fixture
-def world():
-    world = World()
-    world.deploy("a1")
-    world.settle()
-    yield world
-    world.die()
+def world(world):
+    world.serve("a1")
+    return world
 
 
 def test_a_job_runs_once_if_the_first_write_after_a_start_fails(world):

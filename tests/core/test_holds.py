@@ -1,24 +1,19 @@
 """Where a held call runs, and when it is refused, on a fake clock."""
 
 import pytest
-from simulation import World
 
 from genswap.supervisor.calls import hooks
 
 
 @pytest.fixture
-def world():
-    world = World()
-    world.deploy("a1 h1 x1")
-    world.settle()
+def world(world):
+    world.serve("a1 h1 x1")
     world.core.routing.hold("turn")
-    yield world
-    world.die()
+    return world
 
 
 def swap(world, name):
-    deploy = world.deploy(name)
-    world.settle()
+    deploy = world.serve(name)
     world.wait(1)
     world.settle()
     assert deploy.value.generation == name

@@ -2,22 +2,11 @@
 
 from collections import Counter
 
-import pytest
-from simulation import World
-
 from genswap.protocol import messages
 
 
-@pytest.fixture
-def world():
-    world = World()
-    yield world
-    world.die()
-
-
 def serve(world, bundle):
-    world.deploy(bundle)
-    world.settle()
+    world.serve(bundle)
     return world.core.routing.live.seats["a"]
 
 

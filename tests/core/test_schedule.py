@@ -13,7 +13,7 @@ class Ticking(World):
         super().__init__()
         self.began = []  # The time and the revision of each run.
         self.on_run = self._note
-        self.swap(bundle)
+        self.serve(bundle)
 
     def _note(self, worker, run):
         if run.key == TICK.key:
@@ -23,11 +23,6 @@ class Ticking(World):
 
     def ticks(self):
         return [(worker, run) for worker, run in self.running() if run.key == TICK.key]
-
-    def swap(self, bundle):
-        answer = self.deploy(bundle)
-        self.settle()
-        return answer
 
     def end_run(self, reason=None):
         self.finish(*self.ticks()[0], reason)
@@ -45,15 +40,15 @@ def test_a_swap_does_not_reset_its_clock():
     world = Ticking("a0t")
     for number in range(1, 5):
         world.wait(3)
-        world.swap(f"a{number}t")
+        world.serve(f"a{number}t")
     assert world.began == [(10, "a3t")]
 
 
 def test_it_ends_with_its_function_and_begins_anew_with_it():
     world = Ticking("a1t")
-    world.swap("a2")
+    world.serve("a2")
     world.pass_time(25)
-    world.swap("a3t")
+    world.serve("a3t")
     world.wait(10)
     assert world.began == [(35, "a3t")]
 
@@ -73,7 +68,7 @@ def test_a_nested_handler_that_ignores_the_stop_is_waited_for_across_a_swap():
     world.request(*world.ticks()[0], "call", "b.work")
     world.wait(TICK.timeout + 1)
     world.end_run()
-    world.swap("a2t b1")
+    world.serve("a2t b1")
     world.wait(2)
     world.finish(*world.running()[0])
     world.wait(0)
@@ -84,7 +79,7 @@ def test_a_nested_handler_that_ignores_the_stop_is_waited_for_across_a_swap():
 def test_old_code_has_the_drain_budget_even_if_it_ignores_the_stop(name):
     world = Ticking(f"{name}1t")
     world.wait(30)
-    answer = world.swap(f"{name}2t")
+    answer = world.serve(f"{name}2t")
     world.pass_time(1.9)
     assert not world.is_halted(*world.ticks()[0])
     world.pass_time(0.5)
@@ -95,7 +90,7 @@ def test_old_code_has_the_drain_budget_even_if_it_ignores_the_stop(name):
 def test_a_swap_of_another_plugin_leaves_the_run_alone_until_it_makes_a_nested_call():
     world = Ticking("a1t b1")
     world.wait(10)
-    world.swap("a1t b2")
+    world.serve("a1t b2")
     world.pass_time(30)
     assert not world.is_halted(*world.ticks()[0])
     world.request(*world.ticks()[0], "call", "b.work")
@@ -106,8 +101,8 @@ def test_a_swap_of_another_plugin_leaves_the_run_alone_until_it_makes_a_nested_c
 def test_a_rollback_within_the_budget_spares_the_run():
     world = Ticking("a1t +warm")
     world.wait(10)
-    world.swap("a2t +warm")
-    world.swap("a1t +warm")
+    world.serve("a2t +warm")
+    world.serve("a1t +warm")
     world.pass_time(30)
     assert not world.is_halted(*world.ticks()[0])
 
@@ -116,7 +111,7 @@ def test_a_run_that_waits_through_a_handover_ends_quietly_if_its_function_is_gon
     world = Ticking("x1t/1")
     busy = world.call("x.work")
     world.wait(11)
-    answer = world.swap("x2/1")
+    answer = world.serve("x2/1")
     world.finish(*world.run_of(busy))
     world.pass_time(30)
     assert answer.done and not (world.began or world.logged("every_failed"))
@@ -127,7 +122,7 @@ def test_a_run_that_waits_for_a_thread_goes_to_the_new_code(name):
     world = Ticking(f"{name}1t/1")
     busy = world.call(f"{name}.work")
     world.wait(11)
-    world.swap(f"{name}2t/1")
+    world.serve(f"{name}2t/1")
     world.finish(*world.run_of(busy))
     world.pass_time(1)
     assert [revision for _, revision in world.began] == [f"{name}2t/1"]
@@ -195,6 +190,6 @@ def test_in_any_order_of_events_only_live_code_runs_never_twice_at_once_and_neve
         for running in world.running():
             world.finish(*running)
         world.pass_time(1)
-    world.swap("a9t b9")
+    world.serve("a9t b9")
     world.pass_time(20)
     assert world.began[-1] == "a9t"

@@ -1,18 +1,14 @@
 """How a seat is kept filled when a worker has to be replaced, on a fake clock."""
 
 import pytest
-from simulation import World
 
 from genswap.protocol import messages
 
 
 @pytest.fixture
-def world():
-    world = World()
-    world.deploy("a1 x1")
-    world.settle()
-    yield world
-    world.die()
+def world(world):
+    world.serve("a1 x1")
+    return world
 
 
 def seat_of(world, name):
@@ -127,8 +123,7 @@ def test_each_record_about_a_worker_names_its_plugin_and_its_generation(world):
 
 def test_an_abandoned_forced_deploy_touches_no_call_afterwards(world):
     call = world.call("x.work")
-    abandoned = world.deploy("a1 x2", force=True, provisional=True)
-    world.settle()
+    abandoned = world.serve("a1 x2", force=True, provisional=True)
     world.deploy("a1 x1")
     world.wait(1.5)
     world.settle()

@@ -7,18 +7,6 @@ from genswap.protocol import values
 from genswap.protocol.outcomes import Reason
 
 
-@pytest.fixture
-def world():
-    world = World()
-    yield world
-    world.die()
-
-
-def serve(world, bundle):
-    world.deploy(bundle)
-    world.settle()
-
-
 def stream(world, name, count):
     """A reader, and the run of a generator that has tried to yield `count` items."""
     reader = world.stream(name)
@@ -38,7 +26,7 @@ def indexes(items):
 
 
 def test_a_generator_stops_1024_items_ahead_and_goes_on_once_half_are_taken(world):
-    serve(world, "a1")
+    world.serve("a1")
     reader, running = stream(world, "a.work", 5000)
     world.take(reader, 511)
     assert (reader.ahead, world.can_act(*running)) == (513, False)
@@ -48,7 +36,7 @@ def test_a_generator_stops_1024_items_ahead_and_goes_on_once_half_are_taken(worl
 
 
 def test_waiting_for_a_reader_counts_against_no_time_out(world):
-    serve(world, "a1")
+    world.serve("a1")
     reader, running = stream(world, "a.work", 1)
     world.wait(200)
     world.generate(*running, 5000)
@@ -61,7 +49,7 @@ def test_waiting_for_a_reader_counts_against_no_time_out(world):
 
 
 def test_waiting_for_a_reader_is_no_stall_and_is_logged_once(world):
-    serve(world, "a1")
+    world.serve("a1")
     reader, _ = stream(world, "a.watched", 5000)
     world.wait(29)
     assert not world.logged("stream_stalled")
@@ -70,7 +58,7 @@ def test_waiting_for_a_reader_is_no_stall_and_is_logged_once(world):
 
 
 def test_the_callers_own_time_out_does_count_the_wait(world):
-    serve(world, "a1")
+    world.serve("a1")
     reader = world.stream("a.work", deadline=world.now + 50)
     world.generate(*world.run_of(reader.call), 5000)
     world.wait(51)
@@ -79,7 +67,7 @@ def test_the_callers_own_time_out_does_count_the_wait(world):
 
 @pytest.mark.parametrize("reader_is_first", [True, False])
 def test_a_clock_stands_still_until_both_the_user_and_the_reader_are_done(world, reader_is_first):
-    serve(world, "a1")
+    world.serve("a1")
     reader, running = stream(world, "a.watched", 1)
     world.request(*running, "ask")
     world.generate(*running, 5000)
@@ -96,7 +84,7 @@ def test_a_clock_stands_still_until_both_the_user_and_the_reader_are_done(world,
 
 
 def test_a_waiting_generator_leaves_the_only_thread_to_others(world):
-    serve(world, "a1/1")
+    world.serve("a1/1")
     _, running = stream(world, "a.work", 1)
     other = world.call("a.work")
     assert other.state == "queued"
@@ -105,7 +93,7 @@ def test_a_waiting_generator_leaves_the_only_thread_to_others(world):
 
 
 def test_a_generator_that_waits_to_get_the_only_thread_back_is_not_timed_out(world):
-    serve(world, "a1/1")
+    world.serve("a1/1")
     reader, running = stream(world, "a.work", 1)
     world.wait(290)
     world.generate(*running, 5000)
@@ -120,7 +108,7 @@ def test_a_generator_that_waits_to_get_the_only_thread_back_is_not_timed_out(wor
 
 
 def test_a_generator_has_its_time_to_stop_once_it_has_the_only_thread_back(world):
-    serve(world, "a1/1")
+    world.serve("a1/1")
     reader, (worker, _) = stream(world, "a.work", 5000)
     other = world.call("a.work")
     world.core.calls.abandon(reader.call)
@@ -133,7 +121,7 @@ def test_a_generator_has_its_time_to_stop_once_it_has_the_only_thread_back(world
 
 
 def test_generators_that_have_waited_go_on_as_slots_come_free(world):
-    serve(world, "a1")
+    world.serve("a1")
     streams = [stream(world, "a.work", 5000) for _ in range(4)]
     for reader, _ in streams:
         world.take(reader, 1024)
@@ -143,7 +131,7 @@ def test_generators_that_have_waited_go_on_as_slots_come_free(world):
 
 
 def test_a_generator_waits_only_five_seconds_for_handlers_that_may_need_its_lock(world):
-    serve(world, "a1")
+    world.serve("a1")
     reader, running = stream(world, "a.work", 5000)
     world.call("a.work"), world.call("a.work")
     world.take(reader, 1024)
@@ -155,7 +143,7 @@ def test_a_generator_waits_only_five_seconds_for_handlers_that_may_need_its_lock
 
 @pytest.mark.parametrize("bundle", ["a1/1 h1", "h1/1"])
 def test_a_gate_lets_no_more_calls_begin_than_there_are_threads(world, bundle):
-    serve(world, bundle)
+    world.serve(bundle)
     calls = [world.call(f"{bundle[0]}.work") for _ in range(2)]
     world.settle()
     (running,) = world.running()
@@ -166,7 +154,7 @@ def test_a_gate_lets_no_more_calls_begin_than_there_are_threads(world, bundle):
 
 
 def test_a_gate_that_asks_the_user_leaves_its_generators_slot_to_others(world):
-    serve(world, "a1/1 h1")
+    world.serve("a1/1 h1")
     other = world.call("a.work")
     reader = world.stream("a.work")
     world.settle()
@@ -178,14 +166,14 @@ def test_a_gate_that_asks_the_user_leaves_its_generators_slot_to_others(world):
 
 @pytest.mark.parametrize(("count", "state"), [(0, "retrying"), (1, "failed")])
 def test_a_stream_is_retried_only_before_its_first_item(world, count, state):
-    serve(world, "a1")
+    world.serve("a1")
     reader, running = stream(world, "a.work", count)
     world.finish(*running, Reason.ABORT)
     assert (reader.call.state, len(world.logged("stream_broken"))) == (state, count)
 
 
 def test_an_item_that_is_still_at_its_gate_does_not_prevent_a_retry(world):
-    serve(world, "a1 h1")
+    world.serve("a1 h1")
     reader, (worker, _) = stream(world, "a.watched", 1)
     world.exit(worker, -11)
     world.pass_time(1)
@@ -195,7 +183,7 @@ def test_an_item_that_is_still_at_its_gate_does_not_prevent_a_retry(world):
 
 
 def test_a_retry_of_a_call_keeps_the_items_up_to_its_checkpoint(world):
-    serve(world, "a1")
+    world.serve("a1")
     call = world.call("a.work")
     world.generate(*world.run_of(call), 2)
     world.request(*world.run_of(call), "checkpoint")
@@ -208,7 +196,7 @@ def test_a_retry_of_a_call_keeps_the_items_up_to_its_checkpoint(world):
 
 
 def test_a_job_keeps_the_items_of_its_checkpoints_across_a_kill(world):
-    serve(world, "a1")
+    world.serve("a1")
     job = world.job("a.work")
     world.settle()
     for _ in range(2):
@@ -226,7 +214,7 @@ def test_a_job_keeps_the_items_of_its_checkpoints_across_a_kill(world):
 
 
 def test_a_gate_sees_each_item_before_the_reader_does_and_before_the_next_is_made(world):
-    serve(world, "a1 h1")
+    world.serve("a1 h1")
     reader, running = stream(world, "a.work", 5)
     assert (reader.items, world.handling(*running).yielded) == ([], 1)
     world.finish(*gate(world), value=values.pack("redacted"))
@@ -238,7 +226,7 @@ def test_a_gate_sees_each_item_before_the_reader_does_and_before_the_next_is_mad
 
 
 def test_a_plugin_with_one_thread_can_gate_its_own_generator(world):
-    serve(world, "h1/1")
+    world.serve("h1/1")
     reader, running = stream(world, "h.work", 1)
     world.settle()
     world.generate(*running)
@@ -247,9 +235,9 @@ def test_a_plugin_with_one_thread_can_gate_its_own_generator(world):
 
 
 def test_a_stalled_stream_holds_its_generation_only_until_retire_after(world):
-    serve(world, "a1")
+    world.serve("a1")
     reader, _ = stream(world, "a.work", 5000)
-    serve(world, "a2")
+    world.serve("a2")
     world.pass_time(59)
     assert reader.call.outcome is None
     world.pass_time(2)
@@ -257,7 +245,7 @@ def test_a_stalled_stream_holds_its_generation_only_until_retire_after(world):
 
 
 def test_a_handler_that_reads_slowly_holds_a_nested_generator_back(world):
-    serve(world, "a1 b1")
+    world.serve("a1 b1")
     outer = world.run_of(world.call("a.work"))
     reader = world.pull(*outer, "b.work")
     inner = world.running()[-1]
@@ -270,7 +258,7 @@ def test_a_handler_that_reads_slowly_holds_a_nested_generator_back(world):
 
 
 def test_a_nested_streams_error_comes_after_its_items(world):
-    serve(world, "a1 b1")
+    world.serve("a1 b1")
     outer = world.run_of(world.call("a.work"))
     reader = world.pull(*outer, "b.work")
     world.generate(*world.running()[-1], 3)
@@ -283,7 +271,7 @@ def test_a_nested_streams_error_comes_after_its_items(world):
 
 @pytest.mark.parametrize("leave", [World.leave_stream, World.finish])
 def test_a_nested_generator_is_stopped_when_its_reader_leaves_or_returns(world, leave):
-    serve(world, "a1 b1")
+    world.serve("a1 b1")
     outer = world.run_of(world.call("a.work"))
     world.pull(*outer, "b.work")
     inner = world.running()[-1]
@@ -293,7 +281,7 @@ def test_a_nested_generator_is_stopped_when_its_reader_leaves_or_returns(world, 
 
 
 def test_a_generator_that_has_had_its_turn_keeps_no_slot_when_it_waits_again(world):
-    serve(world, "a1")
+    world.serve("a1")
     reader, running = stream(world, "a.work", 5000)
     cancelled, _ = world.call("a.work"), world.call("a.work")
     world.take(reader, 512)

@@ -1,17 +1,10 @@
 """Which replaced workers `keep_warm` keeps, and for how long, on a fake clock."""
 
 import pytest
-from simulation import KEEP_WARM, World
+from simulation import KEEP_WARM
 
 from genswap.protocol import messages
 from genswap.protocol.outcomes import Reason
-
-
-@pytest.fixture
-def world():
-    world = World()
-    yield world
-    world.die()
 
 
 def deploy(world, *bundles, **options):

@@ -396,6 +396,12 @@ class World:
     def deploy(self, name, **options):
         return self.begin(self.core.deployer.deploy(Order(name, **options)))
 
+    def serve(self, name, **options):
+        """Deploy, and let that go as far as it can with no time passing."""
+        answer = self.deploy(name, **options)
+        self.settle()
+        return answer
+
     def call(self, name, on_end=lambda call: None, session=None, payload=values.NIL, **fields):
         events = []
         call = WatchedCall(
