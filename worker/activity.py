@@ -16,6 +16,7 @@ from msgspec import Struct
 from ..protocol import errors, messages, traces, values
 from ..protocol.messages import RequestKind
 
+ASK_NOT_AWAITED = "ctx.ask was not awaited, so nobody was asked. Write `await ctx.ask(...)`."
 _request_ids = itertools.count(1)
 
 
@@ -41,6 +42,7 @@ class Activity:
         "deadline",
         "generation",
         "halted",
+        "has_dropped_ask",
         "home",
         "is_unwinding",
         "isolated",
@@ -66,7 +68,7 @@ class Activity:
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.run = run
         self.isolated = run is None  # May it not reach other plugins or the user?
-        self.halted = False
+        self.halted = self.has_dropped_ask = False
         self.is_unwinding = False  # Its own task has had the stop from `check`.
         self.reason: str | None = None
         self.task: asyncio.Task[Any] | None = None
