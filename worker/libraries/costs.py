@@ -17,7 +17,7 @@ SLOW = 0.1
 class _Period(NamedTuple):
     began: float
     ended: float
-    # For so long the machine was too busy to run it, which no import is to blame for.
+    # The seconds in which the machine was too busy to run it. No import is to blame for those.
     queued: float
     seconds: dict[str, float]  # By module.
 
@@ -28,7 +28,10 @@ class Costs:
         self._queued = 0.0
 
     def prepare(self) -> None:
-        """Call this before `watch`, or before idling until then. It is too slow for a swap."""
+        """Note how long this thread has waited for a processor so far. Call this before `watch`.
+
+        It is too slow to do in a swap, so a spare calls it before it begins to idle.
+        """
         self._queued = _time_queued()
 
     @contextlib.contextmanager

@@ -98,10 +98,10 @@ class Effects:
             if arguments[0] not in ("", ":memory:"):
                 self._object_at_once("opens a database")
         elif event == "os.mkdir":
-            is_there = (path := stored(arguments[0])) and mark_of(path)
-            (self._inputs.note_look if is_there else self._note_change)(path)
+            self._note_mkdir(stored(arguments[0]))
         elif event == "open":
             self._note_open(arguments[0], flags=arguments[2])
+        # Only the listing of a folder is left.
         elif absolute(arguments[0]) == os.fsencode(STANDARD_FOLDER):
             self.objection = "lists what is on sys.path, which the bundle has yet to join"
         else:
@@ -110,6 +110,12 @@ class Effects:
     def _object_at_once(self, objection: str) -> None:
         self.objection = objection
         self.before_uncheckable()
+
+    def _note_mkdir(self, path: bytes | None) -> None:
+        if path and mark_of(path):
+            self._inputs.note_look(path)  # It is there already, so nothing changes.
+        else:
+            self._note_change(path)
 
     def _note_open(self, name: object, flags: int) -> None:
         if name in ("/dev/random", "/dev/urandom"):

@@ -42,7 +42,7 @@ class Follower:
         self._load = load
         self._libraries = libraries
         self._watcher = libraries.watcher
-        self._pending = deque(ahead)
+        self._pending = deque(ahead)  # The steps taken ahead that the plugin has yet to come to.
         self._start_over = start_over
         self._unreached = load.imports.every()
         self._last_seen: surroundings.Surroundings | None = None
@@ -50,8 +50,9 @@ class Follower:
         self._change = b""  # The same, as it is described for other processes.
         self._is_in_step = False
         self._helpers = set(load.helpers).difference(load.imports.own)
-        self._plugins_helpers: set[str] = set()  # Those that the plugin's code has imported.
-        self._steps_helpers = self._helpers & libraries.own.modules.keys()  # And its steps.
+        # The helpers that the plugin's own code has imported, and those that its steps have.
+        self._plugins_helpers: set[str] = set()
+        self._steps_helpers = self._helpers & libraries.own.modules.keys()
         self._extras: list[str] = []
         self._lazy_imports: LazyImports | None = None
         self.steps: list[Step] = []
@@ -160,7 +161,10 @@ class Follower:
         return taken.error if taken else None
 
     def _take_new_step(self, each: str) -> Taken:
-        """Those that are pending have run before this one, so it must be nothing to them."""
+        """Take a step that was not taken ahead.
+
+        A cold start would have taken it before the pending steps, so it must not affect those.
+        """
         is_moved = {surroundings.PATH, surroundings.FOLDER} & self._changes.keys()
         if self._pending and (is_moved or not _is_self_contained(each)):
             self._start_over(f"{module_of(each)} is new, and comes before other libraries")
@@ -176,7 +180,7 @@ class Follower:
         return taken
 
     def _pass_by(self, each: str) -> None:
-        """No step is needed, though perhaps only because something was loaded ahead."""
+        """Check an import that needs no step, perhaps only because its module was loaded ahead."""
         module = module_of(each)
         extra = self._libraries.loaded_by_extra.get(module)
         if extra and extra.name not in self._extras:
@@ -196,12 +200,14 @@ class Follower:
             self._start_over(f"what the plugin sets before importing {module_of(each)} has changed")
 
     def _require_reachable(self) -> None:
+        """Start over if a step was taken ahead that the plugin can no longer come to."""
         for taken in self._pending:
             if taken.step.name not in self._unreached:
                 self._start_over(f"the plugin no longer imports {module_of(taken.step.name)} there")
 
 
 def _is_self_contained(each: str) -> bool:
+    """Whether a library's text shows that importing it cannot affect any other."""
     top = top_of(each)
     spec = PathFinder.find_spec(top)
     if spec is None or not (spec.origin or "").endswith(".py"):

@@ -91,5 +91,5 @@ def stored(name: object) -> bytes | None:
 
 
 def _is_installed(path: bytes) -> bool:
-    """An installer that adds or removes a file there is noticed by `LibraryFiles`."""
+    """Whether it is in site-packages, where `LibraryFiles` notices what is added or removed."""
     return b"-packages/" in path

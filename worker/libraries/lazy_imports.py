@@ -6,36 +6,38 @@ surroundings than the plugin's last library was, since that is where the templat
 
 from __future__ import annotations
 
-import contextlib
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType, ModuleType
 
 from ...protocol.bundle.imports import is_standard, top_of
-from ..threads.real import threads_are_green
+from . import surroundings
 from .modules import from_folder
 
 
 class LazyImports:
+    """An import finder that finds nothing, and only notes what it is asked for."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._names: list[str] = []
-        self._conditions = conditions()
+        self._surroundings = surroundings.glance()
         sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> None:
-        if not self._is_asked_for() and conditions() == self._conditions:
+        if not self._is_asked_for() and surroundings.glance() == self._surroundings:
             self._note(name)
 
     def follow_new_surroundings(self) -> None:
-        if (now := conditions()) != self._conditions:
-            self._conditions = now
+        """Call this after each step. If the surroundings differ now, the list begins anew."""
+        if (now := surroundings.glance()) != self._surroundings:
+            self._surroundings = now
             self._forget()
 
     def finish(self, preloaded: Iterable[str]) -> list[str]:
+        """Stop noting. Returns the modules that belong to these libraries, or are standard."""
         sys.meta_path.remove(self)
         libraries = set(map(top_of, preloaded))
         return [
@@ -62,13 +64,3 @@ class LazyImports:
         while frame and not self._is_own(frame.f_code.co_filename):
             callee, frame = frame.f_code.co_filename, frame.f_back
         return "importlib" in callee
-
-
-def conditions() -> tuple[object, ...]:
-    """The part of the surroundings that is cheap enough to compare at every import."""
-    # Copying `os.environ` itself decodes every entry, which would show in a swap.
-    variables = dict(os.environ._data)  # type: ignore[attr-defined]
-    folder = None
-    with contextlib.suppress(OSError):  # It may have been deleted.
-        folder = os.getcwd()
-    return variables, sys.path[:], folder, threads_are_green()

@@ -51,7 +51,7 @@ class LibraryFiles:
         sys.meta_path.insert(0, self)
 
     def also_check(self, marks: Marks) -> None:
-        """Only a spare looks at these. A worker is not replaced because a data file has changed."""
+        """Add data files. Only a spare checks them, since no worker is replaced for their sake."""
         self._data = {path: mark for path, mark in marks.items() if path not in self._marks}
 
     def first_changed(self) -> bytes | None:

@@ -66,7 +66,8 @@ class OwnPackages:
         for holder in _all_containers():
             kind = type(holder)
             if issubclass(kind, PurePath):
-                self._paths += [holder] if self._leads_here(str(holder)) else []
+                if self._leads_here(str(holder)):
+                    self._paths.append(holder)
                 continue
             count = sum(map(self._leads_here, gc.get_referents(holder)))
             found = _contents(holder) if count or issubclass(kind, type) else ()
@@ -89,6 +90,7 @@ class OwnPackages:
         return None
 
     def move_to(self, folder: str) -> None:
+        """Make all that `find_paths` has found lead to this copy instead."""
         old, self.folder = self.folder, folder
         for store, text in self._texts:
             moved = os.fsdecode(text).replace(old, folder)

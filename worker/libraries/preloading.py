@@ -94,11 +94,12 @@ class Libraries:
             cause = f"keeps a path of the bundle in a {kind}, where it cannot be replaced"
             watcher.too_early = TooEarly(first, cause, lasts=True)
         self.files.also_check(watcher.inputs.read)
-        # A forked thread is lost with its locks held, and the other two would be shared.
+        # A fork would lose a thread with its locks held, and share a descriptor or a mapping.
         holds_more = any(now > before for now, before in zip(_holdings(), held, strict=True))
         self.survives_fork &= not (holds_more or threads_are_green())
 
     def exercise(self) -> None:
+        """Get the slow first use of a library over with, before a plugin waits for it."""
         for name, use in _FIRST_USES.items():
             if name in sys.modules:
                 with contextlib.suppress(Exception):
@@ -148,6 +149,7 @@ class Libraries:
 
     @contextlib.contextmanager
     def _as_part_of_last_step(self) -> Iterator[None]:
+        """What the block sets counts as that step's effect, and so is undone and redone with it."""
         start = surroundings.look()
         yield
         if self.ahead:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ..threads.real import threads_are_green
 from .modules import attributes_of, from_folder
 
 # A key is a kind and a name. A variable that is not set and a logger that is untouched are left
@@ -47,12 +48,10 @@ class UnrepeatableError(Exception):
 
 
 def look() -> Surroundings:
-    # Going through `os.environ` itself decodes every entry, which would show in a swap.
-    variables = os.environ._data  # type: ignore[attr-defined]
-    found: Surroundings = {("variable", name): value for name, value in variables.items()}
+    found: Surroundings = {("variable", name): value for name, value in _variables().items()}
     found[PATH], found[_FILTERS] = tuple(sys.path), tuple(warnings.filters)
-    with contextlib.suppress(OSError):  # It may have been deleted.
-        found[FOLDER] = os.getcwd()
+    if folder := _working_directory():
+        found[FOLDER] = folder
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         if isinstance(logger, logging.Logger):
             handlers = tuple((it, it.level, it.formatter, *it.filters) for it in logger.handlers)
@@ -60,6 +59,11 @@ def look() -> Surroundings:
             if state != _UNTOUCHED:
                 found["logger", logger.name] = _Logger(*state)
     return found
+
+
+def glance() -> object:
+    """What is cheap enough to compare at every import, and so leaves out loggers and filters."""
+    return _variables().copy(), sys.path[:], _working_directory(), threads_are_green()
 
 
 def difference(old: Surroundings, new: Surroundings) -> Surroundings:
@@ -70,6 +74,7 @@ def difference(old: Surroundings, new: Surroundings) -> Surroundings:
 
 
 def redoable(effect: Surroundings) -> Surroundings:
+    """The part of an import's effect that is undone at first, and done again for the plugin."""
     return {key: value for key, value in effect.items() if key not in _LASTING}
 
 
@@ -101,7 +106,7 @@ def put(changes: Surroundings) -> None:
 
 
 def describe(changes: Surroundings, bundle: str) -> bytes:
-    """For another process, whose copy of the bundle is not at `bundle`."""
+    """`changes` in a form that `repeat` can use in a process with another copy than `bundle`."""
     described = []
     for kind, name in sorted(changes):
         value = changes[kind, name]
@@ -124,7 +129,8 @@ def repeat(description: bytes, done: bytes) -> None:
     for (kind, name), value in (it for it in _described(description) if it not in earlier):
         if kind == "logger":
             level, has_handlers, propagate = value
-            value = _Logger(level, ((logging.NullHandler(),),) * has_handlers, propagate)
+            stand_in = (logging.NullHandler(),)
+            value = _Logger(level, (stand_in,) if has_handlers else (), propagate)
         elif kind == "filters":
             value = [_filter(*each) for each in value]
         elif kind == PATH[0]:
@@ -140,6 +146,18 @@ def settings_in(description: bytes) -> set[Key]:
 def name_of(key: Key) -> str:
     kind, name = key
     return f"the {kind} {os.fsdecode(name)}" if name else kind
+
+
+def _variables() -> dict[bytes, bytes]:
+    """Going through `os.environ` itself decodes every entry, which would show in a swap."""
+    return os.environ._data  # type: ignore[attr-defined, no-any-return]
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # It has been deleted.
+        return None
 
 
 def _described(description: bytes) -> list[tuple[Key, Any]]:

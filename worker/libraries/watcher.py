@@ -77,14 +77,16 @@ class Watcher:
 
     def missed_in(self, folder: str) -> TooEarly | None:
         """The first import that would have found something in `folder`, were that on `sys.path`."""
-        names = set[str]()
-        if self._sought_by:
-            with contextlib.suppress(OSError):
-                names = {name.removesuffix(".py") for name in os.listdir(folder)}
-        name = next((name for name in self._sought_by if name in names), None)
-        return (
-            TooEarly(self._sought_by[name], f"looks for {sendable(name)}", True) if name else None
-        )
+        if not self._sought_by:
+            return None
+        try:
+            names = {name.removesuffix(".py") for name in os.listdir(folder)}
+        except OSError:
+            return None
+        for name, seeker in self._sought_by.items():
+            if name in names:
+                return TooEarly(seeker, f"looks for {sendable(name)}", lasts=True)
+        return None
 
     def _try(self, each: str) -> BaseException | None:
         self.tried.add(each)
@@ -110,5 +112,7 @@ class Watcher:
                     tapped(logging, "_logRecordFactory", lambda _: causes.append(cause))
                 )
             yield causes
-        causes += filter(None, [self.effects.objection])
-        causes += ["patches threading"] if threads_are_green() > was_green else []
+        if self.effects.objection:
+            causes.append(self.effects.objection)
+        if threads_are_green() and not was_green:
+            causes.append("patches threading")
