@@ -18,6 +18,7 @@ from ..protocol.messages import RequestKind
 
 ASK_NOT_AWAITED = "ctx.ask was not awaited, so nobody was asked. Write `await ctx.ask(...)`."
 _request_ids = itertools.count(1)
+_MOST_PASSED_ON = 64
 
 
 class Halted(BaseException):
@@ -67,11 +68,13 @@ class Activity:
         self.settings = settings
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.run = run
-        self.isolated = run is None  # May it not reach other plugins or the user?
+        self.isolated = run is None  # If so, it may not reach other plugins or the user.
         self.halted = self.has_dropped_ask = False
-        self.is_unwinding = False  # Its own task has had the stop from `check`.
+        self.is_unwinding = False  # Whether `check` has raised the stop in its task already.
         self.reason: str | None = None
         self.task: asyncio.Task[Any] | None = None
+        # Whoever waits for an answer is here under the number of its request, and whoever sleeps
+        # under a negative one. Each is woken with None at a stop.
         self.waiters: dict[int, Callable[[messages.Answer | None], object]] = {}
         self.passed_on: tuple[BaseException, ...] = ()  # Errors that keep their code if uncaught.
 
@@ -84,7 +87,7 @@ class Activity:
             wake(None)
 
     def end(self) -> None:
-        """A thread that the handler left behind must not wait for answers that will not come."""
+        """Wake the threads that the handler left waiting for answers. Those that sleep go on."""
         self.isolated = True
         for key, wake in list(self.waiters.items()):
             if key > 0:
@@ -97,6 +100,7 @@ class Activity:
             wake(answer)
 
     def check(self) -> None:
+        """Raise if this has been told to stop: `Halted`, or in a coroutine `CancelledError`."""
         if not self.halted:
             return
         if self.task is None:
@@ -212,11 +216,12 @@ class Activity:
         if answer.error is None:
             return values.unpack(answer.payload)
         error = errors.from_wire(answer.error)
-        self.passed_on = (*self.passed_on[-63:], error)
+        self.passed_on = (*self.passed_on, error)[-_MOST_PASSED_ON:]
         raise error
 
 
 def _method(kind: RequestKind) -> str:
+    """The name of the context's method that makes such a request."""
     return "stream" if kind == "more" else kind
 
 

@@ -18,6 +18,7 @@ _LONGEST_KIND = 200
 
 
 def describe(value: object) -> str:
+    """`str(value)` in a form that can be sent, even if the plugin's `__str__` raises."""
     try:
         return sendable(str(value))
     except BaseException:
@@ -69,15 +70,11 @@ class Failures:
 
     def of_start(self, phase: str, error: BaseException) -> StartFailed:
         message = self.relocate(summary(error)).removesuffix(".") + self.place(error)
-        remedy, shortage = self.remedy(error, phase), shortages.shortage_in(summary(error))
-        # A held lock gives the same error as a fork that is refused, so only a try can tell.
-        is_unclear = shortage is shortages.PROCESSES and "new thread" not in message
-        if is_unclear and can_start_threads():
-            shortage = None
-        if shortage is not None and shortage is not shortages.PROCESSES:
-            remedy = shortage.remedy  # The plugin may have used it all up itself.
-        elif shortage is not None:
-            phase, message, remedy = "start", f"{shortage.cause} ({message})", shortage.remedy
+        shortage = _shortage_behind(error)
+        remedy = shortage.remedy if shortage else self.remedy(error, phase)
+        # The machine gets the blame for this one alone. A plugin may use up the others by itself.
+        if shortage is shortages.PROCESSES:
+            phase, message = "start", f"{shortage.cause} ({message})"
         return StartFailed(phase, message, self.traceback(error), remedy)
 
     def plugin_error(self, error: BaseException, message: str) -> PluginError:
@@ -101,6 +98,15 @@ class Failures:
         details = {"plugin": self._load.plugin, "type": "ToolError", "traceback": ""}
         details |= {"kind": kind, "data": values.unpack(data)}
         return PluginError(describe(error.message), describe(error.remedy), details)
+
+
+def _shortage_behind(error: BaseException) -> shortages.Shortage | None:
+    said = summary(error)
+    shortage = shortages.shortage_in(said)
+    # A held lock gives the same error as a fork that is refused, so only a try can tell.
+    if shortage is shortages.PROCESSES and "new thread" not in said and can_start_threads():
+        return None
+    return shortage
 
 
 def _is_theirs(filename: str) -> bool:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Importer:
-    _follower: Follower
+    _follower: Follower  # `load_plugin` makes it, unless the plugin is a command.
 
     def __init__(
         self,
@@ -42,14 +42,14 @@ class Importer:
         self.slow_import: messages.SlowImport | None = None
 
     def get_ready(self) -> None:
-        """A deploy has begun, and may spend a while on its bundle or on asking uv."""
+        """Do the slow checks now, while a deploy is still reading its bundle or asking uv."""
         self._libraries.changed_file(since=time.monotonic())
         if self._libraries.are_for_command:
             with contextlib.suppress(Exception):  # `load_plugin` meets it again, and reports it.
                 importlib.import_module(".mcp.plugin", __package__)
 
     def check(self, load: messages.Load) -> None:
-        """Returns only if all is well that can be told before the plugin runs."""
+        """Refuse the plugin, and never return, if what was loaded ahead does not suit it."""
         libraries, watcher = self._libraries, self._libraries.watcher
         # A command runs in a child, so what its imports have begun here would be of no use to it.
         if too_early := watcher.too_early if load.command else watcher.missed_in(load.folder):
@@ -87,7 +87,7 @@ class Importer:
         return plugin
 
     def ready(self, has_cleanups: bool) -> messages.Ready:
-        """It says what the next spare may load. Call this after the setups."""
+        """The message that tells what the next spare may load. Call this after the setups."""
         if self.command is not None:
             lesson = self.command.lesson
             if lesson.too_early:
@@ -111,7 +111,7 @@ class Importer:
         return messages.SlowImport(seconds, module, module_seconds, is_own, cause)
 
     def _start_over(self, cause: str, has_changed_file: bool = False) -> NoReturn:
-        """The supervisor kills this process. An exception would not do: a plugin may catch it."""
+        """Ask for another process, and wait to be killed. A plugin could catch an exception."""
         self._send(messages.Outdated(sendable(cause), has_changed_file))
         while True:
             SimpleQueue[None]().get()

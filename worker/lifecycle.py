@@ -31,11 +31,15 @@ from .signatures.setups import AfterYield, setups_and_cleanups
 from .threads.event_loop import EventLoop
 from .threads.lanes import Lane, Pool
 
-_FOR_TASKS = 0.8  # Their share of what is left of the budget. Exit handlers need the rest.
-_FOR_UNDOING = 2.0  # A failed setup is reported this much later at most.
+# The plugin's tasks get this share of what is left of the budget. Exit handlers need the rest.
+_FOR_TASKS = 0.8
+# After a setup has failed, those before it get this many seconds to undo what they have done.
+_FOR_UNDOING = 2.0
 
 
 class Channel(Protocol):
+    """The sending side of a link, or of the rehearsal that stands in for one."""
+
     def post(self, message: messages.Returned | messages.Yielded | messages.Loaded) -> None: ...
 
     def flush(self) -> None: ...
@@ -55,10 +59,10 @@ class Worker:
     # These come with `Load`, which is always the first message.
     load: messages.Load
     _home: Home
-    start: Activity
+    starting: Activity  # What a breakpoint outside any call belongs to. It ends with the setups.
     _failures: Failures
     _event_loop: EventLoop
-    # And this with the import.
+    # This comes with the import.
     _lifetime: Lifetime
 
     def __init__(self, link: Channel, pool: Pool, black_box: mmap.mmap, importer: Importer) -> None:
@@ -93,7 +97,7 @@ class Worker:
                 self._obey(message, runner)
 
     def _reply(self, reply: messages.Ending | messages.Yielded) -> None:
-        """While more handlers are about to start, a result waits for theirs."""
+        """If more handlers are about to start, a result is held back to travel with theirs."""
         if type(reply) is not messages.Returned and type(reply) is not messages.Yielded:
             self._link.send(reply)
         elif self._pool.has_backlog():
@@ -119,20 +123,7 @@ class Worker:
             case messages.Check():
                 self._main.submit(self._importer.get_ready)
             case messages.Load():
-                self.load = load = message
-                config = values.unpack(load.config)
-                self._home = Home(
-                    load.plugin,
-                    config,
-                    load.data_dir,
-                    self._link.send,
-                    load.replica,
-                    bool(load.debug_folder),
-                )
-                self.start = Activity(self._home, load.generation, values.EMPTY_MAP, None)
-                self._failures = Failures(load)
-                self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
-                self._main.submit(self._import)
+                self._begin(message)
             case messages.SetUp():
                 self._is_told_to_set_up = True
                 self._main.submit(lambda: self._set_up(message))
@@ -155,6 +146,21 @@ class Worker:
                 deadline = time.monotonic() + message.budget
                 self._pool.submit_or_run(lambda: self._stop(message, deadline))
 
+    def _begin(self, load: messages.Load) -> None:
+        self.load = load
+        self._home = Home(
+            plugin=load.plugin,
+            config=values.unpack(load.config),
+            data_dir=load.data_dir,
+            send=self._link.send,
+            replica=load.replica,
+            is_debugged=bool(load.debug_folder),
+        )
+        self.starting = Activity(self._home, load.generation, values.EMPTY_MAP, None)
+        self._failures = Failures(load)
+        self._event_loop = EventLoop(self._main, has_own_thread=load.threads > 1)
+        self._main.submit(self._import)
+
     def _import(self) -> None:
         load = self.load
         self._importer.check(load)
@@ -168,11 +174,15 @@ class Worker:
             self._link.send(self._failures.of_start("import", error))
             return
         self._lifetime = Lifetime(self._main, self._event_loop, self._report_failed_task)
-        submit = self._main.submit if load.threads == 1 else self._pool.submit
-        spawn = self._event_loop.spawn
         self._runner = Runner(
-            *(self._home, load.revision, signatures, self._failures),
-            *(submit, spawn, self._reply, self._send_soon),
+            self._home,
+            load.revision,
+            signatures,
+            self._failures,
+            submit=self._main.submit if load.threads == 1 else self._pool.submit,
+            spawn=self._event_loop.spawn,
+            reply=self._reply,
+            send_soon=self._send_soon,
             has_one_thread=load.threads == 1,
         )
         signs.RUNS_TAKEN.pack_into(self._black_box, 0, 0)
@@ -197,7 +207,7 @@ class Worker:
         step(None)
 
     def _fail_setup(self, failure: messages.StartFailed, order: messages.SetUp) -> None:
-        """The report gets this process killed, so generators first leave their `with` blocks."""
+        """Let generators leave their `with` blocks first: the report gets this process killed."""
         owed: list[Signature] = [
             it for it in self._cleanups if isinstance(it, AfterYield) and it.is_owed
         ]
@@ -215,7 +225,7 @@ class Worker:
 
     def _become_ready(self, runner: Runner) -> None:
         self._is_set_up = True
-        self.start.end()
+        self.starting.end()
         runner.context = self._lifetime.context
         if not any(each.coroutine for each in self._cleanups):
             self._lifetime.end_task()
@@ -272,7 +282,10 @@ class Worker:
         step()
 
     def _leave_loop_if_blocked(self, budget: float) -> None:
-        # A stuck handler is the likely cause of a blocked loop. Otherwise it may only be slow.
+        """Go on with a new loop, if the old one does not turn.
+
+        A handler that is still running has probably blocked it for good, so then the wait is short.
+        """
         runner = self._runner
         if runner and self._event_loop.is_blocked(budget / (10 if runner.running else 3)):
             self._event_loop = EventLoop(self._main, has_own_thread=True)

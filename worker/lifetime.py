@@ -12,7 +12,6 @@ import contextvars
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from .activity import Activity
 from .signatures.binding import Signature
@@ -22,7 +21,8 @@ from .threads.event_loop import EventLoop
 from .threads.lanes import Lane
 
 Then = Callable[[BaseException | None], None]
-_Step = tuple[Callable[[], Awaitable[object]], Then]
+_Call = Callable[[], Awaitable[object]]
+_Step = tuple[_Call, Then]
 
 
 class Lifetime:
@@ -47,56 +47,57 @@ class Lifetime:
                 result = call()
             except BaseException as error:
                 if signature.wrapper.wants_loop(error):
-                    self._send((call, then))
+                    self._run_in_task(call, then)
                 else:
                     self._done(then, error)
                 return
             self._event_loop.notice_plugins_own()
             if inspect.iscoroutine(result) or (signature.coroutine and is_awaitable(result)):
-                self._done(lambda _: self._send((lambda: result, then)), None)
+                self.context = StartingContext()
+                self._run_in_task(lambda: result, then)
             else:
                 self._done(then, None)
 
         if signature.wrapper.runs_on_loop:
-            self._send((call, then))
+            self._run_in_task(call, then)
         else:
             self._main.submit(plain)
 
     def end_task(self) -> None:
-        """No async step is to come, so the plugin should not find our task among its own."""
+        """Call this if no async step is to come, so that the plugin's tasks are the only ones."""
         if self._steps is not None:
             self._event_loop.start().call_soon_threadsafe(self._steps.put_nowait, None)
             self._steps = None
 
     def move_to(self, event_loop: EventLoop) -> None:
-        """The loop is blocked, and the task with it."""
+        """Run later steps in a new task on this loop, since the old loop is blocked."""
         self._event_loop, self._steps = event_loop, None
 
-    def _send(self, step: _Step) -> None:
+    def _run_in_task(self, call: _Call, then: Then) -> None:
         try:
             loop = self._event_loop.start()
         except RuntimeError as error:
-            step[1](error)
+            then(error)
             return
         if self._steps is None:
             self._steps = asyncio.Queue()
-            self._event_loop.spawn(self._keep(self._steps), contextvars.Context())
-        loop.call_soon_threadsafe(self._steps.put_nowait, step)
+            self._event_loop.spawn(self._take_steps(self._steps), contextvars.Context())
+        loop.call_soon_threadsafe(self._steps.put_nowait, (call, then))
 
     def _done(self, then: Then, error: BaseException | None) -> None:
         self.context = StartingContext()
         then(error)
 
-    async def _keep(self, steps: asyncio.Queue[_Step | None]) -> None:
+    async def _take_steps(self, steps: asyncio.Queue[_Step | None]) -> None:
         while step := await self._next(steps):
-            call, done = step[0], partial(self._done, step[1])
+            call, then = step
             self.context.take_up()
             try:
                 await call()
             except BaseException as error:
-                done(error)
+                self._done(then, error)
             else:
-                done(None)
+                self._done(then, None)
 
     async def _next(self, steps: asyncio.Queue[_Step | None]) -> _Step | None:
         """A task group cancels this task when one of its own fails. The cleanups are still owed."""
@@ -106,7 +107,7 @@ class Lifetime:
             self._on_cancel()
             if "cancel scope" not in str(cancel):
                 # Whoever cancelled this task may be waiting for its end, so another takes over.
-                self._event_loop.spawn(self._keep(steps), contextvars.Context())
+                self._event_loop.spawn(self._take_steps(steps), contextvars.Context())
                 return None
         # anyio's scopes must be left by this very task, which they cancel until it shields itself.
         with sys.modules["anyio"].CancelScope(shield=True):

@@ -1,4 +1,4 @@
-"""A worker's connection to the supervisor.
+"""A worker's connection to the supervisor, over ZeroMQ. `sandbox/link.py` has a confined one's.
 
 There is one socket for each direction. One thread can then block in `receive`, while handlers
 send their own replies without a hand-over to that thread.
@@ -91,7 +91,7 @@ class Link(Outbox):
             return True
 
     def send(self, message: messages.FromWorker) -> None:
-        # Encoded here, so that one which cannot be fails its own sender and no other.
+        # It is encoded here, so that an error in that is raised to its own sender and no other.
         data = messages.encode(message)
         self._outbox.append(msgspec.Raw(data))
         self.flush()
@@ -119,7 +119,9 @@ class Link(Outbox):
 
     def _send_all(self) -> None:
         batch = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        for *leading, last in () if self._outbound.closed else messages.to_frames(batch):
+        if self._outbound.closed:
+            return
+        for *leading, last in messages.to_frames(batch):
             if len(last) >= LARGE and not self._has_room:
                 self._make_room()
             for frame in leading:
@@ -127,7 +129,10 @@ class Link(Outbox):
             _send(self._outbound, last, 0, len(last) < LARGE)
 
     def _make_room(self) -> None:
-        """Only a message shows a connection's descriptor, so the supervisor has sent one."""
+        """Widen the kernel's buffer for the outbound connection.
+
+        ZeroMQ shows a descriptor only on a received message, so the supervisor sends one for this.
+        """
         with contextlib.suppress(zmq.ZMQError):
             send_buffers.widen(_recv(self._outbound, zmq.DONTWAIT, False).get(zmq.SRCFD))
             self._has_room = True

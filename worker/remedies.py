@@ -43,13 +43,16 @@ def remedy_for(error: BaseException, load: Load, phase: str, said: str) -> str |
 
 
 def _unconfined_remedy(error: BaseException, load: Load, phase: str, said: str) -> str | None:
+    general = _general_remedy(error, load, phase, said)
     if not load.has_uses:
-        return _remedy(error, load, phase, said)
-    guesses = (_for_unknown_file(causes(error), said, load), _remedy(error, load, phase, said))
-    return _for_hidden_file(causes(error), said, load) or " ".join(filter(None, guesses)) or None
+        return general
+    missing = _sought(causes(error), said, load)
+    if certain := _for_hidden_file(missing, load):
+        return certain
+    return " ".join(filter(None, (_for_unknown_file(missing, load), general))) or None
 
 
-def _remedy(error: BaseException, load: Load, phase: str, said: str) -> str | None:
+def _general_remedy(error: BaseException, load: Load, phase: str, said: str) -> str | None:
     numbers = [each.errno for each in causes(error) if isinstance(each, OSError)]
     is_held = _HELD.search(said) or any(number in _HELD_NUMBERS for number in numbers)
     if isinstance(error, ModuleNotFoundError) and any(_is_above(each, load) for each in sys.path):
@@ -133,22 +136,22 @@ def _for_missing_file(error: FileNotFoundError, load: Load) -> str | None:
     return "What a plugin writes beside its source is lost at a swap. Use `ctx.data_dir` for that."
 
 
-def _for_hidden_file(errors: Iterable[BaseException], said: str, load: Load) -> str | None:
+def _for_hidden_file(missing: list[str], load: Load) -> str | None:
     """Names `uses`, if the bundle has something that was looked for and this plugin lacks."""
-    for path in _sought(errors, said, load):
+    for path in missing:
         top = path.partition("/")[0].removesuffix(".py")
         is_shared = top not in load.plugins and top != "genswap.toml"
         if is_shared and os.path.exists(f"{load.source}/{path}"):
-            return f'{_ONLY_USED} Add "{_pattern(path)}" to {_key(load)}, and deploy again.'
+            pattern = path.removesuffix("__init__.py") or path
+            return f'{_ONLY_USED} Add "{pattern}" to {_key(load)}, and deploy again.'
     return None
 
 
-def _for_unknown_file(errors: Iterable[BaseException], said: str, load: Load) -> str | None:
-    """The same, where there is no telling: an uploaded bundle has no folder here to look in."""
+def _for_unknown_file(missing: list[str], load: Load) -> str | None:
+    """Names `uses` as a guess, where there is no source to look in, as after an upload."""
     has_source = os.path.isabs(load.source) and os.path.isdir(load.source)
-    paths = _sought(errors, said, load)
     # After a rollback, the source may have lost a helper that the generation has.
-    if any(not has_source or path.removesuffix(".py") in load.helpers for path in paths):
+    if any(not has_source or path.removesuffix(".py") in load.helpers for path in missing):
         return f"{_ONLY_USED} If what is missing is in the bundle, add it to {_key(load)}."
     return None
 
@@ -157,12 +160,9 @@ def _key(load: Load) -> str:
     return f"`uses` under [plugins.{load.plugin}] in genswap.toml"
 
 
-def _pattern(path: str) -> str:
-    return path.removesuffix("__init__.py") or path
-
-
-def _sought(errors: Iterable[BaseException], said: str, load: Load) -> Iterator[str]:
-    """Many a library names the path only in its message."""
+def _sought(errors: Iterable[BaseException], said: str, load: Load) -> list[str]:
+    """The relative paths that these errors have looked for in the worker's copy, in vain."""
+    # Many a library names the path only in its message.
     paths = re.findall(re.escape(load.folder) + r"/[^\s'\":,)]*[^\s'\":,).]", said)
     modules = []
     for error in errors:
@@ -177,7 +177,7 @@ def _sought(errors: Iterable[BaseException], said: str, load: Load) -> Iterator[
     inside = (it for it in map(os.path.normpath, paths) if it.startswith(f"{load.folder}/"))
     found = [it.removeprefix(f"{load.folder}/") for it in inside]
     found += [module + ending for module in modules for ending in (".py", "/__init__.py", "/")]
-    return (path for path in found if not _has(load, path))
+    return [path for path in found if not _has(load, path)]
 
 
 def _has(load: Load, path: str) -> bool:

@@ -52,6 +52,8 @@ def examine(plugin: Plugin) -> tuple[list[messages.Handler], dict[str, Signature
 
 
 class Runner:
+    """`submit` runs work on a handler's thread, and `spawn` runs a coroutine on the event loop."""
+
     def __init__(
         self,
         home: Home,
@@ -81,7 +83,7 @@ class Runner:
         self.running: dict[int, Activity] = {}
 
     def offer(self, plugin: Plugin) -> list[messages.Handler]:
-        """Add tools that are described already, and take their arguments as one value."""
+        """Add a command's tools, which bring their schemas and take their arguments as one map."""
         for key, (_, function) in plugin._handlers.items():
             self._signatures[key] = HookSignature(function)
         return [handler for handler, _ in plugin._handlers.values()]
@@ -148,6 +150,7 @@ class Runner:
                 self._finish(self._returned(run, signature, result))
                 return None
             awaitable = result
+        # The wrapper has shown that it does not block, so later calls go straight to the loop.
         signature.wrapper.runs_on_loop = signature.coroutine
         return self._run_on_loop(activity, run, signature, awaitable)
 
@@ -246,7 +249,7 @@ class Runner:
     def _judge(
         self, activity: Activity, run: messages.Run, signature: Signature, error: BaseException
     ) -> messages.Raised:
-        """Say what happened. Whether anybody asked for a stop is the supervisor's knowledge."""
+        """The ending for what a handler raised. Only the supervisor can call it a cancel."""
         if os.getpid() != self._pid:
             end_fork(error)
         if isinstance(error, Unsendable) and error.__cause__ is not None:

@@ -18,7 +18,7 @@ class _Worker(Protocol):
     """These are set once its plugin is known, and so before any breakpoint can be reached."""
 
     load: messages.Load
-    start: Activity  # A pause outside any call belongs to this, which ends with the setups.
+    starting: Activity
 
 
 def take_over(worker: _Worker) -> None:
@@ -29,20 +29,20 @@ def take_over(worker: _Worker) -> None:
         if os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace"):
             sys.__breakpointhook__(*args, **options)
             return
-        frame, load, start = sys._getframe(1), worker.load, worker.start
+        frame, load, starting = sys._getframe(1), worker.load, worker.starting
         place = Failures(load).relocate(f"{frame.f_code.co_filename}, line {frame.f_lineno}")
         if os.getpid() != pid:  # A plugin's own fork has no way to reach the supervisor.
             print(f"The breakpoint at {place} is ignored, in a child process.", file=sys.stderr)
         elif load.debug_folder is not None:
             from .debugger import pause  # This loads pdb, which nobody else should wait for.
 
-            pause(frame, place, current_activity.get(start), load)
+            pause(frame, place, current_activity.get(starting), load)
         elif place not in warned:
             warned.add(place)
             remedy = "To pause there, start the supervisor with `genswap run --debug`."
             if load.sandbox:
                 remedy = "A plugin cannot be paused in a sandbox. Debug it without one."
-            start.home.send(
+            starting.home.send(
                 messages.Log("warning", "breakpoint_ignored", {"place": place, "remedy": remedy})
             )
 

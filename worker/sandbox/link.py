@@ -65,7 +65,7 @@ class PairLink(Outbox):
         self.flush()
 
     def hear_echo(self) -> None:
-        """It asks for none."""
+        """None ever comes, since this link sends no `Echo`."""
 
     def post(self, message: messages.FromWorker) -> None:
         """Leave a message for the next `flush`."""
@@ -95,6 +95,6 @@ class PairLink(Outbox):
         self._writing = _NOTHING
 
     def _let_go(self) -> None:
-        """What a plugin's own fork sent would cut into the worker's records."""
+        """Silence a plugin's own fork, whose writes would cut into the worker's records."""
         self._fd, self._sending = -1, Lock()
         self._socket.close()

@@ -213,7 +213,7 @@ class ToolSignature(Signature):
         return arguments
 
     def _convert_again(self, name: str, given: Any, convert: Convert, error: Exception) -> Any:
-        """For a value that does not fit as it was sent."""
+        """Try a value that did not fit once more, with its whole floats as ints, or refuse it."""
         mended = with_ints({name: given}, self.input_schema)[name]
         try:
             if mended is not given:

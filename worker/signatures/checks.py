@@ -23,7 +23,7 @@ Schema = dict[str, Any]
 Convert = abc.Callable[[Any], Any]  # Raises ValueError for a value that does not fit.
 Check = tuple[Convert, Schema]
 
-# Spares a swap 0.1 ms per tool.
+# Asking msgspec for these schemas would cost a swap 0.1 ms per tool.
 _SIMPLE: dict[object, Schema] = {
     Any: {},
     str: {"type": "string"},
@@ -36,7 +36,7 @@ _LISTS = (list, set, frozenset, tuple, abc.Sequence, abc.Collection, abc.Iterabl
 
 
 class Checks:
-    """Those of one schema: a tool's parameters, or its result."""
+    """Makes the checks for a tool's parameters, or for its result, which share definitions."""
 
     def __init__(self, for_results: bool = False) -> None:
         self._for_results = for_results

@@ -22,8 +22,10 @@ def setups_and_cleanups(
             generator = _GeneratorSetup(function)
             setups.append(generator.before)
             cleanups.append(generator.after)
+        elif is_setup:
+            setups.append(Signature(function))
         else:
-            (setups if is_setup else cleanups).append(Signature(function))
+            cleanups.append(Signature(function))
     return setups, cleanups
 
 
@@ -34,6 +36,8 @@ class AfterYield(Signature):
 
 
 class _Whole(Signature):
+    """The generator function itself."""
+
     may_yield = True
 
 
@@ -74,7 +78,7 @@ class _GeneratorSetup:
         return hasattr(self._manager, "__aenter__" if self._whole.coroutine else "__enter__")
 
     def _resume(self, cleanup: Activity) -> bool:
-        """The generator keeps the context that its setup got, which must now be a cleanup's."""
+        """Make the context that the generator holds a cleanup's. Returns whether one is owed."""
         if (setup := self._activity) is not None:
             setup.generation, setup.settings = cleanup.generation, cleanup.settings
             setup.reason, setup.deadline = cleanup.reason, cleanup.deadline

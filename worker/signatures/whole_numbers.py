@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-Schema = dict[str, Any]
+from .checks import Schema
+
 _MOST_EXACT = 2**53  # A larger float may be some other integer, rounded on its way here.
 
 

@@ -43,16 +43,20 @@ class Outlet:
         then: Callable[[BaseException | None], None],
         submit: Callable[[Work], None] | None,
     ) -> None:
-        """A generator keeps to its thread, and `then` is told there what it raised.
+        """Run the generator on this thread alone, and tell `then` there what it raised.
 
-        A worker's only thread must serve others while it waits. `submit` brings it back to that.
+        A worker's only thread cannot wait for room, since it has other calls to serve. For that
+        one `submit` is given: this then returns, and submits the rest once there is room.
         """
         pauses = self._pour(generator)
         rooms: SimpleQueue[None] = SimpleQueue()
 
         def has_room(room: tuple[int, int] | None) -> None:
             self._items, self._bytes = room or (0, 0)
-            submit(go_on) if submit else rooms.put(None)
+            if submit:
+                submit(go_on)
+            else:
+                rooms.put(None)
 
         def go_on() -> None:
             try:
@@ -94,7 +98,7 @@ class Outlet:
         return self._activity.compose("room", "", None)
 
     def _put(self, item: object) -> bool:
-        """Whether there is room for another item of this size."""
+        """Send an item. Returns whether there is room for another of its size."""
         if os.getpid() != self._pid:
             end_fork(None)
         self._activity.check()

@@ -32,7 +32,7 @@ class EventLoop:
         return self._loop is not None
 
     def notice_plugins_own(self) -> None:
-        """Call this on the main thread, after plugin code has run there."""
+        """See whether the plugin has taken a loop. Call this on the main thread, after its code."""
         # `get_event_loop` would make one, and asyncio has no public way of only asking.
         policy = asyncio.events._event_loop_policy  # type: ignore[attr-defined]
         if self._plugins_own is None or self._plugins_own.is_closed():
@@ -44,7 +44,7 @@ class EventLoop:
             self._plugins_own = self._plugins_own or asyncio.new_event_loop()
 
     def resume_plugins_own(self) -> None:
-        """The import may have left tasks in its loop, which should not wait for the first call."""
+        """Start the plugin's own loop now, so that the tasks of its import wait for no call."""
         if self._plugins_own is not None:
             with contextlib.suppress(RuntimeError):  # The first call then says what is lacking.
                 self.start()
@@ -117,7 +117,7 @@ class EventLoop:
 
 
 def _share(loop: Any, lane: Lane) -> None:
-    """The plugin's plain functions may still treat the loop as theirs to run and to close."""
+    """Let the plugin's plain functions go on treating the loop as theirs to run and to close."""
     run_here = loop.run_until_complete
 
     def run_until_complete(awaitable: Awaitable[Any]) -> Any:

@@ -21,7 +21,9 @@ from .real import threads_are_green
 if TYPE_CHECKING:
     from ..sandbox.link import PairLink
 
-_FIRST_CALLS = 2  # A swap waits for these, so they take the path that needs no preparing.
+# A swap waits for the first calls, so the receiving thread hands those over in the plain way, and
+# sets up its epoll only afterwards.
+_FIRST_CALLS = 2
 
 
 class ListeningPool(Pool):
@@ -77,7 +79,7 @@ class ListeningPool(Pool):
                 self._socket.release()
 
     def _hear_what_waits(self) -> bool:
-        """The descriptor signals only what comes after this. False once the link has closed."""
+        """Empty the socket, since epoll signals only later arrivals. False once it has closed."""
         while self._link.is_open and self._link.is_readable():
             self._hear(self._link.receive())
         return self._link.is_open

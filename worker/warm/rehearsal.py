@@ -84,6 +84,7 @@ class Rehearsal:
         sys.modules.pop(_NAME, None)
 
     def release_listener(self) -> None:
+        """Make `listen` return, by giving it an empty batch."""
         self._say()
 
     def listen(self) -> None:
@@ -121,11 +122,15 @@ def read_through(libraries: Libraries) -> None:
 
 
 class _ReadThrough(Rehearsal):
+    """A rehearsal with no listening thread: the worker hears each line as it is said."""
+
     def _say(self, *lines: messages.ToWorker) -> None:
         self._worker.hear(messages.to_worker([messages.encode(lines)]))
 
 
 class _NoPool(Pool):
+    """It starts no thread, and runs all work on the spot."""
+
     def __init__(self) -> None:
         pass
 

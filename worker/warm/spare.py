@@ -74,8 +74,9 @@ def _connect(birth: births.Birth, libraries: Libraries) -> tuple[Link | PairLink
     from ..sandbox.link import PairLink  # Other plugins' workers never need these.
     from ..sandbox.narrowing import Narrowing
 
-    pair = PairLink(birth.confined[0])
+    fd, *rulesets = birth.confined
+    pair = PairLink(fd)
     importer = Importer(libraries, pair.send)
-    for ruleset in birth.confined[1:]:
-        importer.before_import = Narrowing(ruleset, birth.narrows_at_load).before_import
+    if rulesets:
+        importer.before_import = Narrowing(rulesets[0], birth.narrows_at_load).before_import
     return pair, importer

@@ -92,7 +92,8 @@ def _learn(libraries: Libraries, fd: int) -> None:
     ahead = _read_ahead(fd)
     if ahead.bundle and libraries.own.first_changed(ahead.bundle.folder):
         _give_up()
-    # A request or a program is best not run once more than there are workers.
+    # If an import is about to use the network or run a program, the template exits before it does.
+    # Each worker has to do that for itself, so here it would happen once too often.
     libraries.watcher.effects.before_uncheckable = _give_up
     libraries.preload(ahead)
     libraries.watcher.effects.before_uncheckable = lambda: None
@@ -122,7 +123,7 @@ def _exit_unless_forks_are_like_cold_starts(libraries: Libraries) -> None:
 
 
 def _give_up() -> NoReturn:
-    """A fresh interpreter takes the next fork's place, and reports any import that is too early."""
+    """Exit. A fresh interpreter takes the next fork's place, and reports any early import."""
     atexit._run_exitfuncs()  # They remove the temporary files that the imports have made.
     os._exit(0)
 
