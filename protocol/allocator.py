@@ -1,4 +1,4 @@
-"""One setting for the processes of ours that handle payloads. A host's own is left alone."""
+"""Tunes malloc in the processes of ours that handle payloads, and never in a host's."""
 
 import contextlib
 import ctypes

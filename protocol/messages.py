@@ -31,7 +31,7 @@ HIDDEN = "$"
 
 
 class Handler(Struct, array_like=True):
-    """A tool, a hook or an `every` function. `key` is unique in the plugin, and a tool's name."""
+    """A tool, a hook or an `every` function. `key` is unique; a tool's is its name."""
 
     key: str
     name: str
@@ -128,6 +128,8 @@ class Check(_Message):
 
 
 class SetUp(_Message):
+    """Run the setups, and answer with `Ready` or `StartFailed`."""
+
     settings: bytes
     timeout: float
 
@@ -159,12 +161,14 @@ class Run(_Message):
 
 
 class Halt(_Message):
+    """Stop this attempt. It still sends its one `Ending`."""
+
     attempt: int
     reason: Reason
 
 
 class Answer(_Message):
-    """The reply to a `Request`. `remaining` is new, since time spent waiting is free."""
+    """The reply to a `Request`. `remaining` resets the deadline, since waiting does not count."""
 
     attempt: int
     request: int
@@ -180,10 +184,12 @@ class Hurry(_Message):
 
 
 class Trace(_Message):
-    pass
+    """Answer with `Stacks`, to show what the plugin is busy with."""
 
 
 class Stop(_Message):
+    """Run the cleanups within `budget` seconds, send `Cleaned`, and exit."""
+
     reason: CleanupReason
     budget: float
     generation: str
@@ -206,7 +212,9 @@ class TooEarly(_Message):
 
     library: str
     cause: str
-    lasts: bool = False  # A worker would not notice this, so no worker can show that it is over.
+    # Whether only a process that loads ahead can notice the cause. If so, a worker that starts
+    # without meeting it does not prove that it has gone.
+    lasts: bool = False
 
     def explained(self) -> str:
         library = self.library.replace(":", ".")

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from .bundle.tree import Files
+from .bundle.listing import Files
 from .errors import BadRequestError
 from .values import EMPTY_MAP, NIL, Packed
 from .wire import UNREADABLE, Name
@@ -67,7 +67,8 @@ class Listing(Nothing):
 
 
 class Events(Nothing):
-    # Only the MCP front gives this: the names of the events that it acts on. None is dropped.
+    # Only the MCP front gives this: the names of the events that it acts on. Those are never
+    # dropped for a reader that is behind.
     only: list[str] | None = None
 
 

@@ -1,4 +1,7 @@
-"""How calls end. An `Outcome` cannot be made without a `Reason`, and no reason is a default."""
+"""How calls end, and the words for why a worker or a session does.
+
+An `Outcome` cannot be made without a `Reason`.
+"""
 
 from __future__ import annotations
 

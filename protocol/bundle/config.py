@@ -23,8 +23,6 @@ Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Table = TypeVar("_Table", bound=Struct)
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
-
-
 _Words = Annotated[tuple[Annotated[str, Meta(min_length=1)], ...], Meta(max_length=256)]
 _Ports = Annotated[tuple[Annotated[int, Meta(ge=1, le=65535)], ...], Meta(max_length=256)]
 
@@ -150,9 +148,11 @@ def replica_count(config: PluginConfig) -> int:
 
 def plugin_table(name: str, table: object) -> PluginConfig:
     where = f"plugins.{name}"
-    if isinstance(table, dict) and "sandbox" in table:
+    if not isinstance(table, dict):
+        raise ValueError(f"`{where}` must be a table")
+    if "sandbox" in table:
         table = table | {"sandbox": sandbox_table(table["sandbox"], f"{where}.sandbox.")}
-    for key in table if isinstance(table, dict) else ():
+    for key in table:
         if key in Sandbox.__struct_fields__ and key not in PluginConfig.__struct_fields__:
             raise ValueError(f"unknown key `{where}.{key}`. It belongs in [{where}.sandbox]")
     config = _convert(table, PluginConfig, f"{where}.")
@@ -176,7 +176,9 @@ def plugin_table(name: str, table: object) -> PluginConfig:
 
 def sandbox_table(table: object, prefix: str) -> Sandbox:
     """`prefix` comes before each key that an error names."""
-    ports = table.get("connect") if isinstance(table, dict) else None
+    if not isinstance(table, dict):
+        raise ValueError(f"`{prefix.rstrip('.')}` must be a table")
+    ports = table.get("connect")
     if isinstance(ports, list) and any(isinstance(it, str) and not it.isdecimal() for it in ports):
         raise ValueError(
             f"`{prefix}connect` takes only ports, such as [443], which are open on any host"
@@ -195,9 +197,7 @@ def sandbox_table(table: object, prefix: str) -> Sandbox:
     return sandbox
 
 
-def _convert(table: object, kind: type[_Table], prefix: str) -> _Table:
-    if not isinstance(table, dict):
-        raise ValueError(f"`{prefix.rstrip('.')}` must be a table")
+def _convert(table: dict[str, Any], kind: type[_Table], prefix: str) -> _Table:
     for key in table:
         if key not in kind.__struct_fields__:
             hint = did_you_mean(key, kind.__struct_fields__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from . import config
 from .listing import Files, Listing, changes
@@ -30,19 +30,27 @@ class Division:
         """`entries` are the entry files of the plugins."""
         before, tops = self._lists, {_SHARED, *map(_top, entries)}
         written, removed = changes(self._files, files)
+        # The files of a module that has become a plugin, or ceased to be one, change their list.
         if moved := tops.symmetric_difference(before):
             paths = [path for path in self._files if _top(path) in moved]
             removed += paths
             written |= {path: files[path] for path in paths if path in files}
         written.pop(config.FILE, None)
-        edits: defaultdict[str, tuple[Files, list[str]]] = defaultdict(lambda: ({}, []))
+        written_in: defaultdict[str, Files] = defaultdict(dict)
+        removed_from: defaultdict[str, set[str]] = defaultdict(set)
         for path, file in written.items():
-            edits[top if (top := _top(path)) in tops else _SHARED][0][path] = file
-        for path in set(removed):
-            edits[top if (top := _top(path)) in before else _SHARED][1].append(path)
+            written_in[_owner(path, tops)][path] = file
+        for path in removed:
+            removed_from[_owner(path, before)].add(path)
         lists = {top: before[top] if top in before else Listing() for top in tops}
-        lists |= {top: lists[top].updated(*edits[top]) for top in tops.intersection(edits)}
+        for top in tops.intersection({*written_in, *removed_from}):
+            lists[top] = lists[top].updated(written_in[top], removed_from[top])
         self._files, self._lists = files, lists
+
+
+def _owner(path: str, tops: Container[str]) -> str:
+    top = _top(path)
+    return top if top in tops else _SHARED
 
 
 def _top(path: str) -> str:

@@ -39,12 +39,14 @@ class Walk:
         self._later: dict[str, list[str]] = {}
         self._certain: set[str] = set()
         self._places: dict[str, str] = {}
-        # Statements are judged only if an import follows. These are the stretches still to judge.
+        # Statements are judged only if an import follows. These are the stretches still to judge:
+        # each is a file, the line before the stretch, and its last line.
         self._unjudged: list[tuple[str, int, int]] = []
         self._summaries: dict[str, Summary] = {}
         self._quiet: set[tuple[str, Use]] = set()
 
     def plan(self, entry: str, preload: Sequence[str]) -> Imports:
+        """What may be loaded ahead for the plugin with this entry file. Call this only once."""
         tops = {each.partition(".")[0] for each in preload}
         self._preloaded = {top for top in tops if self._is_own(top)}
         self._entry, barrier = entry, ""
@@ -83,7 +85,8 @@ class Walk:
         self._is_leading &= source.only_imports
         line = 0
         for each in source.later:
-            self._unjudged.append((path, line, line := each.line))
+            self._unjudged.append((path, line, each.line))
+            line = each.line
             self._import(path, each, is_certain and each.is_certain)
         if not source.only_imports:
             self._unjudged.append((path, line, sys.maxsize))
@@ -103,7 +106,8 @@ class Walk:
         if is_standard(top) and self._may_have_moved:
             return  # The name may now lead to a file of the plugin's own.
         self._places.setdefault(top, place)
-        self._certain.update(entries if is_certain else ())
+        if is_certain:
+            self._certain.update(entries)
         if self._is_leading or is_standard(top):
             self._leading += entries
         else:
@@ -132,6 +136,7 @@ class Walk:
         return bool(self._files_for(top) or any(inside))
 
     def _judge(self) -> None:
+        """Raises `_BarrierError` at the first statement passed so far that is not quiet."""
         stretches, self._unjudged = self._unjudged, []
         for path, after, until in stretches:
             for line, uses in self._summary(path).statements:
@@ -146,9 +151,11 @@ class Walk:
         parts = _absolute(path, use.level, use.parts)
         if use is LOUD or not parts or len(parts) > 32:
             return False
-        for count in range(len(parts), 0, -1) if parts[0] not in self._preloaded else ():
-            for file in self._files_for("/".join(parts[:count])):
-                return all(self._is_quiet(file, it) for it in self._uses_in(file, parts[count:]))
+        if parts[0] not in self._preloaded:
+            for count in range(len(parts), 0, -1):  # The longest start that names one of the files.
+                if files := self._files_for("/".join(parts[:count])):
+                    uses = self._uses_in(files[0], parts[count:])
+                    return all(self._is_quiet(files[0], each) for each in uses)
         self._may_have_moved |= use.parts[:2] in (("sys", "path"), ("os", "chdir"))
         return not use.level and use.is_quiet()
 

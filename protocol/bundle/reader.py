@@ -167,7 +167,7 @@ class _Reading:
         entries: dict[str, str] = {}
         helpers, folders = [], set()
         for path in self._modules:
-            name = path.removesuffix("/__init__.py") if "/" in path else path[:-3]
+            name = path.removesuffix("/__init__.py" if "/" in path else ".py")
             if "/" in name:
                 folders.add(name.partition("/")[0])
                 continue
@@ -290,7 +290,7 @@ class _Reading:
         preload = table.preload if isinstance(table.preload, list) else []
         walk = Walk(self._tree.files, source, self._read, entries)
         imports = walk.plan(entry, list(filter(can_preload, preload)))
-        return Imports() if table.preload is False else imports, hidden
+        return (Imports() if table.preload is False else imports), hidden
 
     def _script(self, entry: str, block: bytes) -> requirements.Script:
         try:

@@ -92,9 +92,8 @@ def _binds_plugin(nodes: Iterable[ast.AST]) -> bool:
         elif isinstance(node, ast.AnnAssign):
             found = node.value is not None and _is_plugin(node.target)
         else:
-            found = not isinstance(node, (*_SCOPES, ast.expr)) and _binds_plugin(
-                ast.iter_child_nodes(node)
-            )
+            is_block = not isinstance(node, (*_SCOPES, ast.expr))
+            found = is_block and _binds_plugin(ast.iter_child_nodes(node))
         if found:
             return True
     return False

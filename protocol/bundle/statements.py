@@ -57,8 +57,10 @@ class Use(Struct, frozen=True):
 
     def is_quiet(self) -> bool:
         """For one that is not the bundle's own."""
-        known = _QUIET.get(self.parts[0], "").split() if len(self.parts) > 1 else []
-        return "*" in known or any(name in known for name in self.parts[1:2])
+        if len(self.parts) < 2:
+            return False  # A module that is used as a whole may be put to any use.
+        known = _QUIET.get(self.parts[0], "").split()
+        return "*" in known or self.parts[1] in known
 
 
 LOUD = Use(("",))  # This stands for something that a statement does by itself.
@@ -76,12 +78,8 @@ def top_level(body: list[ast.stmt], is_certain: bool = True) -> Iterator[tuple[a
     """The statements that an import may run, each with whether it is sure to."""
     for node in body:
         if isinstance(node, ast.Try) and _is_foreseeable(node):
-            for part in (
-                node.body,
-                *(it.body for it in node.handlers),
-                node.orelse,
-                node.finalbody,
-            ):
+            handlers = (it.body for it in node.handlers)
+            for part in (node.body, *handlers, node.orelse, node.finalbody):
                 yield from top_level(part, False)
         elif isinstance(node, ast.If) and _is_never_true(node.test):
             yield from top_level(node.orelse, is_certain)
@@ -102,6 +100,7 @@ def summarise(module: list[ast.stmt]) -> Summary:
         direct[name] = _mentions(inside, _origins(inside, origins))
 
     def in_all(mentions: Iterable[Use | str]) -> Uses:
+        """Their uses, with those of each function and class of this module that they lead to."""
         found = list(mentions)
         seen = set(found)
         for each in found:
@@ -128,7 +127,7 @@ def resolve(origins: _Origins, name: str, rest: Iterable[str]) -> list[Use]:
 
 
 def _is_foreseeable(node: ast.Try) -> bool:
-    """Whether it takes a failed import, and not another error, to change which imports run."""
+    """Whether only a failed import, and no other error, can change which of its imports run."""
 
     def is_harmless(each: ast.stmt) -> bool:
         is_flag = isinstance(each, ast.Assign) and isinstance(each.value, ast.Constant)
@@ -163,7 +162,9 @@ def _walk(roots: Iterable[ast.AST], enters_functions: bool) -> Iterator[ast.AST]
 def _origins(nodes: Iterable[ast.AST], outer: _Origins | None = None) -> _Origins:
     origins = dict(outer or {})
     for node in nodes:
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        for alias in node.names:
             parts = alias.name.split(".")
             if isinstance(node, ast.ImportFrom):
                 names = (*(node.module or "").split("."), alias.name.strip("*"))

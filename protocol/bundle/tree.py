@@ -82,7 +82,7 @@ def unwatched(root: str, ignore: tuple[str, ...]) -> patterns.Matches | None:
 
 
 def is_settled(status: os.stat_result, now_ns: int) -> bool:
-    """If not, a second write within one tick of the file system's clock would go unseen."""
+    """Whether the file system's clock has ticked since, so that another write would show."""
     tick_ns = 50_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
     return now_ns - status.st_ctime_ns > tick_ns
 
@@ -138,11 +138,10 @@ class Scanner:
             if not stat.S_ISDIR(os.stat(root).st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "a bundle is a folder", path)
             exclusion = self._read_exclusion(root)
-            if self._private and root != self._root:  # What lay in the last may lie outside this.
-                self._root, self._seen = (
-                    root,
-                    {at: dict.fromkeys(names, _UNSETTLED) for at, names in self._seen.items()},
-                )
+            if self._private and root != self._root:
+                # A file that lay inside the last root may lie outside this one, so all are read.
+                self._root = root
+                self._seen = {at: dict.fromkeys(it, _UNSETTLED) for at, it in self._seen.items()}
             # What counted under other patterns must be judged again.
             found = _find(root, exclusion, self._seen if exclusion is self._seen_under else {})
             if self._private:
@@ -305,11 +304,11 @@ def _entries(
 ) -> list[tuple[str, os.stat_result]]:
     entries = []
     for name in names:
+        if is_never_included(name):
+            continue
         is_asked_for = name[0] != "." or (dots and dots.enters(f"{prefix}{name}/"))
         try:
-            if is_never_included(name):
-                pass
-            elif is_asked_for or (is_settings_file(name) and os.path.isfile(folder + name)):
+            if is_asked_for or (is_settings_file(name) and os.path.isfile(folder + name)):
                 entries.append((name, os.stat(name, dir_fd=fd)))
         except FileNotFoundError:
             if os.path.islink(folder + name):  # Otherwise it was an editor's passing file.

@@ -54,9 +54,9 @@ class Uses:
         self._last = matched
         for pattern, matches in self._patterns.items():
             if (example := self._examples.get(pattern)) not in matched:
-                self._examples[pattern] = next(
-                    filter(matches, matched if example else written), None
-                )
+                # A pattern that had no example can find one only among the files that are new.
+                candidates = matched if example else written
+                self._examples[pattern] = next(filter(matches, candidates), None)
         added = {path: shared[path] for path in self._packages if path in shared} | own
         if self._has_named:
             added |= self._named.of(files)
@@ -78,13 +78,16 @@ def named_paths(entry: str, command: Sequence[str], uv: dict[str, Any]) -> tuple
 def _local_sources(uv: dict[str, Any]) -> Iterator[str]:
     """What has the wrong shape is left for uv to refuse."""
     sources = [it for table in _each(uv.get("sources"), dict) for it in table.values()]
-    for key, tables in (*(("path", each) for each in sources), ("url", uv.get("index"))):
-        for table in _each(tables, dict):
-            yield from _each(table.get(key), str)
+    for source in sources:
+        for table in _each(source, dict):
+            yield from _each(table.get("path"), str)
+    for index in _each(uv.get("index"), dict):
+        yield from _each(index.get("url"), str)
     yield from _each(uv.get("find-links"), str)
 
 
 def _each(value: object, kind: type) -> list[Any]:
+    """uv takes one value or a list of them. These are the ones of the right kind."""
     return [it for it in (value if isinstance(value, list) else [value]) if isinstance(it, kind)]
 
 
@@ -113,7 +116,10 @@ def _matcher(uses: Sequence[str]) -> patterns.Matches:
 
 
 def _packages_of(files: Files) -> set[str]:
-    """Without the `__init__.py` above it, a module would be imported in silence all the same."""
+    """Each `__init__.py` that may lie above one of these modules.
+
+    If one were hidden, Python would import its package as a namespace, with no error.
+    """
     found: set[str] = set()
     for folder in {path.rpartition("/")[0] for path in files if path.endswith(".py")}:
         while folder:

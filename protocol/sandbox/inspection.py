@@ -141,8 +141,10 @@ class Inspector:
                 return messages.Hello not in past
             case messages.Ready():
                 return is_starting and past >= {messages.Loaded, messages.SetUp}
-            case messages.Loaded() | messages.StartFailed() | messages.Outdated():
-                return is_starting and type(message) not in past - {messages.Loaded}
+            case messages.Loaded():
+                return is_starting  # A command's worker sends a second one, with its tools.
+            case messages.StartFailed() | messages.Outdated():
+                return is_starting and type(message) not in past
             case messages.Paused() | messages.Resumed() | messages.Echo():
                 return False  # A confined worker has no debugger, and its socket holds it back.
         return messages.Hello in past
@@ -199,7 +201,9 @@ def _rejoin(message: Any, payload: values.Packed) -> None:
 def _has_room(attempt: _Attempt, size: int) -> bool:
     """The last item may overdraw the bytes, since its size is not known before it is made."""
     had_room = attempt.items > 0 and attempt.size >= 0
-    attempt.items, attempt.size, attempt.has_yielded = attempt.items - 1, attempt.size - size, True
+    attempt.items -= 1
+    attempt.size -= size
+    attempt.has_yielded = True
     return had_room
 
 
@@ -218,7 +222,8 @@ def _is_sound_request(request: messages.Request) -> bool:
     if request.kind == "more":
         msgspec.msgpack.decode(request.payload, type=int)
     elif request.kind == "ask" and len(request.payload) <= LONGEST_QUESTION:
-        values.unpack(request.payload)  # Each list of jobs has it. A longer one is never asked.
+        # The supervisor decodes a question for each list of jobs. A longer one it refuses unread.
+        values.unpack(request.payload)
     if request.trace is not None:
         if len(request.trace) > _LONGEST_TRACE:
             return False

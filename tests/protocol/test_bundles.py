@@ -179,6 +179,7 @@ def test_settings_are_read_as_people_save_them(rig, encoding, newline):
         ("[plugins.aa]", "names no plugin. Did you mean 'a'"),
         ("[settings]\nbig = 99999999999999999999", "`settings`.*cannot be sent"),
         ("plugins = 1", "tables"),
+        ("[plugins]\na = 1", "`plugins.a` must be a table"),
         ("a = = 1", "line 1"),
         ("# caf\udce9", "line 1 is not UTF-8"),
     ],
