@@ -310,14 +310,6 @@ def test_a_base_exception_is_never_taken_for_a_cancel_and_spares_a_slow_neighbou
     slow[1].cancel()
 
 
-def test_a_word_from_on_ask_is_not_taken_for_a_yes(rig):
-    client = rig.serve(app="@plugin.tool\ndef asks(ctx): ctx.ask('Sure?'); note('allowed')")
-    with pytest.raises(TypeError, match="True or False"):
-        client.call("app.asks", on_ask=lambda question: "no")
-    until(lambda: not client.status().plugins["app"].in_flight)
-    assert rig.notes() == []
-
-
 def test_only_a_clear_yes_approves(rig):
     client = rig.serve(app="@plugin.tool\ndef act(ctx): ctx.ask('Sure?'); note('acted')")
     for answer in ({"allow": False}, (False, "why"), [False], [], "no", b"", 2, object()):
@@ -326,6 +318,7 @@ def test_only_a_clear_yes_approves(rig):
     for answer in (False, 0, None):
         with pytest.raises(genswap.DeclinedError):
             client.call("app.act", on_ask=lambda question, answer=answer: answer)
+    until(lambda: not client.status().plugins["app"].in_flight)
     assert rig.notes() == []
     for answer in (True, 1):
         client.call("app.act", on_ask=lambda question, answer=answer: answer)

@@ -108,6 +108,14 @@ def test_a_lock_that_is_taken_at_import_must_move_to_a_setup(rig):
         rig.deploy(app=version(2, source))
 
 
+@pytest.fixture(scope="module")
+def reader(shared_rig):
+    shared_rig.file("prices.csv", "")
+    shared_rig.file(".secret", "")
+    source = "HERE = os.path.dirname(__file__)\n@plugin.tool\ndef read(path): open(eval(path))"
+    return shared_rig.serve(app=source)
+
+
 @pytest.mark.parametrize(
     ("path", "said"),
     [
@@ -118,12 +126,9 @@ def test_a_lock_that_is_taken_at_import_must_move_to_a_setup(rig):
         ("'nowhere'", "traceback"),
     ],
 )
-def test_a_missing_file_says_where_to_keep_it(rig, path, said):
-    rig.file("prices.csv", "")
-    rig.file(".secret", "")
-    source = f"HERE = os.path.dirname(__file__)\n@plugin.tool\ndef read(): open({path})"
+def test_a_missing_file_says_where_to_keep_it(reader, path, said):
     with pytest.raises(PluginError) as caught:
-        rig.serve(app=source).call("app.read")
+        reader.call("app.read", {"path": path})
     assert said in caught.value.remedy
 
 

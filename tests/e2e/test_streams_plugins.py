@@ -180,8 +180,9 @@ def test_a_nested_ask_reaches_the_reader(client):
 
 @pytest.mark.parametrize("tool", ["leaves", "leaves_coroutine"])
 @pytest.mark.parametrize("how", ["break", "with"])
-def test_a_handler_that_leaves_cancels_the_nested_call_and_goes_on(client, tool, how, tag):
-    client.call(f"reader.{tool}", {"tag": tag, "how": how}, timeout=30)
+def test_a_handler_that_leaves_cancels_the_nested_call_and_goes_on(served, tool, how, tag):
+    served.client.call(f"reader.{tool}", {"tag": tag, "how": how}, timeout=30)
+    assert tag in served.notes()
 
 
 def test_a_nested_stream_ends_with_the_call_that_began_it(served, tag):

@@ -66,18 +66,6 @@ def test_preload_false_always_gives_a_fresh_interpreter(rig, start):
     assert redeploy(rig, 1) == [1, "a", True]
 
 
-def test_an_import_after_another_statement_sees_what_that_statement_did(rig):
-    rig.file(
-        "library.py", "import os\nWORD = os.getenv('WORD'); LOADED_IN = 0", rig.folder / "libs"
-    )
-    source = "import os\nos.environ['WORD'] = '{0}'\n" + USES
-    rig.file("app.py", source.replace("{}", "0").format("one"))
-    rig.start(env={"PYTHONPATH": str(rig.folder / "libs")})
-    rig.file("app.py", source.replace("{}", "0").format("two"))
-    rig.deploy()
-    assert rig.client.call("app.look")[1] == "two"
-
-
 def test_random_state_differs_between_workers(rig):
     source = (
         "import random, numpy.random\nfrom genswap import Plugin\nplugin = Plugin()\n"

@@ -21,8 +21,17 @@ def test_a_run_needs_a_generation_that_has_the_workers_revision(stamp, generatio
         ran.append(True)
 
     home, signatures = Home("app", {}, "", None), examine(plugin)[1]
-    ways = (lambda work: work(), None, replies.append, None)
-    runner = Runner(home, "mine", signatures, None, *ways, has_one_thread=False)
+    runner = Runner(
+        home,
+        "mine",
+        signatures,
+        failures=None,
+        submit=lambda work: work(),
+        spawn=None,
+        reply=replies.append,
+        send_soon=None,
+        has_one_thread=False,
+    )
     runner.admit(messages.Admit(1, "A", "mine", values.EMPTY_MAP, []))
     runner.admit(messages.Admit(2, "B", "other", values.EMPTY_MAP, [1]))
     runner.start(messages.Run(1, stamp, generation, "tool", values.NIL, "id", 1, None))
