@@ -13,9 +13,8 @@ from .._client.asynchronous import AsyncCall, AsyncClient
 from ..protocol.files import replacing
 from ..protocol.messages import HIDDEN
 from ..worker.mcp import jsonrpc
-from ..worker.mcp.child import LISTS, ClientState, read_list
+from ..worker.mcp.child import CLIENT_FILE, LISTS, ClientState, read_list
 from ..worker.mcp.jsonrpc import Json, RpcError
-from ..worker.mcp.plugin import CLIENT_FILE
 from ..worker.mcp.tasks import MARK
 from .backends import Lists, Tell
 from .saves.sources import SERVER

@@ -24,6 +24,7 @@ LISTS = {
     "resources/list": "resources",
     "resources/templates/list": "resourceTemplates",
 }
+CLIENT_FILE = "client.json"  # The front keeps a `ClientState` here, in the plugin's data folder.
 _VERSION, _LEVEL = META + "protocolVersion", META + "logLevel"
 _ENVELOPE = (_VERSION, META + "clientInfo", META + "clientCapabilities", _LEVEL)
 _USUAL_LEVEL = "info"  # For a client of the handshake era that has set none, if one must be named.
@@ -107,7 +108,9 @@ class Child:
             # of an era, and then refuses `initialize`.
             try:
                 await self._initialize()
-                return probe.cancel()
+                has_ignored = not probe.done()
+                probe.cancel()
+                return has_ignored
             except RpcError:
                 await asyncio.wait([probe], timeout=PROBE_PATIENCE)
                 if not probe.done() or probe.exception():
@@ -201,11 +204,11 @@ class Child:
         return params | {"_meta": meta} if meta else params
 
     async def _initialize(self) -> None:
-        client = self._client
-        version = client.version if client.version != jsonrpc.STATELESS_VERSION else None
+        if (version := self._client.version) == jsonrpc.STATELESS_VERSION:
+            version = jsonrpc.HANDSHAKE_VERSIONS[-1]
         params = {
-            "protocolVersion": version or jsonrpc.HANDSHAKE_VERSIONS[-1],
-            "capabilities": client.capabilities,
+            "protocolVersion": version,
+            "capabilities": self._client.capabilities,
             "clientInfo": self._envelope()[META + "clientInfo"],
         }
         self.hello = await self._peer.request("initialize", params)
@@ -232,13 +235,14 @@ class Child:
         params = {"notifications": wanted, "_meta": self._envelope()}
         self._listening = beside(self._peer.request("subscriptions/listen", params))
 
-    def is_told(self, method: str) -> bool:
-        """A server that several clients share is told no roots, since each has its own."""
+    def knows_answer_to(self, method: str) -> bool:
+        """The front passes on its client's roots, unless several clients share the server."""
         return method == "roots/list" and "roots" in self._client.capabilities
 
     async def answer_for_client(self, method: str) -> Json:
+        """The answer to a server's question that is not put to any client."""
         if method == "roots/list":
-            if self._client.roots is None and "roots" in self._client.capabilities:
+            if self._client.roots is None and self.knows_answer_to(method):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._has_roots.wait(), _ROOTS_PATIENCE)
             return {"roots": self._client.roots or []}

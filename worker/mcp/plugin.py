@@ -25,13 +25,12 @@ from ..plugin import Plugin
 from ..signatures.wrappers import Function
 from ..threads.real import start_thread
 from . import jsonrpc, process
-from .child import PROBE_PATIENCE, ClientState, read_list
+from .child import CLIENT_FILE, PROBE_PATIENCE, ClientState, read_list
 from .jsonrpc import Json, RpcError
 from .relay import Relay
 from .running import LOG, Origin
 
-CLIENT_FILE = "client.json"  # In the data folder, written by the MCP front.
-_IGNORES_PROBE = "ignores-probe"  # There too, if the last process ignored `server/discover`.
+_IGNORES_PROBE = "ignores-probe"  # In the data folder, if `server/discover` was ignored.
 
 
 class ToolError(Exception):

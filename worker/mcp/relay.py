@@ -76,7 +76,7 @@ class Relay:
 
     async def _input(self, method: str, params: Json, request: Request | None) -> Json:
         """The answer to a question of the stateless era, whose request is known."""
-        if request is None or (self.child.is_told(method) and not request.is_stateless):
+        if request is None or (self.child.knows_answer_to(method) and not request.is_stateless):
             return await self.child.answer_for_client(method)
         if params.get("mode") == "url" and not request.is_stateless:
             params = {"elicitationId": os.urandom(12).hex(), **params}  # That era requires one.
@@ -87,7 +87,9 @@ class Relay:
             return {}
         # We are told the roots of a client of the handshake era, and must ask for any other's.
         requests = self._running.requests.values()
-        is_known = self.child.is_told(method) and not any(each.is_stateless for each in requests)
+        is_known = self.child.knows_answer_to(method) and not any(
+            each.is_stateless for each in requests
+        )
         if not is_known and (task := related_task(params)) is not None:
             marked = self.tasks.marked(method, params) or params
             return await self._running.ask_for_task(task, method, marked)

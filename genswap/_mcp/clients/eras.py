@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 
 from ...worker.mcp import jsonrpc
 from ...worker.mcp.child import LISTS
@@ -93,4 +92,6 @@ def _server_info(hello: Json) -> object:
 
 @functools.cache
 def _our_info() -> Json:
+    import importlib.metadata  # This is slow, and a wrapped server has a name of its own.
+
     return {"name": "genswap", "version": importlib.metadata.version("genswap")}
