@@ -1,4 +1,4 @@
-"""mcp."""
+"""`genswap mcp`: checks its options, and puts together the front that they describe."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The MCP front: a stdio server that is a client of a supervisor."""
+"""The MCP front: an MCP server, on stdio or over HTTP, that is a client of a supervisor."""

@@ -16,16 +16,29 @@ from .bundle_backend import tool_result
 from .catalog import Catalog
 from .private import PrivateSupervisor
 
+STATUS, RELOAD, LOGS = ADMIN_TOOLS
 _LINES = {"type": "integer", "minimum": 1, "maximum": logs.MOST_LINES, "default": logs.USUAL_LINES}
-_DESCRIPTIONS = (
-    "Show which generation of this server's code is live, and why the last edit was rejected.",
-    "Load this server's code from disk again. Returns what changed, or the traceback.",
-    "Show the last lines that this server printed to stderr, and the deploys and builds between.",
-)
-_ARGUMENTS: tuple[Json, ...] = ({}, {}, {"lines": _LINES})
+
+
+def _tool(name: str, description: str, **arguments: Json) -> Json:
+    schema = {"type": "object", "properties": arguments}
+    return {"name": name, "description": description, "inputSchema": schema}
+
+
 TOOLS = [
-    {"name": name, "description": text, "inputSchema": {"type": "object", "properties": arguments}}
-    for name, text, arguments in zip(ADMIN_TOOLS, _DESCRIPTIONS, _ARGUMENTS, strict=True)
+    _tool(
+        STATUS,
+        "Show which generation of this server's code is live, and why the last edit was rejected.",
+    ),
+    _tool(
+        RELOAD, "Load this server's code from disk again. Returns what changed, or the traceback."
+    ),
+    _tool(
+        LOGS,
+        "Show the last lines that this server printed to stderr, and the deploys and builds "
+        "between.",
+        lines=_LINES,
+    ),
 ]
 
 
@@ -38,9 +51,9 @@ class Admin:
         self._private = private
 
     async def call(self, name: str, arguments: object) -> Json:
-        if name == "genswap_logs":
+        if name == LOGS:
             return {"content": [{"type": "text", "text": await self._logs(arguments)}]}
-        return tool_result(await (self._status() if name == "genswap_status" else self._reload()))
+        return tool_result(await (self._status() if name == STATUS else self._reload()))
 
     async def _status(self) -> Status:
         status = await self._client.status()

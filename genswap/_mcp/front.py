@@ -27,7 +27,7 @@ from .private import PrivateSupervisor
 from .wrapping.forwarding import result_of
 
 _START_PATIENCE = 20  # Clients give up on a silent server at about 30 s.
-_HELLO_PATIENCE = 5
+_HELLO_PATIENCE = 5  # After this, a handshake is answered with what the server said last.
 _NOTHING_SERVES = (errors.PluginUnavailableError, errors.SupervisorUnavailableError)
 _KINDS = ("tools", "prompts", "resources")
 _Transport = TypeVar("_Transport", bound=Endpoint)
@@ -55,7 +55,7 @@ class Hub:
         self.admin = admin.Admin(client, self.catalog, private) if admin_tools else None
         self.ready = asyncio.Event()  # The first deploy is over, for good or ill.
         self.closing = asyncio.Event()
-        self.advertised = {"tools"}
+        self.advertised = {"tools"}  # The kinds of list that some client has been offered.
 
     async def wait_for_start(self) -> None:
         """A client keeps the first handshake that it gets, and a wrapped server's is its own."""
@@ -143,7 +143,7 @@ class Front(Generic[_Transport]):
         if method == "subscriptions/listen":
             offered = await hub.capabilities(request.is_stateless)
             return await listen(request, hub.audience, offered, hub.closing)
-        if method == "tools/call" and params.get("name") == "genswap_reload" and hub.admin:
+        if method == "tools/call" and params.get("name") == admin.RELOAD and hub.admin:
             result, _ = await self._call_tool(request)  # It makes a swap, and tells of that one.
             await self.caller.tools.catch_up()
             return result
@@ -201,6 +201,8 @@ class Front(Generic[_Transport]):
         return result, generation
 
     async def _ends_at_empty_cursor(self, request: Request) -> bool:
+        """Whether the server means "no more" by it. Our own tools belong on the last page."""
+
         async def read(method: str, page: Json) -> Json:
             params = {"_meta": meta_of(request.params), **page}
             result, _ = await self._hub.conversations.attend(request._replace(params=params))

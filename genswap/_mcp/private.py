@@ -51,9 +51,10 @@ class PrivateSupervisor:
             self._lock.close()
             self._lock = None
         await asyncio.to_thread(self._supervisor.stop)
-        if self._claim is not None and (_exists(self._claim) or self._take(self.state)):
+        is_ours = self._claim is not None and (_exists(self._claim) or self._take(self.state))
+        if is_ours and self.is_wrapped:
             # There is nothing to resume for a command, which runs from what is on disk.
-            for path in Path(self.state).glob("journal.sqlite*") if self.is_wrapped else ():
+            for path in Path(self.state).glob("journal.sqlite*"):
                 path.unlink()
         await asyncio.to_thread(self._supervisor.__enter__)
         self.on_start()

@@ -15,25 +15,21 @@ from .keeper import keep_connected
 from .private import PrivateSupervisor
 from .wrapped_backend import WrappedBackend
 
-_LAST_ANSWERS = 0.2
+_LAST_ANSWERS = 0.2  # Seconds that running requests get once the client's input has ended.
 
 
 async def serve(
     client: AsyncClient, private: PrivateSupervisor | None, admin_tools: bool, door: Door | None
 ) -> None:
     """With no `private` supervisor, attach to the supervisor that `client` names."""
-    is_wrapped = private is not None and private.is_wrapped
     is_shared = door is not None
     backend = (
         WrappedBackend(client, private.state, is_shared)
-        if private and is_wrapped
+        if private and private.is_wrapped
         else BundleBackend(client)
     )
     hub = Hub(client, backend, private, admin_tools, is_shared)
-    may_start = hub.audience.greeted
-    if not is_wrapped:  # Only a wrapped server must be told the client's capabilities first.
-        may_start.set()
-    keeper = asyncio.ensure_future(keep_connected(hub.catalog, private, may_start, hub.ready))
+    keeper = asyncio.ensure_future(keep_connected(hub, private))
     try:
         await (_over_stdio(hub) if door is None else _over_http(hub, door))
     finally:

@@ -44,7 +44,7 @@ class ForkFollower(Follower):
     def __init__(self, load: Load, libraries: Libraries, code: ServerCode) -> None:
         super().__init__(load, libraries, libraries.ahead, self._refuse)
         self._code = code
-        # It has a state, a length and a `Lesson`. Pages that are not written cost nothing.
+        # One byte of state, four of length, and a `Lesson`. Unwritten pages cost nothing.
         self._lesson = mmap.mmap(-1, 64 * 2**20)
         self._lazy_names = mmap.mmap(-1, 64 * 1024)
         self._publish()

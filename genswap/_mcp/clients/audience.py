@@ -47,7 +47,7 @@ class Audience:
             self._remember()
 
     def meet(self, caller: Caller) -> None:
-        """Also whenever it says anew who it is."""
+        """Take note of a new client, or of one that says anew who it is."""
         self._callers[caller.id] = caller
         if not self._is_shared:
             self._remember()
@@ -135,7 +135,8 @@ class Audience:
         async with self._turn:
             ended = set(self._told.subscriptions) - set(self._merge().subscriptions)
             with contextlib.suppress(RpcError):
-                # Or else it would be asked again, and its refusal be another client's answer.
+                # A subscription that the server refuses to end is kept. Otherwise the server would
+                # be asked again at the next change, and another client would get the refusal.
                 await self._replay(undo=lambda: self._stuck.update(ended))
 
     async def _replay(self, undo: Callable[[], object]) -> Json:

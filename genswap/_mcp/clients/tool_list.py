@@ -12,7 +12,7 @@ import math
 import time
 
 _PATIENCE = 1.0
-_TO_TAKE_IT_IN = 0.25
+_TO_TAKE_IT_IN = 0.25  # A client does not use a new list the moment that it has been sent.
 
 
 class ToolList:

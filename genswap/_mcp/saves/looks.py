@@ -42,7 +42,9 @@ class Looks:
         """Afterwards `newest` holds each save that had returned when this was called."""
         await self._turn.acquire()
         heard, self._heard = self._heard, set()
-        if [each for each in self._watched if each.may_have_changed(heard)]:
+        # Each path must be asked, since its `look` reads only what the question has found.
+        answers = [each.may_have_changed(heard) for each in self._watched]
+        if any(answers):
             # A caller that is cancelled must neither lose the look nor let a second thread in.
             self._looking = asyncio.ensure_future(self._look())
             await asyncio.shield(self._looking)

@@ -19,7 +19,7 @@ MOST_BUILDS = 5
 
 class Outputs:
     def __init__(self, watched: Iterable[str]) -> None:
-        self._watched = {_folder_of(f"{os.path.relpath(path)}/x") for path in watched}
+        self._watched = {f"{os.path.relpath(path)}/" for path in watched}
         self._streaks: dict[str, int] = {}  # By file, or by folder with a slash.
         self._last_written: set[str] | None = None
         self._has_succeeded = False

@@ -101,7 +101,10 @@ class CommandSource:
 
 
 class _BundleRules:
-    """A file counts if it is part of the generation, and its change would set off `run --watch`."""
+    """A file counts if it is part of the generation, and its change would set off `run --watch`.
+
+    These are the rules by which `tree.Scanner` walks a bundle, put for a single path.
+    """
 
     file_name = config.FILE
 
@@ -143,10 +146,8 @@ class _CommandRules:
         return [str(place / gitignore.FILE) for place in gitignore.places_above(folder)]
 
     def read(self, folder: str) -> Matches:
-        by_flag, by_git = (
-            gitignore.ignored_by(self._ignore, folder),
-            gitignore.ignored_below(folder),
-        )
+        by_flag = gitignore.ignored_by(self._ignore, folder)
+        by_git = gitignore.ignored_below(folder)
 
         def ignores(path: str) -> bool:
             name = _name_in(path)

@@ -70,7 +70,7 @@ class Swaps:
         self._covered = 0  # The number of the newest look that no call needs to wait for.
         self._progress = asyncio.Event()  # It is set and replaced whenever that number rises.
         self._news = asyncio.Event()
-        self._chores: set[asyncio.Task[object]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
 
     @property
     def has_failed(self) -> bool:
@@ -93,7 +93,7 @@ class Swaps:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._news.wait(), pause)
             finally:
-                for task in self._chores:
+                for task in self._tasks:
                     task.cancel()
 
     async def catch_up(self, patience: float | None) -> bool:
@@ -124,7 +124,7 @@ class Swaps:
             return await ending
 
         # Calls wait for its end, so it must go on if the client cancels its request.
-        if isinstance(outcome := await asyncio.shield(self._beside(swap())), GenswapError):
+        if isinstance(outcome := await asyncio.shield(self._own(swap())), GenswapError):
             raise outcome
         return outcome
 
@@ -192,7 +192,7 @@ class Swaps:
             path = self._source.bundle(self._target.state, swap.covers.files, is_in_doubt)
         except Exception as error:
             swap.error = _tellable(error)
-        return self._beside(self._finish(swap, path, is_asked_for, began))
+        return self._own(self._finish(swap, path, is_asked_for, began))
 
     async def _build(self, build: Build, swap: _Swap) -> None:
         """Build again while it may have missed a save. What remains gets a swap of its own."""
@@ -235,9 +235,10 @@ class Swaps:
             print(printable(said), file=sys.stderr)
         return outcome
 
-    def _beside(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._chores.add(task := asyncio.ensure_future(work))
-        task.add_done_callback(self._chores.discard)
+    def _own(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task that ends with `run`, so that no build or deploy goes on into the stop."""
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._tasks.discard)
         return task
 
     def _cover(self, number: int) -> None:

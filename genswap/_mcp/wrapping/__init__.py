@@ -1,1 +1,1 @@
-"""The parts of `wrapped_backend.py`: forwarding a request, and the tasks that outlive one."""
+"""What only a wrapped server needs: forwarding a request, its tasks, and its sandbox file."""

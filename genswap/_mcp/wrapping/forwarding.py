@@ -20,7 +20,8 @@ async def forward(
 ) -> AsyncCall:
     """With no `caller` the request is our own, so nothing that is meant for a client joins it.
 
-    `maker` is the process that made the task which the request is about.
+    `maker` is the process that made the task which the request is about. It is empty if
+    the task is unknown to us, and the worker then refuses to take any task of its own for it.
     """
     message: Any = jsonrpc.dumps([method, params, caller, maker])
     return await through.start(f"{SERVER}.{HIDDEN}request", message)

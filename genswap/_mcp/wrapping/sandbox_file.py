@@ -16,7 +16,7 @@ from ...protocol.errors import BadRequestError
 
 
 def read_table(path: str, command: list[str]) -> dict[str, Any]:
-    """The file's table, and leave to use the files that the user has named in the command."""
+    """The file's table, widened to run the command's program and read the files that it names."""
     try:
         document = tomllib.loads(text.decode(Path(path).read_bytes()))
         table = sandbox_table(document["sandbox"] if [*document] == ["sandbox"] else document, "")
