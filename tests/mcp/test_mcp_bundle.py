@@ -4,16 +4,13 @@ import asyncio
 import json
 import os
 import signal
-import sys
 
 import psutil
 import pytest
 from mcp import types
 from mcp_http import PATIENT
-from mcp_rig import Lines, connect, eventually, texts
+from mcp_rig import Lines, both_eras, connect, eventually, texts
 from rig import alive, until, version
-
-import genswap
 
 APP = """
 @plugin.tool
@@ -37,7 +34,6 @@ def waits(ctx: Context):
 def dies(): os._exit(1)
 """
 EXTRA = "@plugin.tool\ndef extra(): return 'new'\n"
-both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
 
 @both_eras
@@ -136,10 +132,9 @@ def test_the_agent_learns_of_a_rejected_edit_until_it_is_mended(rig):
         assert "ZeroDivisionError" in front.call("genswap_reload")["content"][0]["text"]
 
 
-def test_a_change_is_announced_only_if_real_and_reload_waits_for_the_new_list(rig, monkeypatch):
-    monkeypatch.setattr("mcp_rig.GENSWAP", PATIENT)
+def test_a_change_is_announced_only_if_real_and_reload_waits_for_the_new_list(rig):
     rig.plugin("app", version(1))
-    with Lines(rig, "plugins") as front:
+    with Lines(rig, "plugins", program=PATIENT) as front:
         assert front.hello["capabilities"]["tools"]["listChanged"] is True
         front.ask("tools/list")
         rig.plugin("app", version(2))
@@ -154,31 +149,36 @@ def test_a_change_is_announced_only_if_real_and_reload_waits_for_the_new_list(ri
         assert report["structuredContent"]["tools_added"] == ["app_extra"]
 
 
-def test_names_are_made_safe_and_collisions_are_refused(rig):
-    rig.plugin("a", "@plugin.tool\ndef b_c(): ...")
-    rig.plugin("a_b", "@plugin.tool\ndef c(): ...")
-    rig.plugin("2é" + "x" * 40, version(1))
-    with Lines(rig, "plugins", "--no-admin-tools") as front:
-        (tool,) = front.ask("tools/list")["result"]["tools"]
-        assert tool["name"] == f"t2_{'x' * 40}_version"
-        assert "a.b_c is not offered" in front.call(tool["name"])["content"][-1]["text"]
-    assert "over 40 characters" in rig.stderr()
+@pytest.fixture(scope="module")
+def front(shared_rig):
+    shared_rig.plugin("a", "@plugin.tool\ndef b_c(): ...")
+    shared_rig.plugin("a_b", "@plugin.tool\ndef c(): ...")
+    shared_rig.plugin("2é" + "x" * 40, version(1))
+    shared_rig.plugin("app", version(1))
+    with Lines(shared_rig, "plugins", "--no-admin-tools") as front:
+        yield front
 
 
-def test_odd_lines_get_errors_and_the_front_goes_on(rig):
-    rig.plugin("app", version(1))
+def test_names_are_made_safe_and_collisions_are_refused(shared_rig, front):
+    names = {tool["name"] for tool in front.ask("tools/list")["result"]["tools"]}
+    long = f"t2_{'x' * 40}_version"
+    assert names == {long, "app_version"}
+    assert "a.b_c is not offered" in front.call(long)["content"][-1]["text"]
+    assert "over 40 characters" in shared_rig.stderr()
+
+
+def test_odd_lines_get_errors_and_the_front_goes_on(front):
     huge = b'{"jsonrpc":"2.0","id":9,"method":"ping","params":{"x":"%s"}}' % (b"x" * 61 * 2**20)
     odd = [b"hello", b"\xff", b"[]", b"5", b'{"id":1,"method":5}', b"[" * 100_000, huge]
-    with Lines(rig, "plugins") as front:
-        for line in odd:
-            front.write(line)
-            error = front.expect(lambda message: "error" in message)
-            assert error["error"]["code"] in (-32700, -32600)
-        assert (error["id"], "60 MiB" in error["error"]["message"]) == (9, True)
-        assert front.ask("no/such")["error"]["code"] == -32601
-        assert front.ask("tools/call")["error"]["code"] == -32602
-        assert front.call("app_version", surrogate="\ud800")["isError"]
-        assert front.call("app_version")["content"][0]["text"] == "1"
+    for line in odd:
+        front.write(line)
+        error = front.expect(lambda message: "error" in message)
+        assert error["error"]["code"] in (-32700, -32600)
+    assert (error["id"], "60 MiB" in error["error"]["message"]) == (9, True)
+    assert front.ask("no/such")["error"]["code"] == -32601
+    assert front.ask("tools/call")["error"]["code"] == -32602
+    assert front.call("app_version", surrogate="\ud800")["isError"]
+    assert front.call("app_version")["content"][0]["text"] == "1"
 
 
 def test_copies_share_a_folder_can_be_reached_and_leave_nothing(rig):
@@ -207,16 +207,3 @@ def test_an_attached_front_outlasts_the_supervisors_restarts(rig):
         front.expect(lambda message: message.get("method") == "notifications/tools/list_changed")
         assert front.call("app_extra")["content"][0]["text"] == "new"
     assert rig.process.poll() is None
-
-
-def test_a_server_is_a_plugin_that_python_can_call(rig):
-    server = os.path.join(os.path.dirname(sys.executable), "mcp-server-time")
-    rig.config(f'[plugins.time]\ncommand = ["{server}", "--local-timezone", "UTC"]')
-    client = rig.start()
-    assert "timezone" in next(tool for tool in client.tools()).input_schema["properties"]
-    assert "Asia/Tokyo" in str(client.call("time.get_current_time", {"timezone": "Asia/Tokyo"}))
-    with pytest.raises(genswap.PluginError, match="Nowhere"):
-        client.call("time.get_current_time", {"timezone": "Nowhere"})
-    rig.config('[plugins.time]\ncommand = ["{bundle}/missing"]')
-    with pytest.raises(genswap.DeployFailedError, match="cannot be run"):
-        rig.deploy()

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from mcp_http import META, envelope, with_constants
 from mcp_rig import Lines
 from rig import REPO, until
@@ -10,32 +11,37 @@ from rig import REPO, until
 ECHO = ("--", sys.executable, "-S", str(REPO / "tests/support/mcp_echo.py"))
 
 
-def test_a_slow_server_still_gives_its_own_handshake(rig):
-    with Lines(rig, *ECHO, program=with_constants("front", _START_PATIENCE=0)) as front:
-        assert (front.hello["serverInfo"]["name"], front.hello["instructions"]) == ("echo", "Act.")
-        assert front.hello["capabilities"].keys() == {"tools", "logging", "resources"}
+@pytest.fixture(scope="module")
+def front(shared_rig):
+    """With no patience at all, any server is a slow one."""
+    with Lines(shared_rig, *ECHO, program=with_constants({"front._START_PATIENCE": 0})) as front:
+        yield front
 
 
-def test_what_a_client_of_the_handshake_era_is_owed(rig):
+def test_a_slow_server_still_gives_its_own_handshake(front):
+    assert (front.hello["serverInfo"]["name"], front.hello["instructions"]) == ("echo", "Act.")
+    assert front.hello["capabilities"].keys() == {"tools", "logging", "resources"}
+
+
+def test_what_a_client_of_the_handshake_era_is_owed(front):
     def names(page):
         return [tool["name"] for tool in page["result"]["tools"]]
 
-    with Lines(rig, *ECHO) as front:
-        assert names(front.ask("tools/list")) == ["act"]
-        assert names(front.ask("tools/list", cursor=""))[:2] == ["second", "genswap_status"]
-        assert front.ask("resources/read", uri="note://x")["error"]["code"] == -32002
-        assert front.ask("logging/setLevel", level=5)["error"]["code"] == -32602
+    assert names(front.ask("tools/list")) == ["act"]
+    assert names(front.ask("tools/list", cursor=""))[:2] == ["second", "genswap_status"]
+    assert front.ask("resources/read", uri="note://x")["error"]["code"] == -32002
+    assert front.ask("logging/setLevel", level=5)["error"]["code"] == -32602
 
-        notification = {"method": "notifications/x"}
-        call = {"id": 2, "method": "tools/call", "params": {"name": "act"}}
-        front.write(json.dumps([notification]).encode())
-        front.write(json.dumps([{"id": 1, "method": "ping"}, notification, call, 5]).encode())
-        batch = {each["id"]: each for each in front.expect(lambda message: True)}
-        assert batch.keys() == {1, 2, None} and batch[None]["error"]["code"] == -32600
-        assert (batch[1]["result"], batch[2]["result"]["content"]) == ({}, [])
+    notification = {"method": "notifications/x"}
+    call = {"id": 2, "method": "tools/call", "params": {"name": "act"}}
+    front.write(json.dumps([notification]).encode())
+    front.write(json.dumps([{"id": 1, "method": "ping"}, notification, call, 5]).encode())
+    batch = {each["id"]: each for each in front.expect(lambda message: True)}
+    assert batch.keys() == {1, 2, None} and batch[None]["error"]["code"] == -32600
+    assert (batch[1]["result"], batch[2]["result"]["content"]) == ({}, [])
 
-        again = front.ask("initialize", protocolVersion="2026-07-28", capabilities={})
-        assert again["result"]["protocolVersion"] in ("2025-06-18", "2025-11-25")
+    again = front.ask("initialize", protocolVersion="2026-07-28", capabilities={})
+    assert again["result"]["protocolVersion"] in ("2025-06-18", "2025-11-25")
 
 
 def test_what_a_stateless_client_is_owed(rig):

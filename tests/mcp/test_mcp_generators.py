@@ -3,7 +3,8 @@
 import asyncio
 
 import pytest
-from mcp_rig import Lines, connect, texts
+from mcp_http import Served, Session
+from mcp_rig import both_eras, texts, visit
 
 APP = """
 from collections.abc import AsyncIterator, Iterator
@@ -34,12 +35,16 @@ def sleepy(ctx: Context):
 """
 
 
-@pytest.mark.parametrize("mode", ["auto", "legacy"])
-def test_the_list_of_items_fits_the_output_schema(rig, mode):
-    rig.plugin("app", APP)
+@pytest.fixture(scope="module")
+def served(shared_rig):
+    shared_rig.plugin("app", APP)
+    return Served(shared_rig, "plugins")
 
+
+@both_eras
+def test_the_list_of_items_fits_the_output_schema(served, mode):
     async def main():
-        async with connect(rig, "plugins", mode=mode) as client:
+        async with visit(served, mode=mode) as client:
             schemas = {tool.name: tool.output_schema for tool in (await client.list_tools()).tools}
             listed = schemas["app_count"]["properties"]["result"]
             assert (listed["type"], listed["items"]) == ("array", {"type": "integer"})
@@ -51,16 +56,15 @@ def test_the_list_of_items_fits_the_output_schema(rig, mode):
     asyncio.run(main())
 
 
-def test_a_yielded_image_becomes_an_image_block(rig):
-    rig.plugin("app", APP)
-    with Lines(rig, "plugins") as agent:
-        assert [block["type"] for block in agent.call("app_album")["content"]] == ["text", "image"]
+def test_a_yielded_image_becomes_an_image_block(served):
+    content = Session(served).call("app_album").last()["result"]["content"]
+    assert [block["type"] for block in content] == ["text", "image"]
 
 
-def test_the_agents_cancel_closes_the_generator(rig):
-    rig.plugin("app", APP)
-    with Lines(rig, "plugins") as agent:
-        agent.send(id="long", method="tools/call", params={"name": "app_sleepy"})
-        rig.noted("sleeping")
-        agent.send(method="notifications/cancelled", params={"requestId": "long"})
-        rig.noted("finally")
+def test_the_agents_cancel_closes_the_generator(shared_rig, served):
+    agent = Session(served)
+    call = agent.post(id="long", method="tools/call", params={"name": "app_sleepy"})
+    shared_rig.noted("sleeping")
+    agent.post(method="notifications/cancelled", params={"requestId": "long"})
+    shared_rig.noted("finally")
+    assert list(call) == []

@@ -1,6 +1,7 @@
 """`genswap mcp --http`: several clients of both eras, and what keeps them apart."""
 
 import asyncio
+import contextlib
 import json
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from mcp import Client, types
 from mcp_http import META, Served, Session, envelope, with_constants
 from mcp_rig import SESSION_SECONDS, eventually, texts
-from rig import PATIENCE, REPO, until, version
+from rig import PATIENCE, REPO, Rig, until, version
 
 from genswap._mcp.http.streams import BACKLOG, Outbox
 
@@ -23,13 +24,18 @@ def waits(ctx: Context, name: str):
     finally: note(f"{name} {ctx.reason or 'done'}")
 """
 EXTRA = "@plugin.tool\ndef extra(): ...\n"
-SDK_SERVER = """
-from mcp.server import MCPServer
-server = MCPServer("demo")
-@server.tool()
-def app_version() -> str: return "%d"
-%s
-server.run()
+SERVER = """
+import json, sys
+number, names = %r, %r
+hello = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}}
+for request in map(json.loads, sys.stdin):
+    result = {
+        "initialize": hello,
+        "tools/list": {"tools": [{"name": it, "inputSchema": {"type": "object"}} for it in names]},
+        "tools/call": {"content": [{"type": "text", "text": str(number)}]},
+    }.get(request["method"], {})
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
 """
 
 
@@ -50,6 +56,17 @@ def echo(shared_rig):
     return Served(shared_rig, *ECHO)
 
 
+@pytest.fixture(scope="module")
+def attached(tmp_path_factory):
+    """The rig of a running supervisor, and a front that is attached to it."""
+    with (
+        contextlib.closing(Rig(tmp_path_factory.mktemp("supervisor"))) as rig,
+        contextlib.closing(Rig(tmp_path_factory.mktemp("front"))) as beside,
+    ):
+        rig.serve(app=APP)
+        yield rig, Served(beside, "--state", rig.state)
+
+
 @pytest.fixture
 def join(echo):
     sessions = []
@@ -62,8 +79,8 @@ def join(echo):
 def test_a_client_of_each_era_gets_the_new_code_and_outlasts_the_other(rig, is_wrapped):
     def save(number):
         rig.plugin("app", version(number, EXTRA * (number > 1)))
-        extra = "@server.tool()\ndef app_extra(): ..." * (number > 1)
-        rig.file("server.py", SDK_SERVER % (number, extra), rig.folder)
+        names = ["app_version"] + ["app_extra"] * (number > 1)
+        rig.file("server.py", SERVER % (number, names), rig.folder)
 
     save(1)
     wrapped = ("--watch", "server.py", "--", sys.executable, "server.py")
@@ -95,41 +112,34 @@ def test_a_client_of_each_era_gets_the_new_code_and_outlasts_the_other(rig, is_w
     asyncio.run(use())
 
 
-def test_each_client_of_a_running_supervisor_gets_its_own_progress_and_asks(rig):
-    rig.serve(app=APP)
-    supervisor = rig.process
-    try:
-        served = Served(rig, "--state", "state")
+def test_each_client_of_a_running_supervisor_gets_its_own_progress_and_asks(attached):
+    _, served = attached
 
-        async def use(who, mode, all_are_asked):
-            heard = []
+    async def use(who, mode, all_are_asked):
+        heard = []
 
-            async def progress(number, total, message):
-                heard.append(message)
+        async def progress(number, total, message):
+            heard.append(message)
 
-            async def elicit(context, params):
-                heard.append(params.message)
-                await all_are_asked.wait()
-                return types.ElicitResult(action="accept", content={})
+        async def elicit(context, params):
+            heard.append(params.message)
+            await all_are_asked.wait()
+            return types.ElicitResult(action="accept", content={})
 
-            async with Client(served.url, mode=mode, elicitation_callback=elicit) as client:
-                got = await texts(client, "app_asks", {"who": who}, progress_callback=progress)
-            assert got + heard == [who] * 3
+        async with Client(served.url, mode=mode, elicitation_callback=elicit) as client:
+            got = await texts(client, "app_asks", {"who": who}, progress_callback=progress)
+        assert got + heard == [who] * 3
 
-        async def use_all():
-            modes, barrier = ["auto", "auto", "legacy", "legacy"], asyncio.Barrier(4)
-            async with asyncio.timeout(SESSION_SECONDS):
-                await asyncio.gather(*map(use, "abcd", modes, [barrier] * 4))
+    async def use_all():
+        modes, barrier = ["auto", "auto", "legacy", "legacy"], asyncio.Barrier(4)
+        async with asyncio.timeout(SESSION_SECONDS):
+            await asyncio.gather(*map(use, "abcd", modes, [barrier] * 4))
 
-        asyncio.run(use_all())
-    finally:
-        rig.close()
-        rig.process = supervisor
+    asyncio.run(use_all())
 
 
-def test_what_cancels_a_call_in_each_era(rig):
-    rig.plugin("app", APP)
-    served = Served(rig, "plugins")
+def test_what_cancels_a_call_in_each_era(attached):
+    rig, served = attached
     stays, leaves = Session(served), Session(served)
     # Each of these is its session's request 1.
     hung_up, deleted = stays.call("app_waits", name="a"), leaves.call("app_waits", name="b")
@@ -347,7 +357,7 @@ def test_an_address_that_cannot_be_used_is_refused_before_anything_starts(rig, e
 
 
 def test_an_idle_session_makes_room_and_a_busy_one_does_not(rig):
-    served = Served(rig, *ECHO, program=with_constants("http.sessions", MOST_SESSIONS=2))
+    served = Served(rig, *ECHO, program=with_constants({"http.sessions.MOST_SESSIONS": 2}))
     busy, idle = Session(served), Session(served)
     streams = [busy.news()]
     streams.append(Session(served).news())
@@ -357,7 +367,7 @@ def test_an_idle_session_makes_room_and_a_busy_one_does_not(rig):
 
 
 def test_a_session_that_is_left_ends_with_its_subscriptions(rig):
-    served = Served(rig, *ECHO, program=with_constants("http.sessions", IDLE=0.5))
+    served = Served(rig, *ECHO, program=with_constants({"http.sessions.IDLE": 0.5}))
 
     def subscriptions():
         return served.stateless("tools/call", name="act").last()["result"]["subscriptions"]

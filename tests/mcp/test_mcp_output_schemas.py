@@ -1,19 +1,20 @@
 """Wherever a tool has an `outputSchema`, the structured content of each result fits it."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 
 import jsonschema
 import pytest
-from mcp_http import PATIENT, Served, Session
-from mcp_rig import Lines, connect
+from mcp_http import Served, Session
+from mcp_rig import both_eras, visit
+from rig import Rig
 from typed_tools import CASES, DESCRIBED, SOURCE
 
 from genswap._mcp.output_schemas import OutputSchema
 from genswap.worker.signatures.binding import ToolSignature
 from genswap.worker.signatures.inexact import INEXACT
 
-both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
 WAITING = {"name": "app_answer", "arguments": {"wait": True}}
 WRONG = """
 @plugin.tool
@@ -36,12 +37,28 @@ def answering(hint, value):
     """
 
 
+@pytest.fixture(scope="module")
+def served(shared_rig, tmp_path_factory):
+    """A front that is attached to the supervisor of `shared_rig`, so any deploy is news to it."""
+    shared_rig.serve(app=answering("int", 1))
+    with contextlib.closing(Rig(tmp_path_factory.mktemp("front"))) as rig:
+        yield Served(rig, "--state", shared_rig.state)
+
+
+@pytest.fixture
+def behind(shared_rig, served):
+    """The rig behind that front, with no note and no open gate."""
+    for name in ("notes", "go"):
+        (shared_rig.folder / name).unlink(missing_ok=True)
+    return shared_rig
+
+
 @both_eras
-def test_the_sdk_accepts_each_result_or_is_told_why_it_would_not(rig, mode):
-    rig.plugin("app", SOURCE + WRONG)
+def test_the_sdk_accepts_each_result_or_is_told_why_it_would_not(behind, served, mode):
+    behind.deploy(app=SOURCE + WRONG)
 
     async def use():
-        async with connect(rig, "plugins", mode=mode) as client:
+        async with visit(served, mode=mode) as client:
             schemas = {tool.name: tool.output_schema for tool in (await client.list_tools()).tools}
             for number, case in enumerate(CASES):
                 result = await client.call_tool(f"app_case{number}")  # The SDK checks it.
@@ -75,24 +92,24 @@ def test_the_sdk_accepts_each_result_or_is_told_why_it_would_not(rig, mode):
 
 
 @both_eras
-def test_a_swap_between_the_list_and_the_call(rig, mode):
-    rig.serve(app=answering("int", 1))
+def test_a_swap_between_the_list_and_the_call(behind, served, mode):
+    behind.deploy(app=answering("int", 1))
 
     async def use():
-        async with connect(rig, "--state", "state", mode=mode) as client:
+        async with visit(served, mode=mode) as client:
             await client.list_tools()
             running = asyncio.ensure_future(client.call_tool("app_answer", {"wait": True}))
-            await asyncio.to_thread(rig.noted, "waiting")
-            await asyncio.to_thread(rig.deploy, app=answering("int | str", 2))
+            await asyncio.to_thread(behind.noted, "waiting")
+            await asyncio.to_thread(behind.deploy, app=answering("int | str", 2))
             assert (await client.call_tool("app_answer")).structured_content == {"result": 2}
 
-            await asyncio.to_thread(rig.deploy, app=answering("str", "three"))
+            await asyncio.to_thread(behind.deploy, app=answering("str", "three"))
             unlisted = await client.call_tool("app_answer")
             assert unlisted.is_error and unlisted.content[0].text == "three"
             assert "List the tools again" in unlisted.content[1].text
 
             # The old code's call fits the list that the client still has.
-            rig.open("go")
+            behind.open("go")
             assert (await running).structured_content == {"result": 1}
             await client.session.list_tools()
             assert (await client.call_tool("app_answer")).structured_content == {"result": "three"}
@@ -100,11 +117,10 @@ def test_a_swap_between_the_list_and_the_call(rig, mode):
     asyncio.run(use())
 
 
-def test_a_stateless_client_over_http_is_held_to_its_list_too(rig):
-    rig.plugin("app", answering("int", 1))
-    served = Served(rig, "plugins", "--watch")
+def test_a_stateless_client_over_http_is_held_to_its_list_too(behind, served):
+    behind.deploy(app=answering("int", 1))
     served.stateless("tools/list").last()
-    rig.plugin("app", answering("str", "two"))
+    behind.deploy(app=answering("str", "two"))
     unlisted = served.stateless("tools/call", name="app_answer").last()["result"]
     assert unlisted["isError"] and unlisted["content"][0]["text"] == "two"
     served.stateless("tools/list").last()
@@ -112,16 +128,16 @@ def test_a_stateless_client_over_http_is_held_to_its_list_too(rig):
     assert listed["structuredContent"] == {"result": "two"}
 
 
-def test_a_client_is_not_held_to_the_list_of_a_session_that_is_not_its_own(rig):
-    rig.plugin("app", answering("int", 1))
-    served = Served(rig, "plugins", "--watch")
+def test_a_client_is_not_held_to_the_list_of_a_session_that_is_not_its_own(behind, served):
+    """Its plugin has a name of its own, so that no stateless client has listed the tool."""
+    behind.deploy(other=answering("int", 1))
     lister = Session(served)
     lister.start("tools/list").last()
-    rig.plugin("app", answering("str", "two"))
-    stateless = served.stateless("tools/call", name="app_answer")
-    for response in (stateless, Session(served).call("app_answer")):
+    behind.deploy(other=answering("str", "two"))
+    stateless = served.stateless("tools/call", name="other_answer")
+    for response in (stateless, Session(served).call("other_answer")):
         assert response.last()["result"]["structuredContent"] == {"result": "two"}
-    assert lister.call("app_answer").last()["result"]["isError"]
+    assert lister.call("other_answer").last()["result"]["isError"]
 
 
 def test_an_inexact_schema_still_describes_its_tool():
@@ -134,18 +150,18 @@ def test_an_inexact_schema_still_describes_its_tool():
     }
 
 
-def test_a_call_that_outlives_the_schema_that_its_client_has(rig):
-    rig.serve(app=answering("int", 1))
-    with Lines(rig, "--state", "state") as front:
-        front.send(id="old", method="tools/call", params=WAITING)
-        rig.noted("waiting")
-        rig.deploy(app=answering("str", "two"))
-        assert front.call("app_answer")["structuredContent"] == {"result": "two"}
-        front.ask("tools/list")
-        rig.open("go")
-        old = front.expect(lambda message: message.get("id") == "old")["result"]
-        assert old["isError"] and "structuredContent" not in old
-        assert old["content"][0]["text"] == "1"
+def test_a_call_that_outlives_the_schema_that_its_client_has(behind, served):
+    behind.deploy(app=answering("int", 1))
+    agent = Session(served)
+    call = agent.start("tools/call", **WAITING)
+    behind.noted("waiting")
+    behind.deploy(app=answering("str", "two"))
+    assert agent.call("app_answer").last()["result"]["structuredContent"] == {"result": "two"}
+    agent.start("tools/list").last()
+    behind.open("go")
+    old = call.last()["result"]
+    assert old["isError"] and "structuredContent" not in old
+    assert old["content"][0]["text"] == "1"
 
 
 @pytest.mark.parametrize(
@@ -168,17 +184,3 @@ def test_any_schema_of_a_commands_becomes_a_valid_one(given):
 
 def test_a_schema_that_is_defined_as_itself_is_left_out():
     assert OutputSchema({"$ref": "#/$defs/A", "$defs": {"A": {"$ref": "#/$defs/A"}}}).json is None
-
-
-def test_a_client_that_lists_again_when_told_gets_the_new_type_at_once(rig, monkeypatch):
-    monkeypatch.setattr("mcp_rig.GENSWAP", PATIENT)
-    rig.open("go")
-    rig.plugin("app", answering("int", 1))
-    with Lines(rig, "plugins", "--watch") as front:
-        front.ask("tools/list")
-        rig.plugin("app", answering("str", "two"))
-        front.send(id="call", method="tools/call", params=WAITING)
-        front.expect(lambda message: message.get("method") == "notifications/tools/list_changed")
-        front.ask("tools/list")
-        result = front.expect(lambda message: message.get("id") == "call")["result"]
-        assert result["structuredContent"] == {"result": "two"}

@@ -1,13 +1,14 @@
 """What must get through the front: the notice of old code, and the ways of an unusual server."""
 
 import asyncio
+import contextlib
 import json
 import sys
 
 import pytest
 from mcp_http import Served, Session, envelope, with_constants
 from mcp_rig import Lines
-from rig import until
+from rig import Rig, until
 
 from genswap._mcp.clients.caller import Caller
 from genswap._mcp.clients.conversation import Conversations, Request
@@ -48,25 +49,50 @@ def save(rig, replies=None, before=""):
     rig.file("server.py", before + SERVER % (replies or {}), rig.folder)
 
 
-def test_the_notice_outlasts_a_question_which_only_the_same_call_can_answer(rig):
+@pytest.fixture(scope="module")
+def lines(shared_rig):
+    save(shared_rig)
+    with Lines(shared_rig, "--wait", "600", "--start-timeout", "600", *WATCHED) as lines:
+        yield lines
+
+
+@pytest.fixture
+def on_stdio(shared_rig, lines):
+    """A rig and its front. The handshake is made anew, since a test may have changed the era."""
+    save(shared_rig)
+    lines.shake_hands()
+    return shared_rig, lines
+
+
+@pytest.fixture(scope="module")
+def over_http(tmp_path_factory):
+    """A rig and its front, which gives up at once on a stateless client's answer."""
+    bounds = {"front._HELLO_PATIENCE": 60, "clients.conversation._SHARED_PATIENCE": 0}
+    with contextlib.closing(Rig(tmp_path_factory.mktemp("http"))) as rig:
+        save(rig)
+        yield rig, Served(rig, *WATCHED, program=with_constants(bounds))
+
+
+def test_the_notice_outlasts_a_question_which_only_the_same_call_can_answer(on_stdio):
+    rig, front = on_stdio
+
     def call(**params):
         return front.ask("tools/call", _meta=envelope({"elicitation": {}}), **ASKS | params)
 
-    save(rig)
-    with Lines(rig, *WATCHED) as front:
-        save(rig, before="undefined")
-        state = call()["result"]["requestState"]
-        save(rig, before="# Mended.")
-        assert "another request's" in call(requestState=state, arguments={})["error"]["message"]
-        (notice,) = call(requestState=state)["result"]["content"]
-        assert "NameError" in notice["text"] and "when this call began" in notice["text"]
+    save(rig, before="undefined")
+    state = call()["result"]["requestState"]
+    save(rig, before="# Mended.")
+    assert "another request's" in call(requestState=state, arguments={})["error"]["message"]
+    (notice,) = call(requestState=state)["result"]["content"]
+    assert "NameError" in notice["text"] and "when this call began" in notice["text"]
 
 
-def test_a_result_with_no_content_gets_the_notice(rig):
+def test_a_result_with_no_content_gets_the_notice(on_stdio):
+    rig, front = on_stdio
     save(rig, {"tools/call": {"result": {"structuredContent": {}}}})
-    with Lines(rig, *WATCHED) as front:
-        save(rig, before="undefined")
-        assert "the old code" in front.call("any")["content"][0]["text"]
+    assert front.call("any") == {"structuredContent": {}}
+    save(rig, before="undefined")
+    assert "the old code" in front.call("any")["content"][0]["text"]
 
 
 @pytest.mark.parametrize(
@@ -85,13 +111,14 @@ def test_a_task_gets_its_notice_however_it_ends(method, response):
     assert notices.attach("", method, TASK, response) == response
 
 
-def test_a_handshake_and_a_subscription_wait_for_a_save(rig):
+def test_a_handshake_and_a_subscription_wait_for_a_save(over_http):
+    rig, served = over_http
+
     def offer(name):
         hello = {"capabilities": {"resources": {"subscribe": True}}, "instructions": name}
         save(rig, {"initialize": {"result": hello}, "resources/subscribe": {"result": {name: 1}}})
 
     save(rig)
-    served = Served(rig, *WATCHED, program=with_constants("front", _HELLO_PATIENCE=60))
     session = Session(served)
     offer("a")
     assert Session(served).hello["instructions"] == "a"
@@ -101,18 +128,18 @@ def test_a_handshake_and_a_subscription_wait_for_a_save(rig):
     assert "NameError" in session.start("logging/setLevel", level="info").last()["error"]["message"]
 
 
-def test_a_request_about_a_task_does_not_wait_for_a_save(rig):
+def test_a_request_about_a_task_does_not_wait_for_a_save(on_stdio):
+    rig, front = on_stdio
     save(rig, MAKES_TASK)
-    with Lines(rig, "--wait", "600", "--start-timeout", "600", *WATCHED) as front:
-        front.ask("tools/call", name="any", task={})
-        save(rig, before="import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")
-        assert front.ask("tasks/get", taskId="1")["result"] == TASK
-        rig.file("go", "", rig.folder)
+    front.ask("tools/call", name="any", task={})
+    save(rig, before="import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")
+    assert front.ask("tasks/get", taskId="1")["result"] == TASK
+    rig.file("go", "", rig.folder)
 
 
-def test_stateless_clients_cannot_find_each_others_tasks(rig):
+def test_stateless_clients_cannot_find_each_others_tasks(over_http):
+    rig, served = over_http
     save(rig, MAKES_TASK | {"tasks/list": {"result": {"tasks": [TASK]}}})
-    served = Served(rig, *WATCHED)
 
     def ask(method, **params):
         return served.stateless(method, **params).last()
@@ -160,14 +187,14 @@ def test_a_client_on_stdio_gets_an_unusual_servers_own_answers(rig):
         assert refused["data"]["supported"] == [*HANDSHAKE_VERSIONS, STATELESS_VERSION]
 
 
-def test_a_question_that_is_dropped_does_not_block_a_shared_server_for_long(rig):
+def test_a_question_that_is_dropped_does_not_block_a_shared_server_for_long(over_http):
+    rig, served = over_http
+
     def asks():
         response = served.stateless("tools/call", meta=envelope({"elicitation": {}}), **ASKS)
         return response.last()["result"].get("requestState")
 
     save(rig)
-    program = with_constants("clients.conversation", _SHARED_PATIENCE=0)
-    served = Served(rig, *WATCHED, program=program)
     assert asks()
     until(asks)
 

@@ -12,7 +12,7 @@ import mcp_puppet
 import pytest
 from mcp_http import Served, Session
 from mcp_rig import Lines
-from rig import GENSWAP, PATIENCE, REPO, alive, until
+from rig import GENSWAP, PATIENCE, REPO, Rig, alive, until
 
 from genswap import AsyncClient, OverloadedError
 from genswap._mcp.wrapped_backend import WrappedBackend
@@ -21,6 +21,7 @@ from genswap.protocol.bundle.config import WRAPPED
 from genswap.worker.mcp.jsonrpc import META, STATELESS_VERSION
 
 PUPPET = [sys.executable, "-S", mcp_puppet.__file__]
+SOURCE = pathlib.Path(mcp_puppet.__file__).read_text()
 RELATED = META + "related-task"
 # It speaks only 2026-07-28, where the server chooses to make a task and `tasks/get` has the result.
 STATELESS_SERVER = """
@@ -60,6 +61,32 @@ def told(front, method, accept=lambda params: True):
     return front.expect(lambda each: each.get("method") == method and accept(each["params"]))
 
 
+@pytest.fixture(scope="module")
+def watching(shared_rig):
+    shared_rig.file("server.py", SOURCE, shared_rig.folder)
+    words = ("--watch", "server.py", "--watch", "helper", "--", sys.executable, "-S", "server.py")
+    with Lines(shared_rig, *words, shakes_hands=False) as front:
+        yield front
+
+
+@pytest.fixture
+def front(shared_rig, watching):
+    """The puppet, for tests that do not mind the tasks of others. One may have changed the era."""
+    shared_rig.file("server.py", SOURCE, shared_rig.folder)
+    watching.shake_hands({"elicitation": {}})
+    watching.others.clear()
+    return watching
+
+
+@pytest.fixture(scope="module")
+def exclusive(tmp_path_factory):
+    with (
+        contextlib.closing(Rig(tmp_path_factory.mktemp("exclusive"))) as rig,
+        Lines(rig, "--exclusive", "--", *PUPPET) as front,
+    ):
+        yield front
+
+
 def test_each_task_is_answered_by_its_own_process_which_ends_when_it_is_done_with(rig):
     with Lines(rig, "--", *PUPPET) as front:
         first, second = make(front), make(front, 600_000)
@@ -82,87 +109,82 @@ def test_each_task_is_answered_by_its_own_process_which_ends_when_it_is_done_wit
         assert about(front, "get", second) == cancelled == second | {"status": "cancelled"}
 
         make(front)
-        assert "has ended" in about(front, "get", first) and "has ended" in about(
-            front, "get", twin
-        )
+        assert all("has ended" in about(front, "get", each) for each in (first, twin))
 
 
-def test_the_result_of_a_task_says_so_if_old_code_made_it_after_a_broken_edit(rig):
-    source = pathlib.Path(mcp_puppet.__file__).read_text()
-    rig.file("server.py", source, rig.folder)
-    with Lines(rig, "--watch", "server.py", "--", sys.executable, "-S", "server.py") as front:
-        rig.file("server.py", "undefined", rig.folder)
-        task = make(front)
-        rig.file("server.py", f"{source}# Mended.", rig.folder)
-        (notice,) = about(front, "result", task)["content"]
-        assert "the old code" in notice["text"] and "NameError" in notice["text"]
+def test_the_result_of_a_task_says_so_if_old_code_made_it_after_a_broken_edit(shared_rig, front):
+    shared_rig.file("server.py", "undefined", shared_rig.folder)
+    task = make(front)
+    shared_rig.file("server.py", f"{SOURCE}# Mended.", shared_rig.folder)
+    (notice,) = about(front, "result", task)["content"]
+    assert "the old code" in notice["text"] and "NameError" in notice["text"]
 
 
-def test_undoing_an_edit_does_not_bring_back_the_process_that_a_task_keeps(rig):
-    rig.file("helper", "one", rig.folder)
-    with Lines(rig, "--watch", "helper", "--", *PUPPET) as front:
-        pids = {make(front)["pid"]}
-        for text in ("two", "one"):
-            rig.file("helper", text, rig.folder)
-            pids.add(front.call("do")["pid"])
-        assert len(pids) == 3
+def test_undoing_an_edit_does_not_bring_back_the_process_that_a_task_keeps(shared_rig, front):
+    shared_rig.file("helper", "one", shared_rig.folder)
+    pids = {make(front)["pid"]}
+    for text in ("two", "one"):
+        shared_rig.file("helper", text, shared_rig.folder)
+        pids.add(front.call("do")["pid"])
+    assert len(pids) == 3
 
 
-def test_a_task_keeps_its_process_only_for_its_ttl(rig):
-    with Lines(rig, "--", *PUPPET) as front:
-        task = make(front, 300)
-        swap(front)
-        until(lambda: not alive(task["pid"]))
-        assert "has ended" in about(front, "get", task)
+def test_a_task_keeps_its_process_only_for_its_ttl(front):
+    swap(front)  # No other test's task may keep the process.
+    task = make(front, 300)
+    swap(front)
+    until(lambda: not alive(task["pid"]))
+    assert "has ended" in about(front, "get", task)
 
 
-def test_an_old_tasks_progress_and_question_reach_the_client_under_its_own_id(rig):
-    with Lines(rig, "--", *PUPPET, capabilities={"elicitation": {}}) as front:
-        make(front)
-        swap(front)
-        task = make(front, arguments={"asks": True}, _meta={"progressToken": "mine"})
-        related = {"_meta": {RELATED: {"taskId": task["taskId"]}}}
-        swap(front)
-        about(front, "get", task)  # The server now asks, with no call to carry the question.
-        progress = told(front, "notifications/progress")["params"]
-        assert progress == {"progressToken": "mine", "progress": 1, **related}
-        front.send(id="fetch", method="tasks/result", params={"taskId": task["taskId"]})
-        question = told(front, "elicitation/create")
-        assert question["params"] == {"message": "Name?", **related}
-        front.send(id=question["id"], result={"action": "accept", **related})
-        answer = front.expect(lambda each: each.get("id") == "fetch")["result"]["answer"]
-        assert answer == {"action": "accept", "_meta": {RELATED: {"taskId": "1"}}}
+def test_an_old_tasks_progress_and_question_reach_the_client_under_its_own_id(front):
+    make(front)
+    swap(front)
+    task = make(front, arguments={"asks": True}, _meta={"progressToken": "mine"})
+    related = {"_meta": {RELATED: {"taskId": task["taskId"]}}}
+    swap(front)
+    about(front, "get", task)  # The server now asks, with no call to carry the question.
+    progress = told(front, "notifications/progress")["params"]
+    assert progress == {"progressToken": "mine", "progress": 1, **related}
+    front.send(id="fetch", method="tasks/result", params={"taskId": task["taskId"]})
+    question = told(front, "elicitation/create")
+    assert question["params"] == {"message": "Name?", **related}
+    front.send(id=question["id"], result={"action": "accept", **related})
+    answer = front.expect(lambda each: each.get("id") == "fetch")["result"]["answer"]
+    assert answer == {"action": "accept", "_meta": {RELATED: {"taskId": "1"}}}
 
 
 @pytest.mark.parametrize("ending", ["crash", "handover"])
-def test_a_task_whose_process_is_gone_is_never_answered_with_its_twin(rig, ending):
-    with Lines(rig, "--exclusive", "--", *PUPPET) as front:
-        lost = make(front)
-        if ending == "crash":
-            os.kill(lost["pid"], 9)
-            until(lambda: front.call("do").get("pid"))
-        else:
-            swap(front)
-        twin = make(front)
-        assert "has ended" in about(front, "cancel", lost)
-        assert front.ask("tasks/list")["result"] == {"tasks": [twin]}
+def test_a_task_whose_process_is_gone_is_never_answered_with_its_twin(exclusive, ending):
+    front = exclusive
+    swap(front)  # The new process counts from "1" again.
+    lost = make(front)
+    if ending == "crash":
+        os.kill(lost["pid"], 9)
+        until(lambda: front.call("do").get("pid"))
+    else:
+        swap(front)
+    twin = make(front)
+    assert "has ended" in about(front, "cancel", lost)
+    assert front.ask("tasks/list")["result"] == {"tasks": [twin]}
 
 
-def test_a_task_of_the_stateless_era_outlives_a_swap(rig):
+def test_a_task_of_the_stateless_era_outlives_a_swap(shared_rig, front):
+    shared_rig.file("server.py", STATELESS_SERVER, shared_rig.folder)
+    swap(front)
     offer = {"extensions": {META + "tasks": {}}}
     meta = {META + "protocolVersion": STATELESS_VERSION, META + "clientCapabilities": offer}
-    with Lines(rig, "--", sys.executable, "-Sc", STATELESS_SERVER) as front:
 
-        def ask(method, **params):
-            return front.ask(method, _meta=meta, **params)["result"]
+    def ask(method, **params):
+        return front.ask(method, _meta=meta, **params)["result"]
 
-        old = ask("tools/call", name="any")
-        swap(front)
-        new = ask("tools/call", name="any")
-        ask("tasks/update", taskId=old["taskId"], inputResponses={"name": "Ada"})
-        assert ask("tasks/get", taskId=new["taskId"])["status"] == "working"
-        assert ask("tasks/get", taskId=old["taskId"])["result"] == {"name": "Ada"}
-        until(lambda: not alive(old["pid"]))
+    old = ask("tools/call", name="any")
+    swap(front)
+    new = ask("tools/call", name="any")
+    ask("tasks/update", taskId=old["taskId"], inputResponses={"name": "Ada"})
+    assert ask("tasks/get", taskId=new["taskId"])["status"] == "working"
+    assert ask("tasks/get", taskId=old["taskId"])["result"] == {"name": "Ada"}
+    until(lambda: not alive(old["pid"]))
 
 
 def test_a_client_has_only_its_own_tasks_and_they_keep_no_process_once_it_leaves(rig):

@@ -5,7 +5,8 @@ import json
 import sys
 
 import pytest
-from mcp_rig import connect, texts
+from mcp_http import Served
+from mcp_rig import both_eras, texts, visit
 
 import genswap
 from genswap import Image, Plugin
@@ -50,19 +51,36 @@ from mcp.types import ToolAnnotations
 server = MCPServer("sums")
 @server.tool(title="Add up", annotations=ToolAnnotations(read_only_hint=True))
 def add(a: int) -> int: return a + 1
+@server.tool()
+def greet(name: str): return f'Hello, {name}'
 server.run()
 """
-both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@pytest.fixture(scope="module")
+def served(shared_rig):
+    """The front of a supervisor that `shared_rig.client` reaches too."""
+    shared_rig.plugin("shop", SHOP)
+    shared_rig.plugin("app", IMAGES)
+    script = shared_rig.file("server.py", SERVER, shared_rig.folder)
+    shared_rig.config(f"[plugins.sums]\ncommand = {json.dumps([sys.executable, str(script)])}")
+    served = Served(shared_rig, "plugins", "--state", "state", "--no-admin-tools")
+    served.wait_until_live()
+    return served
+
+
+@pytest.fixture
+def client(shared_rig, served):
+    return shared_rig.client
 
 
 @both_eras
-def test_an_agent_sees_names_titles_and_annotations(rig, mode):
-    rig.plugin("shop", SHOP)
-
+def test_an_agent_sees_names_titles_and_annotations(served, mode):
     async def use():
-        async with connect(rig, "plugins", "--no-admin-tools", mode=mode) as client:
+        async with visit(served, mode=mode) as client:
             tools = {tool.name: tool for tool in (await client.list_tools()).tools}
-            assert tools.keys() == {"shop_get-item", "shop_first", "shop_second"}
+            others = {name for name in tools if name.startswith(("app_", "sums_"))}
+            assert tools.keys() - others == {"shop_get-item", "shop_first", "shop_second"}
             named, bare = tools["shop_get-item"], tools["shop_first"]
             assert (named.title, named.annotations.read_only_hint) == ("Get an item", True)
             assert not {"title", "annotations", "output_schema"} & bare.model_fields_set
@@ -124,13 +142,10 @@ def test_a_name_without_its_keyword_is_explained():
         Plugin().tool("get-item")
 
 
-def test_a_command_plugins_titles_annotations_and_schemas_pass_through(rig):
-    script = rig.file("server.py", SERVER, rig.folder)
-    rig.config(f"[plugins.sums]\ncommand = {json.dumps([sys.executable, str(script)])}")
-
+def test_a_command_plugins_titles_annotations_and_schemas_pass_through(served):
     async def use():
-        async with connect(rig, "plugins", "--no-admin-tools") as client:
-            (tool,) = (await client.list_tools()).tools
+        async with visit(served) as client:
+            (tool,) = [it for it in (await client.list_tools()).tools if it.name == "sums_add"]
             assert (tool.title, tool.annotations.read_only_hint) == ("Add up", True)
             assert tool.output_schema["properties"]["result"]["type"] == "integer"
             result = await client.call_tool("sums_add", {"a": 1})
@@ -139,9 +154,24 @@ def test_a_command_plugins_titles_annotations_and_schemas_pass_through(rig):
     asyncio.run(use())
 
 
+def test_a_server_is_a_plugin_that_python_can_call(client):
+    (tool,) = [it for it in client.tools() if it.name == "sums.add"]
+    assert "a" in tool.input_schema["properties"]
+    assert client.call("sums.add", {"a": 1}) == {"result": 2}
+    assert client.call("sums.greet", {"name": "Ada"}) == "Hello, Ada"
+    with pytest.raises(genswap.PluginError, match="valid integer"):
+        client.call("sums.add", {"a": "one"})
+
+
+def test_a_command_that_is_missing_is_refused(shared_rig, client, rig):
+    rig.config('[plugins.time]\ncommand = ["{bundle}/missing"]')
+    with pytest.raises(genswap.DeployFailedError, match="cannot be run"):
+        client.deploy(rig.bundle)
+    shared_rig.deploy()  # Otherwise each later result would tell of the rejected edit.
+
+
 @both_eras
-def test_images_become_image_blocks_and_nothing_else_does(rig, mode):
-    rig.plugin("app", IMAGES)
+def test_images_become_image_blocks_and_nothing_else_does(served, mode):
     png = ("cG5n", "image/png")
 
     async def use():
@@ -152,7 +182,7 @@ def test_images_become_image_blocks_and_nothing_else_does(rig, mode):
                 it.text if it.type == "text" else (it.data, it.mime_type) for it in result.content
             ]
 
-        async with connect(rig, "plugins", mode=mode) as client:
+        async with visit(served, mode=mode) as client:
             assert await blocks("one") == await blocks("nested") == await blocks("vague") == [png]
             assert await blocks("mixed") == ["before", png, '{"n":1}', png]
             assert await blocks("pair") == ["before", png]
@@ -165,8 +195,7 @@ def test_images_become_image_blocks_and_nothing_else_does(rig, mode):
     asyncio.run(use())
 
 
-def test_a_python_caller_gets_an_image_as_a_map(rig):
-    client = rig.serve(app=IMAGES)
+def test_a_python_caller_gets_an_image_as_a_map(client):
     png = {"type": "image", "mime_type": "image/png", "data": b"png"}
     assert client.call("app.one") == client.call("app.nested") == png
     assert client.start("app.pair", durable=True).result() == ["before", png]

@@ -93,7 +93,8 @@ backend-path = ["."]
 class Project:
     """The same server is the file `server.py` and the module `app.server`."""
 
-    def __init__(self, rig, folder):
+    def __init__(self, rig, folder, env=None):
+        self.env = env
         self.rig, self.folder, self.prelude, self.edits = rig, folder, "", 0
         self.write("backend.py", BACKEND)
         self.write("src/app/__init__.py", "import logging\nlog = logging.getLogger(__name__)")
@@ -114,7 +115,7 @@ class Project:
         self.rig.file("saved", str(self.edits), self.rig.folder)
 
     def uv(self, *words):
-        subprocess.run([UV, "--quiet", *words], cwd=self.folder, check=True)
+        subprocess.run([UV, "--quiet", *words], cwd=self.folder, env=self.env, check=True)
 
     def serve(self, *command):
         self.command = command
@@ -137,8 +138,33 @@ class Project:
     def really(self):
         """What the server sees without genswap."""
         call = json.dumps({"id": 1, "method": "tools/call"})
-        reply = subprocess.check_output(self.command, input=call, cwd=self.rig.folder, text=True)
+        reply = subprocess.check_output(
+            self.command, input=call, cwd=self.rig.folder, env=self.env, text=True
+        )
         return json.loads(json.loads(reply)["result"]["content"][0]["text"])
+
+
+class Deployed(Project):
+    """Its command is a plugin of a shared supervisor. The front deploys just such a plugin."""
+
+    def serve(self, *command):
+        self.command = command
+        self.rig.config(f"[plugins.app]\ncommand = {list(command)}")
+        return self.swap()
+
+    def swap(self):
+        self.edit()
+        self.rig.file("saved", str(self.edits))
+        self.rig.deploy()
+        now = json.loads(self.rig.client.call("app.seen"))
+        assert now["word"] == self.edits and not now["preloaded"]
+        return now
+
+    def warm(self):
+        views = (self.swap() for _ in range(3))
+        now = next((each for each in views if each["warm"]), None)
+        assert now is not None
+        return now
 
 
 def seen(front):
@@ -151,8 +177,7 @@ def comparable(view):
     return json.loads(re.sub(r"/\.tmp\w+", "/TEMPORARY", json.dumps(view)))
 
 
-@pytest.fixture
-def offline(rig, monkeypatch):
+def go_offline(rig, monkeypatch):
     for name, value in offline_settings(rig).items():
         monkeypatch.setenv(name, value)
     for number in (1, 2):
@@ -164,12 +189,33 @@ def offline(rig, monkeypatch):
 
 
 @pytest.fixture
-def project(rig, offline):
+def project(rig, monkeypatch):
+    go_offline(rig, monkeypatch)
     return Project(rig, rig.folder)
 
 
 def script_needing(requirement):
     return f'# /// script\n# dependencies = ["{requirement}"]\n# ///\n'
+
+
+@pytest.fixture(scope="module")
+def deployed(shared_rig):
+    """Makes a `Deployed` project in a folder below that of the supervisor."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        go_offline(shared_rig, monkeypatch)
+        shared_rig.serve(a=version(1))
+        env = dict(os.environ)
+    (shared_rig.bundle / "a.py").unlink()
+    return lambda name: Deployed(shared_rig, shared_rig.folder / name, env)
+
+
+@pytest.fixture(scope="module")
+def app(deployed):
+    project = deployed("app")
+    project.uv("sync")
+    project.write("settings", "SETTING=set")
+    project.write("python", '#!/bin/sh\nSETTING=shim exec app/.venv/bin/python "$@"').chmod(0o755)
+    return project
 
 
 @pytest.mark.parametrize(
@@ -181,45 +227,45 @@ def script_needing(requirement):
         "uv run --directory app serve --frozen",
         "uv run --directory app --with sample==2 serve",
         "app/.venv/bin/serve x",
-        "app/by-env",
         "app/python -m app.server",
     ],
 )
-def test_a_warm_server_sees_what_the_real_command_gives_it(rig, offline, monkeypatch, command):
-    project = Project(rig, rig.folder / "app")
+def test_a_warm_server_sees_what_the_real_command_gives_it(app, command):
+    app.serve(*command.split())
+    now = app.warm()
+    assert comparable(now) == comparable(app.really())
+    assert os.path.exists(now["executable"]) and not now["zmq"]
+    assert app.swap()["warm"]
+
+
+def test_a_script_whose_shebang_looks_python_up_is_warm(project, monkeypatch):
     project.uv("sync")
-    project.write("settings", "SETTING=set")
-    if "by-env" in command:
-        monkeypatch.setenv("PATH", f"{project.folder}/.venv/bin:{os.environ['PATH']}")
-    project.write("by-env", "#!/usr/bin/env python3\nimport app.server\napp.server.main()")
-    project.write("python", '#!/bin/sh\nSETTING=shim exec app/.venv/bin/python "$@"')
-    for name in ("by-env", "python"):
-        (project.folder / name).chmod(0o755)
-    with project.serve(*command.split()) as front:
-        now = project.warm(front)
-        assert comparable(now) == comparable(project.really())
-        assert os.path.exists(now["executable"]) and not now["zmq"]
+    monkeypatch.setenv("PATH", f"{project.folder}/.venv/bin:{os.environ['PATH']}")
+    script = "#!/usr/bin/env python3\nimport app.server\napp.server.main()"
+    project.write("by-env", script).chmod(0o755)
+    with project.serve("./by-env") as front:
+        assert comparable(project.warm(front)) == comparable(project.really())
         assert project.swap(front)["warm"]
 
 
-def test_a_console_script_that_starts_through_the_shell_is_warm(rig, offline):
-    project = Project(rig, rig.folder / "a folder")
+def test_a_console_script_that_starts_through_the_shell_is_warm(deployed):
+    project = deployed("a folder")
     project.uv("sync")
     script = project.folder / ".venv/bin/serve"
     assert script.read_text().startswith("#!/bin/sh")
-    with project.serve(str(script)) as front:
-        assert comparable(project.warm(front)) == comparable(project.really())
+    project.serve(str(script))
+    assert comparable(project.warm()) == comparable(project.really())
 
 
-def test_a_script_gets_what_its_metadata_asks_for_now(project):
+def test_a_script_gets_what_its_metadata_asks_for_now(deployed):
+    project = deployed("script")
     project.prelude = script_needing("sample==1")
-    project.edit()
-    with project.serve("uv", "run", "server.py") as front:
-        assert comparable(project.warm(front)) == comparable(project.really())
-        project.prelude = script_needing("sample==2")
-        assert project.swap(front)["version"] == 2
-        project.prelude = ""
-        assert comparable(project.swap(front)) == comparable(project.really())
+    project.serve("uv", "run", "--directory", "script", "server.py")
+    assert comparable(project.warm()) == comparable(project.really())
+    project.prelude = script_needing("sample==2")
+    assert project.swap()["version"] == 2
+    project.prelude = ""
+    assert comparable(project.swap()) == comparable(project.really())
 
 
 def test_each_change_of_a_project_is_in_the_very_next_start(project):
@@ -240,12 +286,13 @@ def test_each_change_of_a_project_is_in_the_very_next_start(project):
         assert comparable(project.swap(front)) == comparable(project.really())
 
 
-def test_a_console_script_gets_a_library_that_was_upgraded_meanwhile(project):
+def test_a_console_script_gets_a_library_that_was_upgraded_meanwhile(deployed):
+    project = deployed("upgraded")
     project.uv("sync")
-    with project.serve(".venv/bin/serve") as front:
-        project.warm(front)
-        project.uv("pip", "install", "sample==2")
-        assert project.swap(front)["version"] == 2
+    project.serve("upgraded/.venv/bin/serve")
+    project.warm()
+    project.uv("pip", "install", "sample==2")
+    assert project.swap()["version"] == 2
 
 
 def test_a_project_that_is_installed_anew_at_each_start_is_never_old(project):
@@ -323,14 +370,15 @@ def test_a_library_sees_what_the_server_sets_before_importing_it(project):
             assert project.swap(front)["setting"] == "three"
 
 
-def test_code_that_a_server_puts_on_the_path_itself_is_not_loaded_ahead(project):
+def test_code_that_a_server_puts_on_the_path_itself_is_not_loaded_ahead(deployed):
+    project = deployed("own")
     project.uv("sync")
     project.write("lib/mine.py", "import os\nPID = os.getpid()")
-    project.prelude = "import os, sys\nsys.path.append(os.path.abspath('lib'))\nimport mine\n"
+    project.prelude = "import os, sys\nsys.path.append(os.path.abspath('own/lib'))\nimport mine\n"
     project.prelude += "assert mine.PID == os.getpid()\n"
-    with project.serve(".venv/bin/python", "server.py") as front:
-        for _ in range(3):
-            project.swap(front)
+    project.serve("own/.venv/bin/python", "own/server.py")
+    for _ in range(3):
+        project.swap()
 
 
 def another_python():

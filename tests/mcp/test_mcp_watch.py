@@ -1,12 +1,13 @@
 """What the watch of `genswap mcp` sees, and what it leaves alone."""
 
+import hashlib
 import shutil
 import subprocess
 import sys
 
 import pytest
 from mcp_rig import Lines
-from rig import PRELUDE, until, update_config_map, version
+from rig import until, update_config_map
 
 from genswap._mcp.saves.sources import BundleSource, CommandSource
 from genswap.protocol.bundle.tree import Scanner
@@ -26,42 +27,14 @@ for request in map(json.loads, sys.stdin):
 """
 
 
-def says(agent, tool, text):
-    until(lambda: agent.call(tool)["content"][0]["text"] == text)
-
-
-def wrap(rig, watched):
-    return Lines(
-        rig, "--watch", watched, "--", sys.executable, rig.file("s.py", SERVER, rig.folder)
-    )
-
-
-@pytest.mark.parametrize("watched", ["src", "src/word.txt"])
-def test_a_wrapped_server_follows_a_config_map(rig, watched):
+def test_a_wrapped_server_follows_a_config_map(rig):
     (rig.folder / "src").mkdir()
     update_config_map(rig.folder / "src", {"word.txt": "0"})
-    with wrap(rig, watched) as agent:
+    server = rig.file("s.py", SERVER, rig.folder)
+    with Lines(rig, "--watch", "src", "--", sys.executable, server) as agent:
         for word in "123":
             update_config_map(rig.folder / "src", {"word.txt": word})
-            says(agent, "word", word)
-
-
-def test_a_bundle_follows_a_config_map(rig):
-    update_config_map(rig.bundle, {"app.py": PRELUDE + version("0")})
-    with Lines(rig, "plugins", "--watch") as agent:
-        for word in "123":
-            update_config_map(rig.bundle, {"app.py": PRELUDE + version(word)})
-            says(agent, "app_version", word)
-
-
-def test_a_file_that_a_nested_gitignore_brings_back_sets_off_a_swap(rig):
-    rig.file(".gitignore", "*.txt", rig.folder)
-    rig.file("src/.gitignore", "!word.txt", rig.folder)
-    rig.file("src/word.txt", "old", rig.folder)
-    with wrap(rig, "src") as agent:
-        says(agent, "word", "old")
-        rig.file("src/word.txt", "new", rig.folder)
-        says(agent, "word", "new")
+            until(lambda word=word: agent.call("word")["content"][0]["text"] == word)
 
 
 NAMES = ("x.gen", "tools.json", "other.json", "a.py", "é.txt")
@@ -115,6 +88,22 @@ def follow(request, rig, monkeypatch):
         return look
 
     return follow
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: CommandSource([], ["plugins"], [], False, 1),
+        lambda: CommandSource([], ["plugins/app.py"], [], False, 1),
+        lambda: BundleSource("plugins", True, []),
+    ],
+    ids=["folder", "file", "bundle"],
+)
+def test_each_update_of_a_config_map_shows_in_the_very_next_look(rig, follow, source):
+    look = follow(source())
+    for word in ("0", "1", "2", "3"):
+        update_config_map(rig.bundle, {"app.py": word})
+        assert look() == {"plugins/app.py": hashlib.sha256(word.encode()).hexdigest()}
 
 
 def test_each_kind_of_change_shows_in_the_very_next_look(rig, follow):

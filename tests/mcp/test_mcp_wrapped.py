@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from mcp import types
-from mcp_rig import Lines, connect, eventually, texts
+from mcp_rig import Lines, both_eras, connect, eventually, texts
 from rig import until
 
 SDK_SERVER = """
@@ -99,7 +99,7 @@ for line in sys.stdin:
     elif id is not None and method:
         send(id=id, result={})
 """
-both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
+CAPABILITIES = {"roots": {}, "elicitation": {}, "x-mine": {}}
 
 
 @both_eras
@@ -173,45 +173,54 @@ def told(front):
     return json.loads(front.call("a.b")["content"][0]["text"])
 
 
-def test_unknown_fields_pass_and_what_the_client_said_is_replayed(rig):
-    capabilities, roots = {"roots": {}, "x-mine": {}}, {"roots": [{"uri": "file:///here"}]}
-    with Lines(rig, *bare(rig), capabilities=capabilities) as front:
-        assert "x-new" in front.hello["capabilities"]
-        assert front.ask("tools/list")["result"]["tools"][0]["x-new"] == 10**30
-        assert front.call("a.b")["x-new"] == 1
-        front.expect(lambda message: message.get("method") == "notifications/message")
-        front.send(
-            id=front.expect(lambda each: each.get("method") == "roots/list")["id"], result=roots
-        )
-        front.ask("logging/setLevel", level="debug")
-        for uri in ("note://one", "note://none"):
-            front.send(id=uri, method="resources/subscribe", params={"uri": uri})
-        assert front.expect(lambda each: each.get("id") == "note://one")["result"] == {}
-        assert front.expect(lambda each: each.get("id") == "note://none")["error"]["code"] == -32002
-        until(lambda: told(front)["answer"] == roots)
-        bare(rig, "two")
-        now = until(lambda: (now := told(front))["word"] == "two" and now)
-    assert (now["initialize"]["capabilities"], now["answer"]) == (capabilities, roots)
+@pytest.fixture(scope="module")
+def front(shared_rig):
+    """It wraps `src/server.py`, which may import a library from `site-packages`."""
+    rig = shared_rig
+    library = "try: from local_settings import WORD\nexcept ImportError: WORD = 'default'"
+    folder = rig.file("site-packages/library.py", library, rig.folder).parent
+    rig.file("src/server.py", BARE_SERVER % "one", rig.folder)
+    (rig.folder / "src/dangling").symlink_to("nowhere")
+    words = ("--watch", "src", "--", sys.executable, "src/server.py")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("PYTHONPATH", str(folder))
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        front = Lines(rig, *words, capabilities=CAPABILITIES)
+    with front:
+        yield front
+
+
+def test_unknown_fields_pass_and_what_the_client_said_is_replayed(shared_rig, front):
+    roots = {"roots": [{"uri": "file:///here"}]}
+    assert "x-new" in front.hello["capabilities"]
+    assert front.ask("tools/list")["result"]["tools"][0]["x-new"] == 10**30
+    assert front.call("a.b")["x-new"] == 1
+    front.expect(lambda message: message.get("method") == "notifications/message")
+    front.send(id=front.expect(lambda each: each.get("method") == "roots/list")["id"], result=roots)
+    front.ask("logging/setLevel", level="debug")
+    for uri in ("note://one", "note://none"):
+        front.send(id=uri, method="resources/subscribe", params={"uri": uri})
+    assert front.expect(lambda each: each.get("id") == "note://one")["result"] == {}
+    assert front.expect(lambda each: each.get("id") == "note://none")["error"]["code"] == -32002
+    until(lambda: told(front)["answer"] == roots)
+    shared_rig.file("src/server.py", BARE_SERVER % "two", shared_rig.folder)
+    now = until(lambda: (now := told(front))["word"] == "two" and now)
+    assert (now["initialize"]["capabilities"], now["answer"]) == (CAPABILITIES, roots)
     assert now["logging/setLevel"] == {"level": "debug"}
     assert now["resources/subscribe"] == {"uri": "note://one"}
 
 
-def test_a_stateless_client_can_use_a_server_of_the_handshake_era(rig):
-    async def use():
-        async with connect(rig, *bare(rig)) as client:
-            assert client.protocol_version == "2026-07-28"
-            assert json.loads((await texts(client, "a.b"))[0])["word"] == "one"
-
-    asyncio.run(use())
+def take_word_from(rig, module):
+    source = f"import {module}\n" + BARE_SERVER.replace("%r", f"{module}.WORD") % ()
+    rig.file("src/server.py", source, rig.folder)
 
 
-def test_what_a_server_garbles_fails_only_that_call(rig):
-    with Lines(rig, *bare(rig)) as front:
-        pid = told(front)["pid"]
-        assert "60 MiB" in front.ask("tools/call", name="huge")["error"]["message"]
-        assert "not JSON" in front.ask("tools/call", name="torn")["error"]["message"]
-        assert told(front)["pid"] == pid
-    assert "starting up..." in rig.stderr() and "print to stderr" in rig.stderr()
+def test_what_a_server_garbles_fails_only_that_call(shared_rig, front):
+    pid = told(front)["pid"]
+    assert "60 MiB" in front.ask("tools/call", name="huge")["error"]["message"]
+    assert "not JSON" in front.ask("tools/call", name="torn")["error"]["message"]
+    assert told(front)["pid"] == pid
+    until(lambda: all(it in shared_rig.stderr() for it in ("starting up...", "print to stderr")))
 
 
 def test_a_server_that_never_shakes_hands_is_reported_and_can_be_mended(rig):
@@ -236,57 +245,36 @@ def test_without_a_watch_the_agent_learns_what_a_reload_or_a_restart_made_of_an_
         until(lambda: 'server.py", line 2' in front.call("a.b")["content"][-1]["text"])
 
 
-def test_exclusive_ends_the_old_server_before_the_new_one_starts(rig):
-    locks = (
-        "import fcntl\nlock = open('lock', 'w')\nfcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
-    )
-    words = bare(rig)
-    rig.file("server.py", locks + BARE_SERVER % "one", rig.folder)
-    with Lines(rig, "--exclusive", *words) as front:
-        rig.file("server.py", locks + BARE_SERVER % "two", rig.folder)
-        until(lambda: told(front)["word"] == "two")  # A failed call would not parse.
-
-
-def test_an_ask_is_not_lost_with_the_call_that_it_was_taken_to_belong_to(rig):
+def test_an_ask_is_not_lost_with_the_call_that_it_was_taken_to_belong_to(front):
     def is_ask(message):
         return message.get("method") == "elicitation/create"
 
-    with Lines(rig, *bare(rig), capabilities={"elicitation": {}}) as front:
-        for name in ("asker", "bystander"):
-            front.send(id=name, method="tools/call", params={"name": name})
-        front.expect(is_ask)
-        front.call("release")
-        front.send(id=front.expect(is_ask)["id"], result={"action": "accept"})
-        assert front.expect(lambda each: each.get("id") == "asker")["result"]["got"] == {
-            "action": "accept"
-        }
+    for name in ("asker", "bystander"):
+        front.send(id=name, method="tools/call", params={"name": name})
+    front.expect(is_ask)
+    front.call("release")
+    front.send(id=front.expect(is_ask)["id"], result={"action": "accept"})
+    assert front.expect(lambda each: each.get("id") == "asker")["result"]["got"] == {
+        "action": "accept"
+    }
 
 
-def test_an_edit_of_the_same_size_and_second_is_not_served_from_old_bytecode(rig, monkeypatch):
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+def test_an_edit_of_the_same_size_and_second_is_not_served_from_old_bytecode(shared_rig, front):
+    rig = shared_rig
 
     def edit(word):
         os.utime(draft := rig.file("src/.draft", f"WORD = {word!r}", rig.folder), (1e9, 1e9))
         draft.replace(rig.folder / "src/words.py")
 
-    source = "import words\n" + BARE_SERVER.replace("%r", "words.WORD") % ()
-    rig.file("src/server.py", source, rig.folder)
-    (rig.folder / "src/dangling").symlink_to("nowhere")
-    edit("one")
-    with Lines(rig, "--watch", "src", "--", sys.executable, "src/server.py") as front:
-        edit("two")
-        until(lambda: told(front)["word"] == "two")
+    edit("old")
+    take_word_from(rig, "words")
+    assert told(front)["word"] == "old"
+    edit("new")
+    assert told(front)["word"] == "new"
 
 
-def test_a_library_finds_the_module_beside_the_server_that_it_looks_for(rig, monkeypatch):
-    library = "try: from local_settings import WORD\nexcept ImportError: WORD = 'default'"
-    folder = rig.file("site-packages/library.py", library, rig.folder).parent
-    monkeypatch.setenv("PYTHONPATH", str(folder))
-    rig.file("src/local_settings.py", "WORD = 'mine'", rig.folder)
-    source = "import library\n" + BARE_SERVER.replace("%r", "library.WORD") % ()
-    rig.file("src/server.py", source, rig.folder)
-    with Lines(rig, "--watch", "src", "--", sys.executable, "src/server.py") as front:
-        for word in ("mine", "second", "third"):
-            rig.file("src/local_settings.py", f"WORD = {word!r}", rig.folder)
-            until(lambda word=word: told(front)["word"] in (word, "default"))
-            assert told(front)["word"] == word
+def test_a_library_finds_the_module_beside_the_server_that_it_looks_for(shared_rig, front):
+    take_word_from(shared_rig, "library")
+    for word in ("mine", "second", "third"):
+        shared_rig.file("src/local_settings.py", f"WORD = {word!r}", shared_rig.folder)
+        assert told(front)["word"] == word

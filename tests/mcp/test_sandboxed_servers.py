@@ -11,8 +11,10 @@ from rig import until
 from sandboxed import needs_sandbox
 
 import genswap
+from genswap._mcp.wrapping.sandbox_file import read_table
 
 pytestmark = needs_sandbox
+WRITES_OUT = "sandbox = {write = ['out']}"
 SERVER = """
 import json, sys
 def result_of(method, params):
@@ -33,26 +35,39 @@ for message in map(json.loads, sys.stdin):
 """
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        [sys.executable, "{bundle}/files/server.py"],
-        ["{bundle}/files/server.py"],
-        ["sh", "-c", f'exec {sys.executable} "$0"', "{bundle}/files/server.py"],
-    ],
-    ids=["python", "shebang", "shell"],
-)
-def test_a_command_plugin_is_confined(rig, command):
+@pytest.fixture(scope="module")
+def commands(shared_rig):
+    """The rig of a supervisor that serves each way of naming a server as a plugin."""
+    rig, server = shared_rig, "{bundle}/files/server.py"
     rig.file("files/server.py", f"#!{sys.executable}{SERVER}").chmod(0o755)
+    shim = f'#!/bin/sh\ntrue > {rig.folder}/mark\nexec {sys.executable} "$@"\n'
+    rig.file("bin/python", shim).chmod(0o755)
     (rig.folder / "out").mkdir()
-    table = f"command = {json.dumps(command)}\n"
-    rig.config(f"[plugins.free]\n{table}[plugins.boxed]\n{table}sandbox = {{write = ['out']}}")
-    client = rig.start()
-    assert client.call("boxed.touch", {"path": "out/a"}) == "version 1"
+    tables = {
+        "free": ([sys.executable, server], ""),
+        "python": ([sys.executable, server], WRITES_OUT),
+        "shebang": ([server], WRITES_OUT),
+        "shell": (["sh", "-c", f'exec {sys.executable} "$0"', server], WRITES_OUT),
+        "shim": (["{bundle}/bin/python", server], "sandbox = {}"),
+    }
+    rig.config(
+        "".join(
+            f"[plugins.{name}]\ncommand = {json.dumps(command)}\n{sandbox}\n"
+            for name, (command, sandbox) in tables.items()
+        )
+    )
+    rig.start()
+    return rig
+
+
+@pytest.mark.parametrize("kind", ["python", "shebang", "shell"])
+def test_a_command_plugin_is_confined(commands, kind):
+    client = commands.client
+    assert client.call(f"{kind}.touch", {"path": f"out/{kind}"}) == "version 1"
     with pytest.raises(genswap.PluginError, match=r"Permission denied.*`write`"):
-        client.call("boxed.touch", {"path": "b"})
-    assert not (rig.folder / "b").exists()
-    assert client.call("free.touch", {"path": "b"}) == "version 1"
+        client.call(f"{kind}.touch", {"path": kind})
+    assert not (commands.folder / kind).exists()
+    assert client.call("free.touch", {"path": kind}) == "version 1"
 
 
 def test_an_installed_server_runs_under_the_strictest_table(rig):
@@ -62,14 +77,9 @@ def test_an_installed_server_runs_under_the_strictest_table(rig):
     assert "+09:00" in str(answer)
 
 
-def test_a_shim_is_not_run_to_find_out_what_it_starts(rig):
-    shim = f'#!/bin/sh\ntrue > {rig.folder}/mark\nexec {sys.executable} "$@"\n'
-    rig.file("bin/python", shim).chmod(0o755)
-    rig.file("files/server.py", SERVER)
-    command = "command = ['{bundle}/bin/python', '{bundle}/files/server.py']"
-    rig.config(f"[plugins.boxed]\n{command}\nsandbox = {{}}")
-    assert [tool.name for tool in rig.start().tools()] == ["boxed.touch"]
-    assert not (rig.folder / "mark").exists()
+def test_a_shim_is_not_run_to_find_out_what_it_starts(commands):
+    assert "shim.touch" in [tool.name for tool in commands.client.tools()]
+    assert not (commands.folder / "mark").exists()
 
 
 @pytest.fixture
@@ -115,17 +125,21 @@ def test_a_server_that_is_refused_at_its_start_is_told_where_to_lift_that(rig, o
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (None, "No such file"),
         ("raed = []", "Did you mean 'read'"),
         ("read = [", "cannot be read"),
         ("write = ['.']", "loosen that file"),
     ],
 )
-def test_a_file_that_will_not_do_is_refused_at_once(rig, content, words):
-    if content is not None:
-        rig.file("sandbox.toml", content, rig.folder)
+def test_a_file_that_will_not_do_is_refused(rig, monkeypatch, content, words):
+    monkeypatch.chdir(rig.folder)
+    rig.file("sandbox.toml", content, rig.folder)
+    with pytest.raises(genswap.GenswapError, match=words):
+        read_table("sandbox.toml", [sys.executable, "server.py"])
+
+
+def test_the_command_refuses_a_missing_file_at_once(rig):
     command = ("mcp", "--sandbox", "sandbox.toml", "--", sys.executable, "server.py")
-    assert words in rig.cli(*command, code=1, state=False).stderr
+    assert "No such file" in rig.cli(*command, code=1, state=False).stderr
 
 
 def test_a_bundle_cannot_pose_as_a_wrapped_server_under_an_overlay(rig):

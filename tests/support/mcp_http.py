@@ -16,20 +16,18 @@ HELLO = {"protocolVersion": "2025-11-25", "clientInfo": {"name": "t", "version":
 _USUAL = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 
 
-def with_constants(module, **values):
-    """The command, with some of a module's bounds made small enough to reach."""
-    change = f"import genswap._mcp.{module} as it; vars(it).update({values!r})"
-    return (GENSWAP[0], "-P", "-c", f"{change}; from genswap._cli import main; main()")
+def with_constants(values):
+    """The command, with some bounds changed. Each is named by its path below `genswap._mcp`."""
+    lines = ["from importlib import import_module"]
+    for path, value in values.items():
+        module, _, name = path.rpartition(".")
+        lines += [f"it = import_module('genswap._mcp.{module}')", f"assert hasattr(it, {name!r})"]
+        lines += [f"it.{name} = {value!r}"]
+    return (GENSWAP[0], "-P", "-c", "; ".join([*lines, "from genswap._cli import main; main()"]))
 
 
 # On a busy machine a server may need more than a second to list its tools, and a client too.
-PATIENT = (
-    GENSWAP[0],
-    "-P",
-    "-c",
-    "from genswap._mcp import catalog; from genswap._mcp.clients import tool_list; "
-    "catalog._LISTS_PATIENCE = tool_list._PATIENCE = 60; from genswap._cli import main; main()",
-)
+PATIENT = with_constants({"catalog._LISTS_PATIENCE": 60, "clients.tool_list._PATIENCE": 60})
 
 
 def envelope(capabilities=None, **more):
@@ -80,6 +78,10 @@ class Served:
 
         found = until(address, "the URL is printed")
         self.url, self.port = found[0].strip(), int(found[1])
+
+    def wait_until_live(self):
+        """A list waits for the first deploy, and for the swap of any save."""
+        assert "result" in self.stateless("tools/list").last()
 
     def send(self, *request, **options):
         return Response(self.connect(*request, **options))

@@ -10,11 +10,13 @@ import subprocess
 import threading
 
 import mcp.client.session
+import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from rig import GENSWAP, PATIENCE
 
 SESSION_SECONDS = 90
+both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
 # The SDK's client settles for the older protocol when a server takes ten seconds to start, which
 # a busy machine can cause. With this, the protocol that a test sees does not depend on speed.
@@ -31,6 +33,13 @@ async def connect(rig, *words, front=(*GENSWAP, "mcp"), **options):
             Client(stdio_client(server, log), **options) as client,
         ):
             yield client
+
+
+@contextlib.asynccontextmanager
+async def visit(served, **options):
+    """As `connect`, to a front that serves HTTP and so can be shared by several tests."""
+    async with asyncio.timeout(SESSION_SECONDS), Client(served.url, **options) as client:
+        yield client
 
 
 async def texts(client, tool, arguments=None, **options):
@@ -54,12 +63,13 @@ class Lines:
         self._ids = itertools.count(1)
         self._inbox = queue.SimpleQueue()
         threading.Thread(target=lambda: [*map(self._inbox.put, self.process.stdout)]).start()
-        if not shakes_hands:
-            return
+        if shakes_hands:
+            self.shake_hands(capabilities)
+
+    def shake_hands(self, capabilities=None):
         hello = {"protocolVersion": "2025-06-18", "capabilities": capabilities or {}}
-        self.hello = self.ask("initialize", clientInfo={"name": "t", "version": "1"}, **hello)[
-            "result"
-        ]
+        response = self.ask("initialize", clientInfo={"name": "t", "version": "1"}, **hello)
+        self.hello = response["result"]
         self.send(method="notifications/initialized")
 
     def __enter__(self):
