@@ -16,7 +16,6 @@ from msgspec import Struct
 from ..protocol import errors, messages, traces, values
 from ..protocol.messages import RequestKind
 
-ASK_NOT_AWAITED = "ctx.ask was not awaited, so nobody was asked. Write `await ctx.ask(...)`."
 _request_ids = itertools.count(1)
 _MOST_PASSED_ON = 64
 
@@ -43,7 +42,6 @@ class Activity:
         "deadline",
         "generation",
         "halted",
-        "has_dropped_ask",
         "home",
         "is_unwinding",
         "isolated",
@@ -69,7 +67,7 @@ class Activity:
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.run = run
         self.isolated = run is None  # If so, it may not reach other plugins or the user.
-        self.halted = self.has_dropped_ask = False
+        self.halted = False
         self.is_unwinding = False  # Whether `check` has raised the stop in its task already.
         self.reason: str | None = None
         self.task: asyncio.Task[Any] | None = None

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import os
 import time
-from collections.abc import Awaitable, Coroutine, Generator, Mapping
+from collections.abc import Awaitable, Generator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ..protocol import messages, values
 from ..protocol.files import replacing
-from .activity import ASK_NOT_AWAITED, Activity
+from .activity import Activity
 from .logger import Logger
 from .streams.nested import AsyncNestedStream, NestedStream
 
@@ -205,46 +204,3 @@ class AsyncContext(_BaseContext):
     async def checkpoint(self, value: object) -> None:
         """As `Context.checkpoint`."""
         await self._activity.request_async("checkpoint", "", value)
-
-
-class GuardedAsyncContext(AsyncContext):
-    """What a coroutine is really given, so that a forgotten `await` never passes for a yes.
-
-    The public class keeps its `async def ask`, which is what users' mocks of it go by.
-    """
-
-    __slots__ = ()
-
-    def ask(self, question: object) -> Coroutine[Any, Any, bool]:
-        return _PendingAsk(super().ask(question), self._activity)
-
-
-class _PendingAsk(Coroutine[Any, Any, bool]):
-    """Stands in for a coroutine, but has no truth value, and fails its call if it is dropped."""
-
-    def __init__(self, asking: Coroutine[Any, Any, bool], activity: Activity) -> None:
-        self._asking = asking
-        self._activity = activity
-
-    def __bool__(self) -> NoReturn:
-        raise RuntimeError(ASK_NOT_AWAITED)
-
-    def __del__(self) -> None:
-        if inspect.getcoroutinestate(self._asking) == inspect.CORO_CREATED:
-            self._activity.has_dropped_ask = True  # What is raised here would reach nobody.
-
-    def __await__(self) -> Generator[Any, Any, bool]:
-        # As a generator, this keeps `self` alive until the coroutine has begun.
-        return (yield from self._asking.__await__())
-
-    def send(self, value: Any) -> Any:
-        return self._asking.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._asking.throw(*error)
-
-    def close(self) -> None:
-        self._asking.close()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._asking, name)  # anyio reads the state of each task's coroutine.

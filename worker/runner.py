@@ -17,7 +17,7 @@ from typing import Any
 from ..protocol import errors, messages, shortages, traces, values
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
-from .activity import ASK_NOT_AWAITED, Activity, Home
+from .activity import Activity, Home
 from .ending import end_fork
 from .failures import Failures, describe, sentence, summary
 from .observing.breakpoints import current_activity
@@ -198,8 +198,6 @@ class Runner:
                 ending: messages.Ending = self._exhausted(run)
             else:
                 ending = self._returned(run, signature, result)
-            if activity.has_dropped_ask:
-                raise RuntimeError(ASK_NOT_AWAITED)
         except BaseException as error:
             ending = self._judge(activity, run, signature, error)
         self._finish(ending)

@@ -113,26 +113,6 @@ def countdown(n: int, ctx: Context): return n and ctx.call("app.countdown", {"n"
 
 @plugin.tool(timeout=0.2)
 def overdue(ctx: Context): ctx.sleep(600)
-
-@plugin.tool
-async def forgets_await(ctx: AsyncContext):
-    if ctx.ask("Sure?"): note("acted")
-
-@plugin.hook("before_call", tools="app.gated")
-async def gate_forgets_await(call, ctx: AsyncContext): ctx.ask("Sure?")
-
-@plugin.tool
-def gated(): note("acted")
-
-@plugin.tool
-async def asks_in_tasks(ctx: AsyncContext):
-    import anyio
-    ctx.ask("closed").close()
-    asyncio.create_task(ctx.ask("cancelled")).cancel()
-    async with anyio.create_task_group() as group:
-        group.start_soon(ctx.ask, "cancelled by anyio")
-        group.cancel_scope.cancel()
-    return [await ctx.ask("awaited"), await asyncio.create_task(ctx.ask("in a task"))]
 '''
 SINGLE = """
 import threading
@@ -313,17 +293,6 @@ def test_nested_calls_keep_their_codes_and_take_no_thread(client):
         client.call("app.nest", {"name": "app.greet", "args": {}})
     with pytest.raises(genswap.TooLargeError, match="nested"):
         client.call("app.countdown", {"n": 1000})
-
-
-@pytest.mark.parametrize("tool", ["forgets_await", "gated"])
-def test_an_ask_that_is_not_awaited_is_an_error_and_no_yes(client, shared_rig, tool):
-    with pytest.raises(PluginError, match=r"Write `await ctx\.ask"):
-        client.call(f"app.{tool}", on_ask=lambda question: True)
-    assert "acted" not in shared_rig.notes()
-
-
-def test_an_ask_can_be_used_as_any_coroutine_can(client):
-    assert client.call("app.asks_in_tasks", on_ask=lambda question: True) == [True, True]
 
 
 def test_with_one_thread_all_runs_on_the_main_one(client):

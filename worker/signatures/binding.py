@@ -16,7 +16,7 @@ import msgspec
 from ...protocol.errors import InvalidArgumentsError, did_you_mean
 from ...protocol.text import sendable
 from ..activity import Activity
-from ..context import AsyncContext, Context, GuardedAsyncContext
+from ..context import AsyncContext, Context
 from .checks import Checks, Convert, Schema
 from .inexact import INEXACT, is_inexact
 from .pydantic_types import is_field
@@ -54,14 +54,13 @@ class Signature:
                 self._context_name = parameter.name
             else:
                 self._parameters.append(parameter)
-        self._make_context = Context if self._context_type is Context else GuardedAsyncContext
         self._inspect()
 
     def bind(self, activity: Activity, value: Any) -> dict[str, Any]:
         """The keyword arguments for one run."""
         arguments = self._arguments(value)
         if self._context_name is not None:
-            arguments[self._context_name] = self._make_context(activity)
+            arguments[self._context_name] = self._context_type(activity)
         return arguments
 
     def _inspect(self) -> None:
