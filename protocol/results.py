@@ -103,10 +103,10 @@ class CandidateStatus(Struct, frozen=True):
 
 
 class Warm(Struct, frozen=True):
-    """An older generation whose workers are kept for a rollback, for so many more `seconds`."""
+    """An older generation whose workers are kept for a rollback."""
 
     generation: str
-    seconds: float
+    seconds_left: float
 
 
 class LastDeploy(Struct, frozen=True):

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 from msgspec import Struct
 
@@ -17,7 +18,6 @@ from ..protocol import errors, messages, traces, values
 from ..protocol.messages import RequestKind
 
 _request_ids = itertools.count(1)
-_MOST_PASSED_ON = 64
 
 
 class Halted(BaseException):
@@ -74,7 +74,7 @@ class Activity:
         # Whoever waits for an answer is here under the number of its request, and whoever sleeps
         # under a negative one. Each is woken with None at a stop.
         self.waiters: dict[int, Callable[[messages.Answer | None], object]] = {}
-        self.passed_on: tuple[BaseException, ...] = ()  # Errors that keep their code if uncaught.
+        self.passed_on: WeakSet[BaseException] | None = None  # See `pass_on`.
 
     def halt(self, reason: str) -> None:
         self.reason = reason
@@ -96,6 +96,13 @@ class Activity:
             self.deadline = time.monotonic() + answer.remaining
         if (wake := self.waiters.get(answer.request)) is not None:
             wake(answer)
+
+    def pass_on(self, error: errors.GenswapError) -> errors.GenswapError:
+        """Note an error that is not the handler's own, and so keeps its code if left uncaught."""
+        if self.passed_on is None:
+            self.passed_on = WeakSet()
+        self.passed_on.add(error)
+        return error
 
     def check(self) -> None:
         """Raise if this has been told to stop: `Halted`, or in a coroutine `CancelledError`."""
@@ -213,9 +220,7 @@ class Activity:
     def _open(self, answer: messages.Answer) -> Any:
         if answer.error is None:
             return values.unpack(answer.payload)
-        error = errors.from_wire(answer.error)
-        self.passed_on = (*self.passed_on, error)[-_MOST_PASSED_ON:]
-        raise error
+        raise self.pass_on(errors.from_wire(answer.error))
 
 
 def _method(kind: RequestKind) -> str:

@@ -36,8 +36,6 @@ def _origin(name: str) -> "str | None":
 
 
 def _boot(birth: str, package: str, tag: str, *loans: str) -> None:
-    if sys.hexversion < 0x030B0000:
-        _refuse(f"{sys.executable} is older than Python 3.11, which a worker needs")
     lacking = [name for name in NEEDS if importlib.util.find_spec(name) is None]
     if tag in ("", importlib.machinery.EXTENSION_SUFFIXES[0]):
         sys.meta_path.append(_Borrowed(dict(loan.split("=", 1) for loan in loans)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -46,9 +47,11 @@ class Logger:
     def _write(
         self, level: str, message: object, args: tuple[object, ...], fields: dict[str, object]
     ) -> None:
-        if fields.pop("exc_info", None):
+        if given := fields.pop("exc_info", None):
+            error = given if isinstance(given, BaseException) else sys.exception()
             fields.pop("traceback", None)
-            fields = {"traceback": traceback.format_exc(), **fields}  # First, so it is never cut.
+            # The traceback goes first, so that it is never cut.
+            fields = {"traceback": "".join(traceback.format_exception(error)), **fields}
         text = describe(message)
         try:
             text = text % args if args else text

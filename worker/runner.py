@@ -219,7 +219,7 @@ class Runner:
         try:
             return signature.bind(activity, values.unpack(run.payload))
         except GenswapError as error:
-            activity.passed_on = (error,)
+            activity.pass_on(error)
             raise
 
     def _returned(
@@ -258,7 +258,7 @@ class Runner:
         cause = error
         while isinstance(cause, BaseExceptionGroup) and len(set(map(type, cause.exceptions))) == 1:
             cause = cause.exceptions[0]  # A task group's wrapping does not change the meaning.
-        if isinstance(cause, GenswapError) and cause in activity.passed_on:
+        if isinstance(cause, GenswapError) and cause in (activity.passed_on or ()):
             return _raised(run, Reason.ERROR, cause)
         if isinstance(cause, errors.ToolError):
             try:

@@ -112,7 +112,7 @@ def _show(status: Status) -> None:
         role = f"Generation {new.generation} is the candidate, with {output.share(new.share)}"
         output.say(f"{role} of the calls. Of its {new.calls:,} so far, {new.failures:,} failed.")
     for kept in status.warm:
-        output.say(f"Generation {kept.generation} is kept warm for {kept.seconds:.0f} s more.")
+        output.say(f"Generation {kept.generation} is kept warm for {kept.seconds_left:.0f} s more.")
     for old in status.draining:
         holds = f"; holds: {old.holds}" if old.holds else ""
         output.say(f"Generation {old.generation} is draining; calls left: {old.in_flight}{holds}.")

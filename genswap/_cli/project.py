@@ -34,8 +34,8 @@ def greet(name: str, ctx: Context) -> str:
 # Everything in this file is optional.
 # exclude = ["docs/", "*.log"]
 
-[plugins.greeter]
-config = { greeting = "Hello" }
+# [plugins.greeter]
+# config = { greeting = "Hi" }
 """,
 }
 

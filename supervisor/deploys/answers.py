@@ -31,9 +31,11 @@ class Answers:
         said = warnings.left_out(order.left_out) + warnings.written(dropped)
         if prepared and order.kind in ("deploy", "rollback") and not order.at_start:
             said += warnings.slow_starts(prepared.workers)
-        said += warnings.unenforced(prepared.fresh if prepared else ())
+        fresh = prepared.fresh if prepared else ()
+        said += warnings.unenforced(fresh)
+        said += warnings.source_is_writable(fresh, new.copy.bundle.root)
         said += warnings.no_longer_confined(new.seats.values(), old.seats if old else {})
-        started = [seat.name for seat in prepared.fresh] if prepared else []
+        started = [seat.name for seat in fresh]
         parts = new.copy.bundle.parts
         said += [it for name in started if name in parts for it in parts[name].warnings(name)]
         if order.kind != "builtins":

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ...protocol.bundle.tree import Files
+from ...protocol.bundle.listing import Files
 from .overlay import NO_OVERLAY, Overlay
 
 

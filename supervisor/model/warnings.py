@@ -51,6 +51,18 @@ def no_longer_confined(seats: Iterable[Seat], before: Mapping[str, Seat]) -> lis
     ]
 
 
+def source_is_writable(seats: Iterable[Seat], source: str) -> list[str]:
+    return [
+        f"The sandbox of {seat.name} lets it write in {grant.path}, which holds the bundle's "
+        "source. So it can change what the next deploy runs, and the tables in genswap.toml. "
+        f"Name a smaller folder under `write`, in {seat.spec.sandbox_place}."
+        for seat in seats
+        if (confinement := seat.launch.confinement)
+        for grant in confinement.grants
+        if grant.access == "write" and f"{source}/".startswith(f"{grant.path}/")
+    ]
+
+
 def slow_starts(workers: Sequence[Worker]) -> list[str]:
     slow = {it.seat.name: (it.seat.spec, it.slow_import) for it in workers if it.slow_import}
     return [

@@ -102,7 +102,7 @@ class Asker:
             if root.job is not None and ask is root.asks.open[0]:
                 self._jobs.open[root.id].store_withdrawal()
             elif root.client_job is not None and ask is root.asks.open[0]:
-                root.announce(CallEvent("withdrawn", ask_id=ask.id))
+                root.announce(CallEvent("ask_withdrawn", ask_id=ask.id))
             self._close(root, ask)
 
     def _close(self, root: Call, ask: OpenAsk) -> None:

@@ -15,7 +15,7 @@ from functools import partial
 from sqlite3 import Connection
 
 from ...protocol.bundle import tree as trees
-from ...protocol.bundle.listing import Files, Listing, as_listing, changes
+from ...protocol.bundle.listing import Files, Listing, as_listing, changes, hash_files
 from ...protocol.bundle.reader import Bundle, BundleReader
 from ...protocol.bundle.tree import Scanner, Tree
 from ...protocol.errors import BundleInvalidError, GenswapError, StorageFailedError
@@ -71,7 +71,7 @@ class Store:
 
         def work() -> str:
             tree = self._scan(path)
-            return f"{trees.hash_files(trees.watched(tree, ignore))} {tree.left_out}"
+            return f"{hash_files(trees.watched(tree, ignore))} {tree.left_out}"
 
         return self._thread.submit(work)
 
@@ -247,7 +247,7 @@ class Store:
     def _read(self, order: Order) -> Tree:
         if order.files is not None:
             check_listing(order.files, order.source)
-            return Tree(order.source, trees.hash_files(order.files), order.files, {})
+            return Tree(order.source, hash_files(order.files), order.files, {})
         if order.generation is None:
             return self._scan(order.source)
         return self._stored_tree(order.generation, order.source)

@@ -20,7 +20,8 @@ from msgspec import Struct
 from ...protocol.bundle import config
 from ...protocol.bundle import tree as trees
 from ...protocol.bundle.exclusion import has_dot_name
-from ...protocol.bundle.tree import MAX_BYTES, Files
+from ...protocol.bundle.listing import Files
+from ...protocol.bundle.tree import MAX_BYTES
 from ...protocol.errors import BadRequestError, BundleInvalidError, OverloadedError
 from ..system.state_folder import StateFolder
 

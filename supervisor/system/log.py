@@ -20,7 +20,6 @@ from logging.handlers import RotatingFileHandler
 from typing import Any
 
 import msgspec
-import structlog
 
 from ...protocol.text import printable, printable_json, sendable
 from ..model.events import Note, Report
@@ -31,8 +30,6 @@ _MOST_CHATTER = 4 * 1024 * 1024  # So many characters of what plugins say may be
 _MOST_FILE_BYTES = 2 * 1024 * 1024  # The file before it holds as much again.
 _GATHER = 0.01  # This delay keeps the writing away from the swap or the call that is being logged.
 _BLOCKS = ("traceback", "stack", "output")
-
-_as_json = structlog.processors.JSONRenderer(lambda record, **_: msgspec.json.encode(record))
 
 
 def record_of(report: Report) -> Record:
@@ -46,13 +43,13 @@ def record_of(report: Report) -> Record:
 
 
 def json_line(record: Record) -> bytes:
-    line = _as_json(None, "", record)
-    assert isinstance(line, bytes)
-    return printable_json(line) + b"\n"
+    return printable_json(msgspec.json.encode(record)) + b"\n"
 
 
 def console(colors: bool) -> Callable[[Record], str]:
     """Renders a record for people. Values are quoted, so that none can pose as a line of ours."""
+    import structlog  # It would be a quarter of the start of a supervisor that has no terminal.
+
     render = structlog.dev.ConsoleRenderer(colors=colors, sort_keys=False, repr_native_str=True)
 
     def line(record: Record) -> str:

@@ -6,7 +6,7 @@ import tomllib
 from collections import defaultdict
 
 import pytest
-from diagrams import PAGES, diagram, redrawn
+from diagrams import PAGE, diagram, redrawn
 from rig import REPO
 
 from genswap.supervisor.model.call import Call
@@ -68,17 +68,16 @@ def test_a_move_that_is_not_in_the_table_is_refused():
 def test_each_state_can_be_reached_and_is_in_the_manual(table):
     first = next(iter(table.moves))
     assert {first, *(new for row in table.moves.values() for new in row)} == set(type(first))
-    assert diagram(table) in PAGES[0].read_text(), "run `make diagrams`"
+    assert diagram(table) in PAGE.read_text(), "run `make diagrams`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_diagrams_are_drawn_from_the_tables(page):
-    assert redrawn(page.read_text()) == page.read_text(), "run `make diagrams`"
+def test_the_diagrams_are_drawn_from_the_tables():
+    assert redrawn(PAGE.read_text()) == PAGE.read_text(), "run `make diagrams`"
 
 
 def test_each_file_that_the_architecture_names_exists():
     paths = {str(path) for folder in FOLDERS for path in folder.glob("*.py")}
     paths |= {str(path) for path in (REPO / "tests").rglob("*.py")}
-    named = re.findall(r"`([\w/]+\.py)`", PAGES[0].read_text())
+    named = re.findall(r"`([\w/]+\.py)`", PAGE.read_text())
     assert named
     assert [name for name in named if not any(it.endswith(f"/{name}") for it in paths)] == []

@@ -30,7 +30,8 @@ def test_from_init_to_stop(rig):
     assert "exists already" in rig.cli("init", state=False, code=1).stderr
     rig.start()
     assert rig.cli("call", "greeter.greet", "name=Ada").stdout == "Hello, Ada\n"
-    rig.config('[plugins.greeter]\nconfig = { greeting = "Hi" }')
+    # This is the first edit that anybody tries, so no setting of the starter may overrule it.
+    rig.file("greeter.py", (rig.bundle / "greeter.py").read_text().replace("Hello", "Hi"))
     assert "would replace" in rig.cli("deploy", "plugins", "--dry-run").stdout
     receipt = rig.json("deploy", "plugins")
     assert rig.json("call", "greeter.greet", '{"name": "Ada"}') == "Hi, Ada"

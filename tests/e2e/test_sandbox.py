@@ -358,6 +358,14 @@ def test_a_deploy_or_a_rollback_that_takes_a_sandbox_away_says_so(rig):
     assert "none in this one" in str(client.rollback().warnings)
 
 
+def test_a_receipt_warns_if_a_plugin_may_write_the_bundles_source(rig):
+    rig.serve(boxed=version(1))
+    (rig.folder / "plug").mkdir()
+    for table, warns in (("write = ['plug']\nread = ['plugins']", 0), ("write = ['plugins']", 1)):
+        rig.config(STRICT + table)
+        assert sum("holds the bundle's source" in it for it in rig.deploy().warnings) == warns
+
+
 @pytest.mark.parametrize("alarm", ["TimeoutError", "RuntimeError"])
 def test_a_signal_handler_may_raise_while_the_worker_sends(rig, alarm):
     source = f"""

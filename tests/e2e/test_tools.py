@@ -99,7 +99,7 @@ def forks(then: str):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 @plugin.tool
-def logs(ctx: Context): ctx.log.warning("saved %d", 3, event="mine")
+def logs(ctx: Context): ctx.log.warning("saved %d", 3, event="mine", exc_info=KeyError("given"))
 
 @plugin.tool
 def nest(name: str, args: dict, ctx: Context): return ctx.call(name, args)
@@ -107,6 +107,11 @@ def nest(name: str, args: dict, ctx: Context): return ctx.call(name, args)
 @plugin.tool
 async def fan(ctx: AsyncContext):
     return await asyncio.gather(*(ctx.call("app.echo", {"value": n}) for n in range(40)))
+
+@plugin.tool
+async def first_of_many_errors(ctx: AsyncContext):
+    calls = [ctx.call("app.nope") for _ in range(100)]
+    raise (await asyncio.gather(*calls, return_exceptions=True))[0]
 
 @plugin.tool
 def countdown(n: int, ctx: Context): return n and ctx.call("app.countdown", {"n": n - 1}) + 1
@@ -281,7 +286,10 @@ def test_stdin_is_empty_and_output_goes_to_the_log_as_text(client, shared_rig):
     line = until(lambda: [e for e in shared_rig.log("output") if "descriptor 1" in e["text"]])[0]
     assert line["plugin"] == "app"
     record = shared_rig.logged("plugin_log")
-    assert (record["message"], record["fields"]) == ("saved 3", {"event": "mine"})
+    assert (record["message"], record["fields"]) == (
+        "saved 3",
+        {"event": "mine", "traceback": "KeyError: 'given'\n"},
+    )
     shown = shared_rig.cli("logs").stdout
     assert "descriptor 1" in shown and "\x1b" not in shown
 
@@ -291,6 +299,8 @@ def test_nested_calls_keep_their_codes_and_take_no_thread(client):
     assert client.call("app.countdown", {"n": 20}) == 20
     with pytest.raises(InvalidArgumentsError):
         client.call("app.nest", {"name": "app.greet", "args": {}})
+    with pytest.raises(genswap.NotFoundError):
+        client.call("app.first_of_many_errors")
     with pytest.raises(genswap.TooLargeError, match="nested"):
         client.call("app.countdown", {"n": 1000})
 

@@ -6,7 +6,7 @@ from rig import REPO
 
 from genswap.supervisor.model.states import TABLES
 
-PAGES = [REPO / "docs/architecture.md", REPO / "docs/calls.md"]
+PAGE = REPO / "docs/architecture.md"
 
 
 def diagram(table):
@@ -25,5 +25,4 @@ def redrawn(text):
 
 
 if __name__ == "__main__":
-    for page in PAGES:
-        page.write_text(redrawn(page.read_text()))
+    PAGE.write_text(redrawn(PAGE.read_text()))

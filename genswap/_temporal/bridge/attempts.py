@@ -117,7 +117,7 @@ class Attempt:
                 elif event.kind == "ask":
                     question = Question(self._id, event.ask_id)
                     self._question = question, self._start(self._ask(question, event))
-                elif event.kind == "withdrawn" and self._question and request.private.asks:
+                elif event.kind == "ask_withdrawn" and self._question and request.private.asks:
                     question, asking = self._question
                     asking.cancel()
                     _ = self._start(question.withdraw())
