@@ -20,7 +20,7 @@ from ..errors import BundleInvalidError
 from ..shortages import shortage_in
 from . import config, gitignore, manifest, patterns
 from .exclusion import Exclusion, has_dot_name, is_settings_file
-from .listing import File, Files, Listing, hash_files
+from .listing import File, Files, Listing
 
 MAX_FILES = 20_000
 MAX_BYTES = 512 * 1024 * 1024

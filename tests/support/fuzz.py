@@ -13,8 +13,8 @@ else:
 
 with instrumented:
     from genswap.protocol import errors, messages, ops, values, wire
-    from genswap.protocol.bundle.reader import BundleReader
     from genswap.protocol.bundle.listing import File, hash_files
+    from genswap.protocol.bundle.reader import BundleReader
     from genswap.protocol.bundle.tree import Tree
     from genswap.protocol.outcomes import Reason
     from genswap.protocol.sandbox import inspection, records

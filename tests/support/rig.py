@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
+from forked_start import ForkedCommand, can_fork
 
 from genswap import Client, SupervisorUnavailableError
 
@@ -122,16 +123,21 @@ class Rig:
         self.file("genswap.toml", text)
 
     def launch(self, *words, bundle=True, env=None, program=GENSWAP, prefix=()):
-        command = [*prefix, *program, "run", *([self.bundle] if bundle else [])]
+        """A test that changes how Python starts gets a new interpreter, as all do without forks."""
+        words = ["run", *([self.bundle] if bundle else []), "--state", self.state, *words]
+        env = {**os.environ, **(env or {})}
         with open(self._log, "ab") as log:
-            self.process = subprocess.Popen(
-                [*command, "--state", self.state, *words],
-                cwd=self.folder,
-                env={**os.environ, **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stderr=log,
-                start_new_session=True,
-            )
+            if FORKS and [*prefix, *program] == GENSWAP and can_fork(env):
+                self.process = ForkedCommand(words, self.folder, env, log)
+            else:
+                self.process = subprocess.Popen(
+                    [*prefix, *program, *words],
+                    cwd=self.folder,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stderr=log,
+                    start_new_session=True,
+                )
         return self.process
 
     def start(self, *words, **options):
