@@ -60,7 +60,7 @@ def test_status_and_the_log_show_what_is_kept(rig, client):
     assert all(500 < each["seconds_left"] <= 600 for each in rig.json("status")["warm"])
     assert f"Generation {first} is kept warm for" in rig.cli("status").stdout
     kept = rig.logged("generation_warm")
-    assert (kept["generation"], kept["seconds_left"], rig.problems()) == (first, 600, set())
+    assert (kept["generation"], kept["seconds"], rig.problems()) == (first, 600, set())
     assert client.rollback(first).started == []
 
 

@@ -12,7 +12,7 @@ import psutil
 from ledger import SECRET
 
 # The other folders keep some of the past on purpose: the history's files and the plugins' data.
-_FOLDERS = ("", "generations", "environments", "loans", "sandboxes", "sockets", "uploads", "blobs")
+_FOLDERS = ("", "generations", "environments", "loans", "sandboxes", "uploads", "blobs")
 
 
 def surplus(used, fresh, patience):
@@ -32,6 +32,8 @@ def secrets_in(rig):
 def _footprint(rig):
     held = Counter(processes=len(rig.family()))
     held["descriptors"] = psutil.Process(rig.process.pid).num_fds()
+    sockets = os.path.dirname((rig.state / "endpoint").read_text().removeprefix("ipc://"))
+    held["sockets"] = len(os.listdir(sockets))
     for folder in ("tmp", *(f"state/{name}" for name in _FOLDERS)):
         with contextlib.suppress(FileNotFoundError):
             held[f"files in {folder}"] = len(os.listdir(rig.folder / folder))
