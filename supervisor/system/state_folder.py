@@ -32,7 +32,7 @@ class StateFolder:
             self._lock = self._take_lock()
             self.warden_lock = self._outwait_warden()
             self.sockets = self._socket_folder()
-            self._remove_debuggers_sockets()
+            self._remove_stale_sockets()
         except OSError as error:
             raise storage_error(error) from None
         self.endpoint = f"ipc://{self.sockets}/clients"
@@ -111,10 +111,10 @@ class StateFolder:
             time.sleep(0.005)
         return lock
 
-    def _remove_debuggers_sockets(self) -> None:
-        """A supervisor that was killed during a pause has left one."""
+    def _remove_stale_sockets(self) -> None:
+        """A supervisor that was killed leaves its own, and those of its relays and debuggers."""
         for name in os.listdir(self.sockets):
-            if name.startswith(places.DEBUGGER_PREFIX):
+            if name != "clients":  # Clients may be waiting at that one, which binding replaces.
                 os.unlink(f"{self.sockets}/{name}")
 
     def _socket_folder(self) -> str:
