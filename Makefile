@@ -8,13 +8,13 @@ FUZZ_SECONDS ?= 300
 TEMPORAL ?= $(or $(shell command -v temporal),$(VENV)/temporal/bin/temporal)
 WITH_TEMPORAL = PATH="$(abspath $(dir $(TEMPORAL))):$$PATH"
 
-.PHONY: demo test fleet test-fleet chaos-fleet interop ecosystem chaos fuzz diagrams lint bench bench-against
+.PHONY: demo test fleet test-fleet chaos-fleet interop ecosystem chaos chaos-bugs fuzz diagrams lint bench bench-against
 
 demo: $(VENV)/.core
 	$(BIN)/genswap demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 4 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 fleet: $(VENV)/.temporal $(TEMPORAL)
 	$(WITH_TEMPORAL) $(BIN)/python examples/fleet.py
@@ -33,6 +33,9 @@ ecosystem: $(VENV)/ecosystem/.installed
 
 chaos: $(VENV)/.test
 	$(BIN)/python tests/support/chaos.py $(ARGS)
+
+chaos-bugs: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m chaos_bugs tests/e2e/test_chaos_bugs.py $(ARGS)
 
 fuzz: $(VENV)/.test
 	$(BIN)/pip install --quiet atheris

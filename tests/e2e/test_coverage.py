@@ -43,7 +43,8 @@ def report(rig, *options, table="", env=None):
         rig.file(name, text)
     rig.config(f"[plugins.app]\n{table}")
     rig.file("test_it.py", TESTS, rig.folder)
-    pytest = [sys.executable, "-m", "pytest", "-Werror", "--cov-report=json", *options]
+    unneeded = ["-p", "no:hypothesispytest", "-p", "no:anyio"]  # They are slow to import.
+    pytest = [sys.executable, "-m", "pytest", *unneeded, "-Werror", "--cov-report=json", *options]
     done = subprocess.run(["env", *(env or ()), *pytest], cwd=rig.folder, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
     assert b"Warning" not in done.stdout + done.stderr

@@ -73,6 +73,12 @@ def test_the_new_worker_is_set_up_before_the_old_is_cleaned_up(rig):
     assert rig.notes()[2] == "setup 2"
 
 
+@pytest.fixture(scope="module")
+def two_plugins(shared_rig):
+    shared_rig.serve(good=version(1), bad=version(1))
+    return shared_rig
+
+
 @pytest.mark.parametrize(
     ("source", "phase", "said"),
     [
@@ -90,8 +96,9 @@ def test_the_new_worker_is_set_up_before_the_old_is_cleaned_up(rig):
         ("@plugin.setup\ndef up(ctx): ctx.call('good.version')", "setup", "cannot be used"),
     ],
 )
-def test_one_broken_plugin_changes_nothing(rig, source, phase, said):
-    client = rig.serve(good=version(1), bad=version(1))
+def test_one_broken_plugin_changes_nothing(two_plugins, source, phase, said):
+    rig, client = two_plugins, two_plugins.client
+    failures = len(rig.log("deploy_failed"))
     before = client.status()
     with pytest.raises(DeployFailedError, match=said) as caught:
         rig.deploy(good=version(2), bad=source)
@@ -102,7 +109,7 @@ def test_one_broken_plugin_changes_nothing(rig, source, phase, said):
     assert (client.call("good.version"), client.call("bad.version")) == (1, 1)
     assert client.status().last_deploy.ok is False
     assert rig.pid("good") == before.plugins["good"].pid
-    assert rig.logged("deploy_failed")["plugin"] == "bad"
+    assert rig.logged("deploy_failed", failures + 1)["plugin"] == "bad"
 
 
 def test_a_plugin_that_was_set_up_in_vain_is_cleaned_up(rig):

@@ -1,4 +1,4 @@
-"""Starts `genswap run` as a fork of a process that has imported it already.
+"""Runs the `genswap` command as a fork of a process that has imported it already.
 
 The suite starts over a thousand supervisors, and importing genswap is half of what each would cost.
 A fork runs the real `main`, in a session of its own, and exits as Python always does.
@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 
 _ENVIRONMENT = dict(os.environ)
@@ -21,19 +22,28 @@ _READ_BY_A_NEW_INTERPRETER = ("PYTHON", "LANG", "LC_", "LD_", "TZ")
 
 
 def can_fork(env):
+    """Whether a fork with these variables is as a new interpreter would be."""
     differing = {name for name, _ in env.items() ^ _ENVIRONMENT.items()}
+    if not any(os.path.exists(f"{each}/sitecustomize.py") for each in _python_path(env)):
+        differing.discard("PYTHONPATH")
     return not any(name.startswith(_READ_BY_A_NEW_INTERPRETER) for name in differing)
+
+
+def _python_path(env):
+    return [each for each in env.get("PYTHONPATH", "").split(":") if each]
 
 
 class ForkedCommand:
     """Has as much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, words, cwd, env, stderr):
-        self.args, self.returncode = [*map(str, words)], None
+    def __init__(self, words, cwd, env, stdout, stderr):
+        self.args, self.returncode = [*map(os.fspath, words)], None
         news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             order = json.dumps([self.args, str(cwd), env]).encode()
-            socket.send_fds(_template()[0], [order], [theirs.fileno(), stderr.fileno()])
+            socket.send_fds(
+                _template()[0], [order], [each.fileno() for each in (theirs, stdout, stderr)]
+            )
         self.pid = int(news.recv(16))
         self._waiter = threading.Thread(target=self._hear_of_exit, args=[news], daemon=True)
         self._waiter.start()
@@ -60,13 +70,28 @@ class ForkedCommand:
     kill = functools.partialmethod(send_signal, signal.SIGKILL)
 
 
+def run_forked(words, cwd, timeout):
+    """As `subprocess.run` does, with the output captured as text."""
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        command = ForkedCommand(words, cwd, dict(os.environ), stdout, stderr)
+        try:
+            code = command.wait(timeout)
+        finally:
+            command.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(words, code, stdout.read(), stderr.read())
+
+
 @functools.cache
 def _template():
     """Its socket, and the process. It exits when that socket closes, as it does with the tests."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         command = [sys.executable, "-P", __file__]
-        return ours, subprocess.Popen(command, stdin=theirs, env=_ENVIRONMENT)
+        return ours, subprocess.Popen(
+            command, stdin=theirs, stdout=subprocess.DEVNULL, env=_ENVIRONMENT
+        )
 
 
 def _serve_forks():
@@ -74,7 +99,7 @@ def _serve_forks():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the keepers.
     with socket.socket(fileno=os.dup(0)) as orders:
         while True:
-            order, fds, _, _ = socket.recv_fds(orders, 2**20, 2)
+            order, fds, _, _ = socket.recv_fds(orders, 2**20, 3)
             if not order:
                 sys.exit()
             if os.fork() == 0:
@@ -82,7 +107,7 @@ def _serve_forks():
             for fd in fds:
                 os.close(fd)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    news, stderr = fds
+    news, stdout, stderr = fds
     if pid := os.fork():  # This process stays as its keeper, to tell the test how it ends.
         with contextlib.suppress(OSError):
             os.write(news, b"%d" % pid)
@@ -93,9 +118,11 @@ def _serve_forks():
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    sys.path[:0] = _python_path(env)
     os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(stdout, 1)
     os.dup2(stderr, 2)
-    for fd in (nothing, news, stderr):
+    for fd in (nothing, *fds):
         os.close(fd)
 
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
-from forked_start import ForkedCommand, can_fork
+from forked_start import ForkedCommand, can_fork, run_forked
 
 from genswap import Client, SupervisorUnavailableError
 
@@ -128,13 +128,14 @@ class Rig:
         env = {**os.environ, **(env or {})}
         with open(self._log, "ab") as log:
             if FORKS and [*prefix, *program] == GENSWAP and can_fork(env):
-                self.process = ForkedCommand(words, self.folder, env, log)
+                self.process = ForkedCommand(words, self.folder, env, log, log)
             else:
                 self.process = subprocess.Popen(
                     [*prefix, *program, *words],
                     cwd=self.folder,
                     env=env,
                     stdin=subprocess.DEVNULL,
+                    stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
@@ -165,15 +166,7 @@ class Rig:
 
     def cli(self, *words, code=0, state=True, **options):
         address = ["--state", self.state] if state else []
-        done = subprocess.run(
-            [*GENSWAP, words[0], *address, *words[1:]],
-            cwd=self.folder,
-            capture_output=True,
-            text=True,
-            timeout=100,
-            **({"stdin": subprocess.DEVNULL} if "input" not in options else {}),
-            **options,
-        )
+        done = self._run([words[0], *address, *words[1:]], **options)
         assert done.returncode == code, done
         assert "genswap/_cli" not in done.stderr, done.stderr
         return done
@@ -188,9 +181,7 @@ class Rig:
 
     def findings(self):
         """What `doctor` finds wrong. Its exit code must agree."""
-        done = subprocess.run(
-            [*GENSWAP, "doctor", "--json", "--state", self.state], capture_output=True, timeout=100
-        )
+        done = self._run(["doctor", "--json", "--state", self.state])
         found = [each for each in json.loads(done.stdout)["checks"] if not each["ok"]]
         assert done.returncode == bool(found) and all(each["remedy"] for each in found), done
         return found
@@ -248,6 +239,15 @@ class Rig:
                 self.process.kill()
             until(lambda: not any(map(alive, family)), "no process is left")
         assert not self.log("internal_error"), self.log("internal_error")[0]["traceback"]
+
+    def _run(self, words, **options):
+        if FORKS and not options and can_fork(os.environ):
+            return run_forked(words, self.folder, timeout=100)
+        options = options if "input" in options else {"stdin": subprocess.DEVNULL, **options}
+        command = [*GENSWAP, *words]
+        return subprocess.run(
+            command, cwd=self.folder, capture_output=True, text=True, timeout=100, **options
+        )
 
     def _serves(self):
         assert self.process.poll() is None, self.stderr()
