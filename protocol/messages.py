@@ -19,8 +19,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from .files import Marks
 from .outcomes import CleanupReason, Reason
+from .system.files import Marks
 from .values import LARGE, Packed
 
 # A worker receives on a connection named by its token, and sends on one with this suffix.

@@ -12,8 +12,9 @@ from collections.abc import Callable
 
 import zmq
 
-from ..protocol import places, shortages
+from ..protocol import places
 from ..protocol.outcomes import Reason
+from ..protocol.system import shortages
 from .api.examination import Examination
 from .api.gateway import Authorize, Gateway
 from .api.operations import Operations

@@ -17,10 +17,11 @@ from typing import Any
 import msgspec
 import zmq
 
-from ..protocol import allocator, errors, shortages
+from ..protocol import errors
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
-from ..protocol.threads import can_start_threads
+from ..protocol.system import allocator, shortages
+from ..protocol.system.threads import can_start_threads
 from .assembly import Assembly
 from .model.events import Events, Report
 from .model.orders import Order

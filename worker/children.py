@@ -13,7 +13,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 
-from ..protocol.files import replacing
+from ..protocol.system.files import replacing
 
 _SIGNPOST = """\
 import importlib.util, sys

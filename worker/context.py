@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol import messages, values
-from ..protocol.files import replacing
+from ..protocol.system.files import replacing
 from .activity import Activity
 from .logger import Logger
 from .streams.nested import AsyncNestedStream, NestedStream

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import traceback
 
-from ..protocol import shortages, values
+from ..protocol import values
 from ..protocol.errors import PluginError, TooLargeError, ToolError
 from ..protocol.messages import Load, StartFailed
+from ..protocol.system import shortages
+from ..protocol.system.threads import can_start_threads
 from ..protocol.text import sendable
-from ..protocol.threads import can_start_threads
 from .remedies import causes, remedy_for
 
 _OURS = os.path.dirname(__file__)

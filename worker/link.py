@@ -15,7 +15,8 @@ from typing import Any
 import msgspec
 import zmq
 
-from ..protocol import messages, send_buffers
+from ..protocol import messages
+from ..protocol.system import send_buffers
 from ..protocol.values import LARGE
 
 # These skip pyzmq's Python wrappers, which triple the cost.

@@ -14,9 +14,10 @@ from queue import Empty, SimpleQueue
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from ..protocol import errors, messages, shortages, traces, values
+from ..protocol import errors, messages, traces, values
 from ..protocol.errors import GenswapError
 from ..protocol.outcomes import Reason
+from ..protocol.system import shortages
 from .activity import Activity, Home
 from .ending import end_fork
 from .failures import Failures, describe, sentence, summary

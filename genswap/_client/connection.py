@@ -18,8 +18,9 @@ from typing import Any
 
 import zmq
 
-from ..protocol import errors, send_buffers, wire
+from ..protocol import errors, wire
 from ..protocol.errors import GenswapError
+from ..protocol.system import send_buffers
 from ..protocol.text import printable
 from ..protocol.values import LARGE, NIL, Packed
 from .address import Address

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from .._client.asynchronous import AsyncCall, AsyncClient
-from ..protocol.files import replacing
 from ..protocol.messages import HIDDEN
+from ..protocol.system.files import replacing
 from ..worker.mcp import jsonrpc
 from ..worker.mcp.child import CLIENT_FILE, LISTS, ClientState, read_list
 from ..worker.mcp.jsonrpc import Json, RpcError

@@ -10,7 +10,7 @@ import msgspec
 
 from .. import text
 from ..errors import BundleInvalidError
-from ..files import replacing
+from ..system.files import replacing
 
 FILE = "genswap-manifest.json"
 _REBUILD = "Finish copying the bundle, or run `genswap build` on it again."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import functools
 import hashlib
 import itertools
 import operator
@@ -17,8 +16,8 @@ from msgspec import Struct
 
 from .. import places
 from ..errors import BundleInvalidError
-from ..shortages import shortage_in
-from . import config, gitignore, manifest, patterns
+from ..system.shortages import shortage_in
+from . import config, manifest
 from .exclusion import Exclusion, has_dot_name, is_settings_file
 from .listing import File, Files, Listing
 
@@ -53,29 +52,6 @@ class Tree(Struct):
     contents: dict[str, bytes]
     left_out: list[str] = []  # The `.env` files that it has, and of which `exclude` says nothing.
     from_outside: frozenset[str] = frozenset()  # The files that a link has brought from elsewhere.
-
-
-def watched(tree: Tree, ignore: tuple[str, ...]) -> Files:
-    """The files whose change sets off a deploy."""
-    if (is_unwatched := unwatched(tree.root, ignore)) is None:
-        return tree.files
-    return {path: file for path, file in tree.files.items() if not is_unwatched(path)}
-
-
-@functools.lru_cache(maxsize=4)
-def unwatched(root: str, ignore: tuple[str, ...]) -> patterns.Matches | None:
-    """The files of a bundle that `--ignore` names, and those that look like a worker's output."""
-    holds_output = f"{os.getcwd()}/".startswith(f"{root}/")  # Workers write where we run.
-    if not (ignore or holds_output):
-        return None
-    by_flag = gitignore.ignored_by(ignore, root)
-    is_output = patterns.matcher(patterns.OUTPUT if holds_output else ())
-
-    @functools.lru_cache(maxsize=MAX_FILES)
-    def is_unwatched(path: str) -> bool:
-        return is_output(path) if (said := by_flag(path)) is None else said
-
-    return is_unwatched
 
 
 def is_settled(status: os.stat_result, now_ns: int) -> bool:

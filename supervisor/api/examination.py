@@ -9,10 +9,10 @@ from sqlite3 import Connection
 
 import psutil
 
-from ...protocol import shortages
 from ...protocol.errors import StorageFailedError
 from ...protocol.results import Finding
-from ...protocol.threads import can_start_threads
+from ...protocol.system import shortages
+from ...protocol.system.threads import can_start_threads
 from ..core.core import Core
 from ..model.overlay import OverlayError
 from ..model.seat import Seat

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.bundle.requirements import suits_us
-from ...protocol.shortages import shortage_in
+from ...protocol.system.shortages import shortage_in
 from ..model.orders import unheard
 from ..system.side_thread import SideThread
 from ..tasks.promises import Promise, kept

@@ -19,7 +19,7 @@ from ...protocol.built_environment import (
     has_digest,
     recorded_files,
 )
-from ...protocol.files import REFUSED, Marks, changed_files, mark_of
+from ...protocol.system.files import REFUSED, Marks, changed_files, mark_of
 
 # A confined worker may name any paths, and they are kept after it has gone, so they have a bound.
 _MOST_WATCHED, _LONGEST_PATH = 20_000, 1024

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from ...protocol.bundle.reader import PluginSpec
-from ...protocol.files import Marks
+from ...protocol.system.files import Marks
 from ..model.events import Events
 from ..model.launch import WHEELS_ONLY, Copy, Invocation, Launch, environment_key, launch_of
 from ..model.orders import unheard

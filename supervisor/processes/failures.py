@@ -6,7 +6,7 @@ from ...protocol.bundle.reader import PluginSpec
 from ...protocol.errors import DeployFailedError
 from ...protocol.messages import StartFailed
 from ...protocol.processes import signs
-from ...protocol.shortages import shortage_in
+from ...protocol.system.shortages import shortage_in
 from .booting import Upgraded
 
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Collection
 from functools import partial
 
-from ...protocol.files import Marks, forget_bytecode, has_changed, mark_of
+from ...protocol.system.files import Marks, forget_bytecode, has_changed, mark_of
 from ...protocol.text import sendable
 from ..model.launch import environment_key
 from ..model.seat import Seat, Worker

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from ...protocol import messages, places, values
 from ...protocol.bundle.reader import PluginSpec
-from ...protocol.files import Marks
 from ...protocol.processes import births, signs
 from ...protocol.sandbox.records import Breach
+from ...protocol.system.files import Marks
 from ..core.core import Core
 from ..model.events import Events, LibrariesChanged
 from ..model.launch import Launch

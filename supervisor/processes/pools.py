@@ -16,10 +16,10 @@ from msgspec.structs import replace
 
 from ...protocol import messages
 from ...protocol.bundle.imports import is_standard
-from ...protocol.files import Marks, nameless_file
 from ...protocol.messages import Step, TooEarly
 from ...protocol.processes import signs
 from ...protocol.processes.births import Ahead
+from ...protocol.system.files import Marks, nameless_file
 from ..model.launch import Launch
 from ..model.seat import Worker
 from ..system.router_socket import Peer

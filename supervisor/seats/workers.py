@@ -5,10 +5,11 @@ When each of these happens is for `reconciler.py` to say. `model/states.py` has 
 
 from __future__ import annotations
 
-from ...protocol import errors, messages, shortages
+from ...protocol import errors, messages
 from ...protocol.bundle.reader import PluginSpec
 from ...protocol.outcomes import CleanupReason
 from ...protocol.processes import signs
+from ...protocol.system import shortages
 from ..calls.verdicts import describe_exit
 from ..model.events import CleanupDied, WorkerCrashed
 from ..model.generation import Generation

@@ -16,7 +16,7 @@ from typing import BinaryIO
 from ...protocol.bundle.listing import File, Files, changes
 from ...protocol.bundle.tree import MOST_IN_MEMORY, SMALL_BYTES, Tree
 from ...protocol.errors import BundleInvalidError, StorageFailedError
-from ...protocol.files import replacing
+from ...protocol.system.files import replacing
 from ..system.state_folder import StateFolder
 from ..tables import deploy_tables
 from .journal import Journal

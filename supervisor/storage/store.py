@@ -18,6 +18,7 @@ from ...protocol.bundle import tree as trees
 from ...protocol.bundle.listing import Files, Listing, as_listing, changes, hash_files
 from ...protocol.bundle.reader import Bundle, BundleReader
 from ...protocol.bundle.tree import Scanner, Tree
+from ...protocol.bundle.watching import watched
 from ...protocol.errors import BundleInvalidError, GenswapError, StorageFailedError
 from ...protocol.results import Finding
 from ...protocol.text import sendable
@@ -71,7 +72,7 @@ class Store:
 
         def work() -> str:
             tree = self._scan(path)
-            return f"{hash_files(trees.watched(tree, ignore))} {tree.left_out}"
+            return f"{hash_files(watched(tree, ignore))} {tree.left_out}"
 
         return self._thread.submit(work)
 

@@ -17,7 +17,7 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from ...protocol import send_buffers
+from ...protocol.system import send_buffers
 from ...protocol.values import LARGE, Packed
 from .bursts import Bursts
 from .descriptors import Descriptors

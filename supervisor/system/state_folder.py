@@ -11,8 +11,8 @@ import time
 
 from ...protocol import places
 from ...protocol.errors import StorageFailedError
-from ...protocol.files import replacing
-from ...protocol.shortages import shortage_in
+from ...protocol.system.files import replacing
+from ...protocol.system.shortages import shortage_in
 
 _LONGEST_SOCKET_PATH = 100  # Linux allows 107 bytes and macOS 103.
 _WARDEN_PATIENCE = 5.0

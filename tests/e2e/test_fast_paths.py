@@ -6,7 +6,8 @@ import socket
 import pytest
 from rig import alive, until
 
-from genswap.protocol import send_buffers, values
+from genswap.protocol import values
+from genswap.protocol.system import send_buffers
 
 TOOLS = """
 @plugin.tool

@@ -164,7 +164,7 @@ def test_a_black_box_that_it_has_emptied_does_no_harm(rig):
 
 def test_an_odd_schema_or_path_of_its_own_spoils_no_command(rig):
     odd = """
-        from genswap.protocol.files import Mark
+        from genswap.protocol.system.files import Mark
         from genswap.worker import lifecycle
         link.send(m.LibrariesLoaded({b"/absent/\\xff": Mark(1, 1, 1, 1, 1)}))
         def examine(plugin, real=lifecycle.examine):

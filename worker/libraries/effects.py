@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...protocol.files import mark_of
+from ...protocol.system.files import mark_of
 from .harmless import is_excused
 from .inputs import Inputs, absolute, inode_of, stored
 from .library_files import STANDARD_FOLDER

@@ -8,7 +8,7 @@ import sys
 from itertools import islice
 from traceback import walk_stack
 
-from ...protocol.files import Marks, mark_of
+from ...protocol.system.files import Marks, mark_of
 from .harmless import is_excused
 from .library_files import STANDARD_FOLDER, is_standard_file
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from ...protocol.built_environment import SEAL, has_digest, recorded_files
-from ...protocol.files import Mark, mark_of
+from ...protocol.system.files import Mark, mark_of
 
 
 class InstalledFiles:

@@ -16,7 +16,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
 from ...protocol import messages
-from ...protocol.files import REFUSED, Mark, Marks, changed_files, forget_bytecode, mark_of
+from ...protocol.system.files import REFUSED, Mark, Marks, changed_files, forget_bytecode, mark_of
 from .installed_files import InstalledFiles
 
 STANDARD_FOLDER = os.path.dirname(os.__file__)

@@ -21,7 +21,7 @@ from pathlib import PurePath
 from types import CellType, CodeType
 from typing import Any
 
-from ...protocol.files import has_changed, mark_of
+from ...protocol.system.files import has_changed, mark_of
 from .inputs import Inputs
 from .modules import attributes_of, from_folder, places_of
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...protocol import files
 from ...protocol.bundle.config import PythonCommand
 from ...protocol.bundle.imports import Walk, top_of
 from ...protocol.bundle.source import Source, analyse
 from ...protocol.messages import Imports
+from ...protocol.system import files
 from ..libraries.library_files import is_standard_file
 
 _ENTRY = "<entry>"  # No import leads to this name.

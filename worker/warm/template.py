@@ -19,9 +19,9 @@ from typing import NoReturn
 import msgspec
 from msgspec.structs import replace
 
-from ...protocol import allocator
 from ...protocol.processes import families, signs
 from ...protocol.processes.births import Ahead, Birth, Fork, Learn
+from ...protocol.system import allocator
 from .. import loader, standard_logging
 from ..libraries.preloading import Libraries
 from ..lifecycle import set_title

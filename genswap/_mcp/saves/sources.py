@@ -13,8 +13,9 @@ import tomli_w
 from ...protocol.bundle import config, gitignore, manifest, tree
 from ...protocol.bundle.exclusion import has_dot_name, is_settings_file
 from ...protocol.bundle.patterns import Matches
+from ...protocol.bundle.watching import unwatched
 from ...protocol.errors import GenswapError
-from ...protocol.files import forget_bytecode, replacing
+from ...protocol.system.files import forget_bytecode, replacing
 from .files import Files, WatchedPath
 
 SERVER = "server"  # The plugin that a wrapped command is.
@@ -119,7 +120,7 @@ class _BundleRules:
         with contextlib.suppress(OSError, GenswapError):  # The deploy says what is wrong with it.
             if file.is_file():
                 exclusion = tree.exclusion_of(config.parse(file.read_bytes(), ""), "")
-        is_unwatched = tree.unwatched(os.path.realpath(folder), tuple(self._ignore))
+        is_unwatched = unwatched(os.path.realpath(folder), tuple(self._ignore))
 
         def ignores(path: str) -> bool:
             name = _name_in(path)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ....protocol.bundle.reader import PluginSpec
 from ....protocol.errors import DeployFailedError
-from ....protocol.files import mark_of
+from ....protocol.system.files import mark_of
 from ...model.events import Events
 from ...model.launch import Invocation
 from ...model.orders import unheard

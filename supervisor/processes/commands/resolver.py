@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ....protocol.bundle.config import python_command
 from ....protocol.bundle.reader import PluginSpec
 from ....protocol.bundle.requirements import block_of
-from ....protocol.files import head_of
+from ....protocol.system.files import head_of
 from ...model.events import Events
 from ...model.launch import Copy, Invocation
 from ...tasks.promises import Promise, every

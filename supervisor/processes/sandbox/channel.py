@@ -13,10 +13,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ....protocol import messages, send_buffers
+from ....protocol import messages
 from ....protocol.sandbox import records
 from ....protocol.sandbox.inspection import LONGEST_HEAD, Inspector
 from ....protocol.sandbox.records import Breach
+from ....protocol.system import send_buffers
 from ....protocol.values import Packed
 from ...system.bursts import Bursts
 

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 from os.path import basename, dirname, isfile, realpath
 
-from ....protocol.files import head_of
+from ....protocol.system.files import head_of
 from ..booting import own_code
 
 _PARTS = ("pyvenv.cfg", "lib", "lib64", "share", "ssl")

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ....protocol.files import nameless_file
 from ....protocol.processes import families
+from ....protocol.system.files import nameless_file
 from ...model.launch import Confinement
 from .kernel import BINDS_ALL_THREADS, this_kernel
 

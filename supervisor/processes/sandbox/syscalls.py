@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import pyseccomp
 from pyseccomp import EQ, GT, MASKED_EQ, NE, Arg
 
-from ....protocol.files import nameless_file
 from ....protocol.processes.families import RLIMIT_CONFINED
+from ....protocol.system.files import nameless_file
 
 # These numbers are the same on each processor that `kernel.py` accepts.
 _UNIX, _INET, _INET6 = 1, 2, 10
