@@ -60,3 +60,16 @@ def test_the_ledger_sees_a_session_leave_a_replica_that_lives(tmp_path):
     occasion = "sessions on a seat of several replicas"
     complaints = complaints_about(tmp_path, "wandering-session", occasion, times=3)
     assert complaints and all("left replica" in each for each in complaints), complaints
+
+
+@pytest.mark.parametrize(
+    ("bug", "said"),
+    [
+        ("stale-surroundings", ["saw the overlay", "saw the env file", "saw the library"]),
+        ("leaks", ["more descriptors", "more files in state/generations"]),
+    ],
+)
+def test_the_ledger_catches_a_bug_with_everything_on(tmp_path, bug, said):
+    needs = {"changes of overlay, env file and library": 1}
+    complaints = Storm(tmp_path, 1, 1, 0, plant=bug, needs=needs, has_everything=True).run()
+    assert all(any(words in each for each in complaints) for words in said), complaints

@@ -117,7 +117,7 @@ class Storm:
             self.rig.client.deploy(fresh.bundle)
             flags, env = chaos_features.prepare(fresh)
             fresh.start(*flags, env=env)
-            return chaos_leftovers.surplus(self.rig, fresh, PATIENCE)
+            return chaos_leftovers.surplus(self.rig, fresh)
 
     @property
     def is_in_overtime(self):

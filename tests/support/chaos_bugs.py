@@ -93,4 +93,21 @@ def home_of(self, session):
     return others[0] if session and others else None
 Dispatcher._start, Seat.home_of = start, home_of
 """,
+    # A deploy keeps the workers of an unchanged bundle, whatever has changed around it.
+    "stale-surroundings": """
+from genswap.supervisor.model.overlay import Overlay
+from genswap.supervisor.processes.freshness import Freshness
+from genswap.supervisor.tasks.promises import kept
+Overlay.is_in, Freshness.outdated = lambda *_: True, lambda *_: kept({})
+""",
+    # Each switch leaves a descriptor open, and a folder in the state folder.
+    "leaks": """
+import tempfile
+from genswap.supervisor.deploys.activation import Activation
+real = Activation.switch
+def switch(self, generation):
+    __import__("os").open(tempfile.mkdtemp(dir="state/generations"), 0)
+    real(self, generation)
+Activation.switch = switch
+""",
 }

@@ -10,14 +10,15 @@ from collections import Counter
 
 import psutil
 from ledger import SECRET
+from rig import PATIENCE
 
 # The other folders keep some of the past on purpose: the history's files and the plugins' data.
 _FOLDERS = ("", "generations", "environments", "loans", "sandboxes", "uploads", "blobs")
 
 
-def surplus(used, fresh, patience):
+def surplus(used, fresh):
     """What the first rig holds beyond what the second does, once it has had time to tidy up."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + PATIENCE
     while (more := _footprint(used) - _footprint(fresh)) and time.monotonic() < deadline:
         time.sleep(0.1)
     return [f"{count} more {what} are left than after a start" for what, count in more.items()]
