@@ -14,8 +14,9 @@ def test_all_that_was_released_is_still_there(rig, path):
     assert lost(json.loads(path.read_text()), PARTS[path.stem](rig)) == []
 
 
-def test_each_part_of_the_first_release_is_held():
-    assert {path.stem for path in RELEASED if path.parent.name == "release-0.1.0"} == set(PARTS)
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_each_part_of_a_release_is_held(version):
+    assert {path.stem for path in RELEASED if version in path.parent.name} == set(PARTS)
 
 
 def test_an_addition_is_allowed_and_a_removal_or_a_change_is_not():
