@@ -99,8 +99,9 @@ class Activity:
 
     def pass_on(self, error: errors.GenswapError) -> errors.GenswapError:
         """Note an error that is not the handler's own, and so keeps its code if left uncaught."""
+        fresh = WeakSet[BaseException]()  # Making it after the test would let another thread in.
         if self.passed_on is None:
-            self.passed_on = WeakSet()
+            self.passed_on = fresh
         self.passed_on.add(error)
         return error
 

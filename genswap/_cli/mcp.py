@@ -70,7 +70,7 @@ def mcp(
     no_admin_tools: bool,
     command: list[str],
 ) -> None:
-    """Be an MCP server whose code can be swapped under a running agent.
+    """Be an MCP server whose code is swapped under a running agent.
 
     It offers the tools of BUNDLE, or wraps COMMAND, an MCP server in any language, or attaches to
     a supervisor that is running already.

@@ -80,7 +80,7 @@ def init(bundle: str, as_json: bool) -> None:
 @click.argument("bundle")
 @as_json
 def build(bundle: str, as_json: bool) -> None:
-    """Write BUNDLE's manifest, so that a half-copied bundle is refused."""
+    """Write BUNDLE's manifest, so that a partial copy is refused."""
     tree = Scanner().scan(bundle, time.time_ns())
     if not read_bundle(tree).plugins:
         raise BundleInvalidError(

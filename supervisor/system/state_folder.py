@@ -114,8 +114,10 @@ class StateFolder:
     def _remove_stale_sockets(self) -> None:
         """A supervisor that was killed leaves its own, and those of its relays and debuggers."""
         for name in os.listdir(self.sockets):
-            if name != "clients":  # Clients may be waiting at that one, which binding replaces.
-                os.unlink(f"{self.sockets}/{name}")
+            path = f"{self.sockets}/{name}"
+            # Clients may be waiting at theirs, which binding replaces.
+            if name != "clients" and stat.S_ISSOCK(os.lstat(path).st_mode):
+                os.unlink(path)
 
     def _socket_folder(self) -> str:
         folder = os.path.join(self.path, "sockets")

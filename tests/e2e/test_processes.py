@@ -137,7 +137,8 @@ def test_a_second_supervisor_is_refused_and_a_restart_after_a_kill_works(rig):
     assert f"pid {rig.process.pid}" in refused.stderr
     assert client.call("app.version") == 1
     rig.kill()
-    assert rig.start().call("app.version") == 1
+    users_own = rig.file("sockets/notes.txt", "", rig.state)  # `--state` may name any folder.
+    assert rig.start().call("app.version") == 1 and users_own.exists()
 
 
 def test_a_request_to_an_absent_supervisor_is_never_delivered_later(rig):

@@ -265,7 +265,10 @@ def test_a_script_gets_what_its_metadata_asks_for_now(deployed):
     project.prelude = script_needing("sample==2")
     assert project.swap()["version"] == 2
     project.prelude = ""
-    assert comparable(project.swap()) == comparable(project.really())
+    seen, real = comparable(project.swap()), comparable(project.really())
+    # The run of uv 0.12 that makes an environment says `python`, and later ones say `python3`.
+    assert seen.pop("executable").removesuffix("3") == real.pop("executable").removesuffix("3")
+    assert seen == real
 
 
 def test_each_change_of_a_project_is_in_the_very_next_start(project):
