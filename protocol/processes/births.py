@@ -31,6 +31,7 @@ class Birth(Struct):
 
     supervisor: int
     supervisor_began_ns: int
+    born_ns: int  # This is the wall clock just before the interpreter was started.
     endpoint: str
     ahead: int  # The descriptor of a file with an `Ahead`, which may hold secrets.
     channel: int  # A template's socket, or a worker's black box.

@@ -297,6 +297,7 @@ class Spares:
             birth = births.Birth(
                 os.getpid(),
                 self._began_ns,
+                time.time_ns(),
                 self._endpoint,
                 ahead,
                 fds[0],

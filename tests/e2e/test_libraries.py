@@ -132,7 +132,8 @@ def test_a_new_file_is_found_though_python_remembers_its_folder_as_empty(rig, fo
     assert (client.call("app.word"), rig.deploy().started) == ("new", [])
 
 
-def test_an_editable_install_that_leads_to_another_checkout_is_a_change(rig):
+def install_as_editable(rig, use):
+    """Returns the file that says which checkout it leads to: `old` for now, and later `new`."""
     venv = rig.folder / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     pointer = next(venv.glob("lib/*/site-packages")) / "shelf.pth"
@@ -140,11 +141,28 @@ def test_an_editable_install_that_leads_to_another_checkout_is_a_change(rig):
         write_shelf(rig, rig.folder / word, word)
     pointer.write_text(f"{rig.folder}/old\n")
     rig.config('[plugins.app]\npython = "../venv"')
-    rig.file("app.py", USES["preloaded"])
+    rig.file("app.py", USES[use])
+    return pointer
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_editable_install_that_leads_to_another_checkout_is_a_change(rig, use):
+    pointer = install_as_editable(rig, use)
     client = rig.start()
     assert client.call("app.word") == "old"
     pointer.write_text(f"{rig.folder}/new\n")
     assert (rig.deploy().started, client.call("app.word")) == (["app"], "new")
+
+
+def test_so_it_is_if_a_starting_process_had_only_just_read_where_it_leads(rig):
+    pointer = install_as_editable(rig, "preloaded")
+    # Python runs this line right after it has read the pointer, and before any code of ours.
+    redirect = f"os.rename('redirect', {str(pointer)!r})"
+    pointer.with_name("zz.pth").write_text(f"import os; os.path.exists('redirect') and {redirect}")
+    rig.file("redirect", f"{rig.folder}/new\n", rig.folder)
+    client = rig.start()
+    rig.deploy()
+    assert client.call("app.word") == "new" and not (rig.folder / "redirect").exists()
 
 
 def test_a_forced_deploy_imports_the_libraries_anew(rig):

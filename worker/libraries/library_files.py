@@ -26,22 +26,24 @@ _SECOND_NS = 10**9
 _CLOCK_TICK_NS = 4 * 10**6  # The time of a file may lag behind the clock by this much.
 _WORKERS_OWN = ("genswap", "msgpack", "msgspec", "setproctitle", "zmq")
 _ENDINGS = ("/__init__.py", EXTENSION_SUFFIXES[0], ".py")  # Python tries them in this order.
+_UNKNOWN = Mark(0, 0, 0, 0, 1)  # No file has this one, so any counts as changed.
 _MOST_MARKS = 20_000  # A tool may try to import any name that it is given.
 
 
 class LibraryFiles:
     """An import finder that leaves the finding to those behind it."""
 
-    def __init__(self, supervisor_began_ns: int) -> None:
+    def __init__(self, supervisor_began_ns: int, born_ns: int) -> None:
         self._supervisor_began_ns = supervisor_began_ns
         self._marks: Marks = {}
         self._data: Marks = {}
         # An installer touches the folder that it installs into, whatever else it does.
         folders = [os.fsencode(place) for place in sys.path if place.endswith("-packages")]
         self._folders = {folder: mark_of(folder) for folder in folders}
-        # These say where editable packages are, so they count once a library has been loaded.
+        # These say where editable packages are, so a spare always checks them. No worker is
+        # replaced for their sake until it has loaded a library.
         path_files = [file for folder in folders for file in _path_files(folder)]
-        self._path_files = {file: mark_of(file) for file in path_files}
+        self._path_files = {file: _mark_as_read(file, born_ns) for file in path_files}
         self._places = tuple(f"{os.path.abspath(place)}/" for place in sys.path)
         self._began_ns = time.time_ns()
         self._installed = InstalledFiles()
@@ -56,7 +58,7 @@ class LibraryFiles:
 
     def first_changed(self) -> bytes | None:
         self._began_ns = time.time_ns()
-        changed = changed_files(self._marks | self._data | self._folders)
+        changed = changed_files(self._marks | self._data | self._folders | self._path_files)
         for path in changed:
             forget_bytecode(os.fsdecode(path))
         return changed[0] if changed else None
@@ -185,6 +187,12 @@ class _SourceOnlyLoader(SourceFileLoader):
 
 def is_standard_file(path: str) -> bool:
     return path.startswith(_STANDARD) and "-packages/" not in path
+
+
+def _mark_as_read(path_file: bytes, born_ns: int) -> Mark | None:
+    """Python read this file before we could look. If it has changed since, it may have been old."""
+    mark = mark_of(path_file)
+    return _UNKNOWN if mark and born_ns <= mark.changed_ns <= time.time_ns() else mark
 
 
 def _path_files(folder: bytes) -> list[bytes]:

@@ -21,7 +21,7 @@ from typing import Any
 
 from ...protocol.bundle.imports import is_standard, top_of
 from ...protocol.messages import Load, Step, TooEarly
-from ...protocol.processes.births import Ahead
+from ...protocol.processes.births import Ahead, Birth
 from ..children import nothing_borrowed
 from ..threads.real import threads_are_green
 from . import surroundings
@@ -48,11 +48,11 @@ _FIRST_USES: dict[str, Callable[[Any], None]] = {"pydantic": _exercise_pydantic}
 
 class Libraries:
     def __init__(
-        self, supervisor_began_ns: int, opened: Callable[[Load], AbstractContextManager[None]]
+        self, birth: Birth, opened: Callable[[Load], AbstractContextManager[None]]
     ) -> None:
         """Within `opened`, the helpers of a bundle can be imported."""
         self._opened = opened
-        self.files = LibraryFiles(supervisor_began_ns)
+        self.files = LibraryFiles(birth.supervisor_began_ns, birth.born_ns)
         self.randomness = Randomness()
         self.watcher = Watcher(self.randomness.note_draw)
         self.own = OwnPackages()

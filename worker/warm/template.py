@@ -48,7 +48,7 @@ def main(argument: str) -> None:
     families.mark(birth.token)
     allocator.keep_freed_pages()
     line_counts = LineCounts(birth.measuring) if birth.measuring else None
-    libraries = Libraries(birth.supervisor_began_ns, loader.opened)
+    libraries = Libraries(birth, loader.opened)
     standard_logging.capture()
     if birth.is_template:
         birth = _serve_forks(birth, libraries)
