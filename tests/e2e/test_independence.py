@@ -42,15 +42,15 @@ def test_a_large_payload_passes_both_gates_whole(rig):
     assert client.call("a.last", {"rows": rows}) == [20_001, {"id": 2}]
 
 
-@pytest.mark.parametrize("payload", [b"", b"\x81", b"\x80\x80", b"\xc1", b"\xd4\x07\x00"])
-def test_a_payload_that_cannot_be_read_passes_no_gate(rig, payload):
+def test_a_payload_that_cannot_be_read_passes_no_gate(rig):
     rig.serve(
         a="@plugin.tool\ndef work(): note('ran')",
         gate="@plugin.hook('before_call')\ndef it(call): note('gate')",
     )
     with Raw(rig.state) as raw:
-        raw.send_packed("call", payload, name="a.work")
-        assert raw.receive()[0]["error"]["code"] == "INVALID_ARGUMENTS"
+        for payload in (b"", b"\x81", b"\x80\x80", b"\xc1", b"\xd4\x07\x00"):
+            raw.send_packed("call", payload, name="a.work")
+            assert raw.receive()[0]["error"]["code"] == "INVALID_ARGUMENTS", payload
     assert rig.notes() == []
 
 

@@ -387,6 +387,14 @@ def test_a_signal_handler_may_raise_while_the_worker_sends(rig, alarm):
     assert rig.serve(boxed=source).call("boxed.chatter", timeout=60) == "done"
 
 
+@pytest.fixture(scope="module")
+def unconfined(shared_rig):
+    shared_rig.serve(boxed=version(1))
+    (shared_rig.folder / "out").mkdir()
+    (shared_rig.folder / "out/link").symlink_to(shared_rig.bundle)
+    return shared_rig
+
+
 @pytest.mark.parametrize(
     ("table", "error", "words"),
     [
@@ -408,10 +416,8 @@ def test_a_signal_handler_may_raise_while_the_worker_sends(rig, alarm):
         ),
     ],
 )
-def test_a_table_that_cannot_be_met_is_refused(rig, table, error, words):
-    client = rig.serve(boxed=version(1))
-    (rig.folder / "out").mkdir()
-    (rig.folder / "out/link").symlink_to(rig.bundle)
+def test_a_table_that_cannot_be_met_is_refused(unconfined, table, error, words):
+    rig, client = unconfined, unconfined.client
     rig.config(STRICT + table)
     with pytest.raises(error, match=words):
         rig.deploy(boxed=version(2))

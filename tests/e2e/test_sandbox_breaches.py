@@ -59,7 +59,8 @@ def client(shared_rig):
 @pytest.mark.parametrize("name", BREACHES)
 def test_a_breach_ends_that_worker_and_no_other(shared_rig, client, name):
     rig = shared_rig
-    client.deploy(rig.bundle, force=True)  # One that keeps dying would have to wait for a restart.
+    # A worker that keeps dying would have to wait for its restart, so each case has a new one.
+    rig.deploy(boxed=f"{ROGUE}# {name}")
     before, rogue, other = len(rig.log("sandbox_breach")), rig.pid("boxed"), rig.pid("other")
     waiting = client.start("other.waits", {"name": name})
     rig.noted(name)

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 
+FORKS = sys.platform == "linux" and os.environ.get("GENSWAP_FORK") != "0"
 _ENVIRONMENT = dict(os.environ)
 _READ_BY_A_NEW_INTERPRETER = ("PYTHON", "LANG", "LC_", "LD_", "TZ")
 
@@ -26,7 +27,7 @@ def can_fork(env):
     differing = {name for name, _ in env.items() ^ _ENVIRONMENT.items()}
     if not any(os.path.exists(f"{each}/sitecustomize.py") for each in _python_path(env)):
         differing.discard("PYTHONPATH")
-    return not any(name.startswith(_READ_BY_A_NEW_INTERPRETER) for name in differing)
+    return FORKS and not any(name.startswith(_READ_BY_A_NEW_INTERPRETER) for name in differing)
 
 
 def _python_path(env):
@@ -36,13 +37,15 @@ def _python_path(env):
 class ForkedCommand:
     """Has as much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, words, cwd, env, stdout, stderr):
+    def __init__(self, words, cwd, env, stdout, stderr, stdin=None):
         self.args, self.returncode = [*map(os.fspath, words)], None
         news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
+        with theirs, open(os.devnull) as nothing:
             order = json.dumps([self.args, str(cwd), env]).encode()
             socket.send_fds(
-                _template()[0], [order], [each.fileno() for each in (theirs, stdout, stderr)]
+                _template()[0],
+                [order],
+                [each.fileno() for each in (theirs, stdin or nothing, stdout, stderr)],
             )
         self.pid = int(news.recv(16))
         self._waiter = threading.Thread(target=self._hear_of_exit, args=[news], daemon=True)
@@ -83,6 +86,15 @@ def run_forked(words, cwd, timeout):
         return subprocess.CompletedProcess(words, code, stdout.read(), stderr.read())
 
 
+def with_pipes(words, cwd, stderr):
+    """A command that has `stdin` and `stdout`, as `subprocess.PIPE` would give it."""
+    (its_in, our_out), (our_in, its_out) = os.pipe(), os.pipe()
+    with open(its_in) as stdin, open(its_out, "w") as stdout:
+        command = ForkedCommand(words, cwd, dict(os.environ), stdout, stderr, stdin)
+    command.stdin, command.stdout = open(our_out, "wb"), open(our_in, "rb")  # noqa: SIM115
+    return command
+
+
 @functools.cache
 def _template():
     """Its socket, and the process. It exits when that socket closes, as it does with the tests."""
@@ -99,7 +111,7 @@ def _serve_forks():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the keepers.
     with socket.socket(fileno=os.dup(0)) as orders:
         while True:
-            order, fds, _, _ = socket.recv_fds(orders, 2**20, 3)
+            order, fds, _, _ = socket.recv_fds(orders, 2**20, 4)
             if not order:
                 sys.exit()
             if os.fork() == 0:
@@ -107,7 +119,7 @@ def _serve_forks():
             for fd in fds:
                 os.close(fd)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    news, stdout, stderr = fds
+    news, *streams = fds
     if pid := os.fork():  # This process stays as its keeper, to tell the test how it ends.
         with contextlib.suppress(OSError):
             os.write(news, b"%d" % pid)
@@ -119,10 +131,9 @@ def _serve_forks():
     os.environ.clear()
     os.environ.update(env)
     sys.path[:0] = _python_path(env)
-    os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(stdout, 1)
-    os.dup2(stderr, 2)
-    for fd in (nothing, *fds):
+    for number, fd in enumerate(streams):
+        os.dup2(fd, number)
+    for fd in fds:
         os.close(fd)
 
 

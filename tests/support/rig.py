@@ -12,6 +12,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import forked_start
 import psutil
 from forked_start import ForkedCommand, can_fork, run_forked
 
@@ -19,7 +20,7 @@ from genswap import Client, SupervisorUnavailableError
 
 GENSWAP = [sys.executable, "-m", "genswap"]
 REPO = Path(__file__).parents[2]
-FORKS = sys.platform == "linux" and os.environ.get("GENSWAP_FORK") != "0"
+FORKS = forked_start.FORKS
 PATIENCE = 30
 
 # Plugins run in the rig's folder. They tell a test things with `note`, and wait for it with `gate`.
@@ -38,10 +39,12 @@ def gate(name, sleep=time.sleep):
 
 def until(condition, what=None):
     """Wait for `condition()` to be true, and return it."""
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"never happened: {what or condition}"
-        time.sleep(0.005)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, f"never happened: {what or condition}"
+        # Looking takes processor time from what is awaited, so a long wait looks less often.
+        time.sleep(min(0.003 + waited / 3, 0.05))
     return value
 
 
@@ -127,7 +130,7 @@ class Rig:
         words = ["run", *([self.bundle] if bundle else []), "--state", self.state, *words]
         env = {**os.environ, **(env or {})}
         with open(self._log, "ab") as log:
-            if FORKS and [*prefix, *program] == GENSWAP and can_fork(env):
+            if [*prefix, *program] == GENSWAP and can_fork(env):
                 self.process = ForkedCommand(words, self.folder, env, log, log)
             else:
                 self.process = subprocess.Popen(
@@ -241,7 +244,7 @@ class Rig:
         assert not self.log("internal_error"), self.log("internal_error")[0]["traceback"]
 
     def _run(self, words, **options):
-        if FORKS and not options and can_fork(os.environ):
+        if not options and can_fork(os.environ):
             return run_forked(words, self.folder, timeout=100)
         options = options if "input" in options else {"stdin": subprocess.DEVNULL, **options}
         command = [*GENSWAP, *words]
