@@ -1,5 +1,6 @@
 """How much of each thing a chaos run has exercised, going by the same facts as the ledger."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 
@@ -67,7 +68,7 @@ def _streams(facts):
         "nested streams": sum(len(each.tools) > 1 for each in streams),
         "streams held back by a slow reader": sum(
             len(each.items) > MOST_AHEAD
-            and far_ahead[each.tag] < each.woke < last_item.get(each.tag, 0)
+            and far_ahead.get(each.tag, math.inf) < each.woke < last_item.get(each.tag, 0)
             for each in streams
         ),
         "streams left early": sum(each.has_left for each in streams),
