@@ -69,3 +69,20 @@ def test_a_stream_may_be_cut_short_only_by_what_befell_it(tmp_path, indexes, err
     ]
     complaints = ledger.check(ledger.Facts(book, tmp_path / "ledger"), {}, [], [])
     assert [said in each for each in complaints] == ([True] if said else []), complaints
+
+
+@pytest.mark.parametrize(
+    ("limits", "message", "is_excused"),
+    [
+        ([None, 256], "closed the connection at once", True),
+        ([256, None], "closed the connection at once", False),
+        ([None, 256], "went away", False),
+    ],
+)
+def test_a_new_client_may_be_refused_only_under_a_low_limit(tmp_path, limits, message, is_excused):
+    order = {"count": 1, "fault": None, "at": 0, "inner": None}
+    failure = {"error": "SUPERVISOR_UNAVAILABLE", "message": message, "ended": 10.1}
+    book = [("start", at, limit) for at, limit in enumerate(limits)]
+    book += [("began", "tag", 10), ("request", ledger.Request("tag", "a.plain", order, **failure))]
+    complaints = ledger.check(ledger.Facts(book, tmp_path / "ledger"), {}, [], [])
+    assert (complaints == []) == is_excused, complaints

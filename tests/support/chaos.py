@@ -29,7 +29,8 @@ from chaos_bugs import PLANTED
 from chaos_callers import ACTORS
 from chaos_deploys import Deployer
 from chaos_tally import OF_KILLS, tally, tally_of_features
-from rig import FORKS, PATIENCE, Rig, alive, can_unshare, limited, until
+from forked_start import FORKS
+from rig import PATIENCE, Rig, alive, can_unshare, limited, until
 
 from genswap import Client, GenswapError, StorageFailedError, SupervisorUnavailableError
 
@@ -69,6 +70,7 @@ class Storm:
         self.tally = {}
         self._trouble = threading.Lock()  # Its holder alone may kill or start a process.
         self._tags = map(str, itertools.count())
+        self._limiter = ()  # What the command of the last start began with.
 
     def run(self):
         """The ledger's complaints."""
@@ -116,7 +118,8 @@ class Storm:
             chaos_features.write_surroundings(self.rig, 3 * next(self.deployer.surroundings))
             self.rig.client.deploy(fresh.bundle)
             flags, env = chaos_features.prepare(fresh)
-            fresh.start(*flags, env=env)
+            # Under a low limit a supervisor has a relay, with descriptors and a socket of its own.
+            fresh.start(*flags, env=env, prefix=self._limiter)
             return chaos_leftovers.surplus(self.rig, fresh)
 
     @property
@@ -175,9 +178,10 @@ class Storm:
 
     def start(self, descriptors=None):
         planted = f"{PLANTED.get(self.plant, '')}\nfrom genswap._cli import main\nmain()"
-        prefix = limited(f"-n {descriptors}") if descriptors else ()
+        self._limiter = limited(f"-n {descriptors}") if descriptors else ()
+        self.book.append(("start", time.monotonic(), descriptors))
         self.rig.launch(
-            *self.flags, env=self.env, program=[sys.executable, "-c", planted], prefix=prefix
+            *self.flags, env=self.env, program=[sys.executable, "-c", planted], prefix=self._limiter
         )
 
     def has_started_or_exited(self):

@@ -264,7 +264,10 @@ def _has_cause(request, facts, served):
     kills = [(pid, until) for pid, since, until in facts["killed"] if since < ended]
     match request.error:
         case "SUPERVISOR_UNAVAILABLE":
-            return is_down
+            # The low limit of a flood lasts until the next start. While many generations are
+            # draining, their processes alone can leave no room for a new client.
+            limit = next((it for at, it in reversed(facts["start"]) if at < ended), None)
+            return is_down or (limit is not None and "connection at once" in request.message)
         case "INTERRUPTED":
             return has_expired or any(how == "stop" and until > began for until, how in outages)
         case "PLUGIN_BUNDLE_STALE":
