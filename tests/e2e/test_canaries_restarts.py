@@ -7,8 +7,9 @@ import signal
 import sys
 
 import pytest
+from commands import GENSWAP
 from raw import Raw
-from rig import GENSWAP, PRELUDE, until, version
+from rig import PRELUDE, until, version
 
 from genswap import Client, UnauthorizedError
 

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from rig import GENSWAP, PATIENCE, version
+from commands import GENSWAP
+from rig import PATIENCE, version
 
 TYPED = """
 @plugin.tool

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from rig import FORKS
+from forked_start import FORKS
 
 APP = """\
 import lib

@@ -47,7 +47,7 @@ def paused(rig, count=1):
 
 
 def sockets(rig):
-    folder = os.path.dirname((rig.state / "endpoint").read_text().removeprefix("ipc://"))
+    folder = rig.socket_file().parent
     assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
     return [name for name in os.listdir(folder) if name.startswith("pdb-")]
 

@@ -7,8 +7,9 @@ import signal
 import subprocess
 
 import pytest
+from commands import GENSWAP
 from raw import Raw
-from rig import GENSWAP, alive, frozen, until, version
+from rig import alive, frozen, until, version
 
 import genswap
 

@@ -5,7 +5,8 @@ import signal
 import textwrap
 
 import pytest
-from rig import FORKS, alive, until
+from forked_start import FORKS
+from rig import alive, until
 
 from genswap import DeployFailedError
 

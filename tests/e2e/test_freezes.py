@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from rig import FORKS, alive, frozen, until, version
+from forked_start import FORKS
+from rig import alive, frozen, until, version
 
 import genswap
 from genswap._client import asynchronous, blocking, child, connection

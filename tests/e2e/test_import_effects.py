@@ -4,7 +4,8 @@ import os
 import textwrap
 
 import pytest
-from rig import FORKS, alive, until
+from forked_start import FORKS
+from rig import alive, until
 
 from genswap import PluginError
 

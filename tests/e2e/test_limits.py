@@ -35,10 +35,6 @@ def flood(count, address, wait=True):
         yield
 
 
-def local_address(rig):
-    return (rig.state / "endpoint").read_text().removeprefix("ipc://")
-
-
 def answers_a_new_client(address, **options):
     with genswap.Client(address, **options) as client, contextlib.suppress(genswap.GenswapError):
         return client.call("app.version")
@@ -56,7 +52,7 @@ def test_the_soft_limit_is_raised(rig):
 def test_a_flood_of_clients_is_refused_and_leaves_room_for_a_swap(rig, limit):
     rig.plugin("app", version(1))
     client = rig.start(prefix=limited(f"-n {limit}"))
-    with flood(limit + 50, local_address(rig)):
+    with flood(limit + 50, str(rig.socket_file())):
         assert rig.logged("connections_refused")["descriptor_limit"] == limit
         with (
             genswap.Client(rig.state) as late,
@@ -77,7 +73,7 @@ def test_a_flood_of_clients_is_refused_and_leaves_room_for_a_swap(rig, limit):
 def test_a_supervisor_whose_queue_of_connections_is_full_is_not_called_absent(rig):
     rig.serve(app=version(1))
     with contextlib.ExitStack() as connections, frozen(rig.process.pid):
-        connections.enter_context(flood(1100, local_address(rig), wait=False))
+        connections.enter_context(flood(1100, str(rig.socket_file()), wait=False))
         assert "too many connections waiting" in rig.cli("status", code=4).stderr
     assert until(lambda: answers_a_new_client(rig.state)) == 1
 

@@ -12,7 +12,8 @@ import time
 
 import psutil
 import pytest
-from rig import GENSWAP, alive, can_unshare, until, version
+from commands import GENSWAP
+from rig import alive, can_unshare, until, version
 
 import genswap
 from genswap import Supervisor

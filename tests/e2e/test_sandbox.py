@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rig import FORKS, alive, until, version
+from forked_start import FORKS
+from rig import alive, until, version
 from sandboxed import ABI, OUTCOME, PROBE, attempt, bound, do, needs_sandbox
 
 import genswap

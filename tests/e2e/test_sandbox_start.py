@@ -8,7 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from rig import FORKS, until, version
+from forked_start import FORKS
+from rig import until, version
 from sandboxed import PROBE, attempt, do, needs_sandbox
 from wheels import USES_SAMPLE, offline_settings, write_project, write_wheel
 

@@ -8,8 +8,9 @@ import subprocess
 import uuid
 
 import pytest
+from commands import GENSWAP
 from prometheus_client.parser import text_string_to_metric_families
-from rig import GENSWAP, PATIENCE, until
+from rig import PATIENCE, until
 
 APP = """
 import itertools

@@ -8,7 +8,8 @@ import signal
 import subprocess
 
 import pytest
-from rig import GENSWAP, PATIENCE, alive, until, version
+from commands import GENSWAP
+from rig import PATIENCE, alive, until, version
 
 import genswap
 from genswap import AsyncClient, Client, PluginBundleStaleError

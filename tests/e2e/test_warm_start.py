@@ -5,7 +5,8 @@ import signal
 
 import psutil
 import pytest
-from rig import FORKS, alive, until, version
+from forked_start import FORKS
+from rig import alive, until, version
 
 LIBRARY = """
 import os

@@ -5,8 +5,9 @@ import signal
 import subprocess
 
 import pytest
+from commands import GENSWAP
 from fleet_rig import Fleet
-from rig import GENSWAP, until, version
+from rig import until, version
 
 SETUP = """
 @plugin.setup

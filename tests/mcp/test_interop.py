@@ -4,8 +4,9 @@ import json
 import subprocess
 
 import pytest
+from commands import GENSWAP
 from opencode_rig import PROGRAMS, opencode
-from rig import GENSWAP, REPO, version
+from rig import REPO, version
 from typed_tools import CASES, DESCRIBED, SOURCE
 
 pytestmark = pytest.mark.interop

@@ -10,9 +10,10 @@ import sys
 
 import mcp_puppet
 import pytest
+from commands import GENSWAP
 from mcp_http import Served, Session
 from mcp_rig import Lines
-from rig import GENSWAP, PATIENCE, REPO, Rig, alive, until
+from rig import PATIENCE, REPO, Rig, alive, until
 
 from genswap import AsyncClient, OverloadedError
 from genswap._mcp.wrapped_backend import WrappedBackend

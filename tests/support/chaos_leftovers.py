@@ -33,8 +33,7 @@ def secrets_in(rig):
 def _footprint(rig):
     held = Counter(processes=len(rig.family()))
     held["descriptors"] = psutil.Process(rig.process.pid).num_fds()
-    sockets = os.path.dirname((rig.state / "endpoint").read_text().removeprefix("ipc://"))
-    held["sockets"] = len(os.listdir(sockets))
+    held["sockets"] = len(os.listdir(rig.socket_file().parent))
     for folder in ("tmp", *(f"state/{name}" for name in _FOLDERS)):
         with contextlib.suppress(FileNotFoundError):
             held[f"files in {folder}"] = len(os.listdir(rig.folder / folder))

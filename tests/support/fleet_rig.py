@@ -11,8 +11,9 @@ import subprocess
 import time
 from pathlib import Path
 
+from commands import GENSWAP
 from fleet_workflows import Agent
-from rig import GENSWAP, PATIENCE, Rig, until
+from rig import PATIENCE, Rig, until
 from temporalio.api.enums.v1 import EventType
 from temporalio.client import Client
 from temporalio.worker import Worker

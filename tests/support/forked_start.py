@@ -14,7 +14,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 
 FORKS = sys.platform == "linux" and os.environ.get("GENSWAP_FORK") != "0"
@@ -37,16 +36,13 @@ def _python_path(env):
 class ForkedCommand:
     """Has as much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, words, cwd, env, stdout, stderr, stdin=None):
+    def __init__(self, words, cwd, env, stdin, stdout, stderr):
         self.args, self.returncode = [*map(os.fspath, words)], None
         news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, open(os.devnull) as nothing:
+        with theirs:
             order = json.dumps([self.args, str(cwd), env]).encode()
-            socket.send_fds(
-                _template()[0],
-                [order],
-                [each.fileno() for each in (theirs, stdin or nothing, stdout, stderr)],
-            )
+            fds = [each.fileno() for each in (theirs, stdin, stdout, stderr)]
+            socket.send_fds(_template()[0], [order], fds)
         self.pid = int(news.recv(16))
         self._waiter = threading.Thread(target=self._hear_of_exit, args=[news], daemon=True)
         self._waiter.start()
@@ -71,28 +67,6 @@ class ForkedCommand:
 
     terminate = functools.partialmethod(send_signal, signal.SIGTERM)
     kill = functools.partialmethod(send_signal, signal.SIGKILL)
-
-
-def run_forked(words, cwd, timeout):
-    """As `subprocess.run` does, with the output captured as text."""
-    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        command = ForkedCommand(words, cwd, dict(os.environ), stdout, stderr)
-        try:
-            code = command.wait(timeout)
-        finally:
-            command.kill()
-        stdout.seek(0)
-        stderr.seek(0)
-        return subprocess.CompletedProcess(words, code, stdout.read(), stderr.read())
-
-
-def with_pipes(words, cwd, stderr):
-    """A command that has `stdin` and `stdout`, as `subprocess.PIPE` would give it."""
-    (its_in, our_out), (our_in, its_out) = os.pipe(), os.pipe()
-    with open(its_in) as stdin, open(its_out, "w") as stdout:
-        command = ForkedCommand(words, cwd, dict(os.environ), stdout, stderr, stdin)
-    command.stdin, command.stdout = open(our_out, "wb"), open(our_in, "rb")  # noqa: SIM115
-    return command
 
 
 @functools.cache

@@ -8,7 +8,8 @@ import os
 import re
 import subprocess
 
-from rig import GENSWAP, PATIENCE, until
+from commands import GENSWAP
+from rig import PATIENCE, until
 
 META = "io.modelcontextprotocol/"
 STATELESS = "2026-07-28"

@@ -6,15 +6,14 @@ import itertools
 import json
 import os
 import queue
-import subprocess
 import threading
 
 import mcp.client.session
 import pytest
-from forked_start import can_fork, with_pipes
+from commands import GENSWAP, with_pipes
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
-from rig import GENSWAP, PATIENCE
+from rig import PATIENCE
 
 SESSION_SECONDS = 90
 both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -58,11 +57,7 @@ async def eventually(probe, accept):
 class Lines:
     def __init__(self, rig, *words, capabilities=None, program=GENSWAP, shakes_hands=True):
         with open(rig.folder / "stderr", "a") as log:
-            if program == GENSWAP and can_fork(os.environ):
-                self.process = with_pipes(["mcp", *words], rig.folder, log)
-            else:
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-                self.process = subprocess.Popen([*program, "mcp", *words], cwd=rig.folder, **pipes)
+            self.process = with_pipes([*program, "mcp", *words], rig.folder, log)
         self.others = []
         self._ids = itertools.count(1)
         self._inbox = queue.SimpleQueue()

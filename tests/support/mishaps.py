@@ -86,7 +86,7 @@ def flood(storm, dice):
     storm.kill()
     storm.start(descriptors=256)
     storm.await_start()
-    path = (storm.rig.state / "endpoint").read_text().removeprefix("ipc://")
+    path = str(storm.rig.socket_file())
     with storm.booked("outage", after=["flood"]), contextlib.ExitStack() as stack:
         for _ in range(300):
             stack.enter_context(socket.socket(socket.AF_UNIX)).connect_ex(path)

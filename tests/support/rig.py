@@ -12,15 +12,13 @@ import textwrap
 import time
 from pathlib import Path
 
-import forked_start
+import commands
 import psutil
-from forked_start import ForkedCommand, can_fork, run_forked
+from commands import GENSWAP
 
 from genswap import Client, SupervisorUnavailableError
 
-GENSWAP = [sys.executable, "-m", "genswap"]
 REPO = Path(__file__).parents[2]
-FORKS = forked_start.FORKS
 PATIENCE = 30
 
 # Plugins run in the rig's folder. They tell a test things with `note`, and wait for it with `gate`.
@@ -126,22 +124,10 @@ class Rig:
         self.file("genswap.toml", text)
 
     def launch(self, *words, bundle=True, env=None, program=GENSWAP, prefix=()):
-        """A test that changes how Python starts gets a new interpreter, as all do without forks."""
         words = ["run", *([self.bundle] if bundle else []), "--state", self.state, *words]
         env = {**os.environ, **(env or {})}
         with open(self._log, "ab") as log:
-            if [*prefix, *program] == GENSWAP and can_fork(env):
-                self.process = ForkedCommand(words, self.folder, env, log, log)
-            else:
-                self.process = subprocess.Popen(
-                    [*prefix, *program, *words],
-                    cwd=self.folder,
-                    env=env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+            self.process = commands.start([*prefix, *program, *words], self.folder, env, log, log)
         return self.process
 
     def start(self, *words, **options):
@@ -202,6 +188,10 @@ class Rig:
                     found.append(pid)
         return found
 
+    def socket_file(self):
+        """Where clients connect. The supervisor's other sockets are beside it."""
+        return Path((self.state / "endpoint").read_text().removeprefix("ipc://"))
+
     def pid(self, plugin):
         return self.client.status().plugins[plugin].pid
 
@@ -244,10 +234,10 @@ class Rig:
         assert not self.log("internal_error"), self.log("internal_error")[0]["traceback"]
 
     def _run(self, words, **options):
-        if not options and can_fork(os.environ):
-            return run_forked(words, self.folder, timeout=100)
-        options = options if "input" in options else {"stdin": subprocess.DEVNULL, **options}
         command = [*GENSWAP, *words]
+        if not options:
+            return commands.run(command, self.folder, timeout=100)
+        options = options if "input" in options else {"stdin": subprocess.DEVNULL, **options}
         return subprocess.run(
             command, cwd=self.folder, capture_output=True, text=True, timeout=100, **options
         )
