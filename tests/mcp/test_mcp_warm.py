@@ -138,8 +138,10 @@ class Project:
     def really(self):
         """What the server sees without genswap."""
         call = json.dumps({"id": 1, "method": "tools/call"})
+        # Inherited variables would include those that pytest's `readline` sets behind `os.environ`.
+        env = self.env or os.environ
         reply = subprocess.check_output(
-            self.command, input=call, cwd=self.rig.folder, env=self.env, text=True
+            self.command, input=call, cwd=self.rig.folder, env=env, text=True
         )
         return json.loads(json.loads(reply)["result"]["content"][0]["text"])
 
