@@ -125,9 +125,7 @@ def serve_both(rig, forbidden, env=None, table=""):
     rig.plugin("free", version(1))
     rig.plugin("boxed", version(1))
     client = rig.start(env=env)
-    (rig.folder / "endpoint").symlink_to(
-        (rig.state / "endpoint").read_text().removeprefix("ipc://")
-    )
+    (rig.folder / "endpoint").symlink_to(rig.socket_file())
     rig.deploy(free=PROBE + WAYS, boxed=PROBE + WAYS)
     return client
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from forked_start import FORKS
 from mcp_rig import Lines
 from rig import PATIENCE, alive, until, version
 from uv import find_uv_bin
@@ -16,9 +17,7 @@ from wheels import offline_settings, write_wheel
 
 import genswap
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or os.environ.get("GENSWAP_FORK") == "0", reason="nothing is forked"
-)
+pytestmark = pytest.mark.skipif(not FORKS, reason="nothing is forked")
 UV = find_uv_bin()
 LIBRARY = "import os\nVERSION, PID, SETTING = {}, os.getpid(), os.environ.get('SETTING')\n"
 SERVER = """
